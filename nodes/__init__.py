@@ -1,0 +1,1 @@
+"""ComfyUI nodes, and the adapter to its CLIP and model management."""

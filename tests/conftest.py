@@ -1,0 +1,21 @@
+"""Make the checkout importable as `glyph_encoder`, here and in child processes."""
+
+import atexit
+import os
+import runpy
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from hypothesis import settings
+
+_links = runpy.run_path(str(Path(__file__).parent.parent / "devtools" / "links.py"))
+_folder = tempfile.mkdtemp(prefix="glyph-tests-")
+_links["link_pack"](Path(_folder))
+atexit.register(shutil.rmtree, _folder, ignore_errors=True)
+sys.path.insert(0, _folder)
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_folder, os.environ.get("PYTHONPATH")]))
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")

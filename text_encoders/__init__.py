@@ -1,0 +1,1 @@
+"""Prompts, weights and models. Nothing here imports ComfyUI."""
