@@ -1,0 +1,288 @@
+"""Seeded random stand-ins for the encoders, with the published key names.
+
+They prove wiring and speed, never picture quality. A tensor's values depend on the seed, its key
+and its shape alone, so every storage holds a rounding of the same numbers.
+"""
+
+import json
+import math
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import gguf
+import numpy as np
+import torch
+from torch import Tensor
+
+HEAD_SIZE = 128
+_WINDOW_STEP = 256  # the longest GGUF block, so that a window holds whole blocks
+_FP8 = torch.float8_e4m3fn
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+_DTYPE_NAMES = {torch.bfloat16: "BF16", torch.float16: "F16", torch.float32: "F32", _FP8: "F8_E4M3"}
+
+
+@dataclass(frozen=True)
+class VisionSize:
+    width: int
+    blocks: int
+    feed_forward: int
+
+
+@dataclass(frozen=True)
+class QwenSize:
+    width: int
+    blocks: int
+    heads: int
+    kv_heads: int
+    feed_forward: int
+    vocabulary: int = 152064
+    vision: VisionSize | None = None
+    lm_head: bool = False
+
+
+@dataclass(frozen=True)
+class Byt5Size:
+    width: int
+    blocks: int
+    heads: int
+    feed_forward: int
+    vocabulary: int = 1510
+    head_size: int = 64
+
+
+SMALL_VISION = VisionSize(width=128, blocks=2, feed_forward=192)
+PUBLISHED_VISION = VisionSize(width=1280, blocks=32, feed_forward=3420)
+SMALL_QWEN = QwenSize(width=256, blocks=4, heads=2, kv_heads=1, feed_forward=512)
+PUBLISHED_QWEN = QwenSize(3584, 28, 28, 4, 18944, vision=PUBLISHED_VISION, lm_head=True)
+SMALL_BYT5 = Byt5Size(width=1472, blocks=2, heads=6, feed_forward=128)
+PUBLISHED_BYT5 = Byt5Size(width=1472, blocks=12, heads=6, feed_forward=3584)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """One tensor of normally distributed values."""
+
+    key: str
+    shape: tuple[int, ...]
+    deviation: float
+    mean: float = 0.0
+
+    def make(self, seed: int, store: Callable[[Tensor], Tensor] = Tensor.float) -> Tensor:
+        """The tensor, after `store` has rounded or packed a flat run of its values.
+
+        Rows are shuffled, overlapping windows on one pool of numbers. At the published size that
+        leaves a fourteenth of the values or fewer to draw and quantise; the rest is copying.
+        """
+        generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {self.key}".encode()))
+        rows, columns = math.prod(self.shape[:-1]), self.shape[-1]
+        step = min(columns, _WINDOW_STEP)
+        pool = torch.empty((rows - 1) * step + columns)
+        stored = store(pool.normal_(self.mean, self.deviation, generator=generator))
+        packed = stored.view(torch.uint8)
+        row_bytes, step_bytes = (count * len(packed) // len(pool) for count in (columns, step))
+        order = torch.randperm(rows, generator=generator)
+        windows = packed.unfold(0, row_bytes, step_bytes).numpy()[order.numpy()]
+        return torch.from_numpy(windows).view(stored.dtype).reshape(*self.shape[:-1], -1)
+
+
+def _norm(name: str, width: int) -> Recipe:
+    return Recipe(f"{name}.weight", (width,), deviation=0.1, mean=1.0)
+
+
+def _linear(
+    name: str, rows: int, columns: int, gain: float = 1.0, bias: bool = False
+) -> Iterator[Recipe]:
+    yield Recipe(f"{name}.weight", (rows, columns), gain / math.sqrt(columns))
+    if bias:
+        yield Recipe(f"{name}.bias", (rows,), 0.2)
+
+
+def qwen_recipes(size: QwenSize) -> Iterator[Recipe]:
+    width, queries, keys = size.width, size.heads * HEAD_SIZE, size.kv_heads * HEAD_SIZE
+    yield Recipe("model.embed_tokens.weight", (size.vocabulary, width), 1.0)
+    for index in range(size.blocks):
+        block = f"model.layers.{index}"
+        yield _norm(f"{block}.input_layernorm", width)
+        yield from _linear(f"{block}.self_attn.q_proj", queries, width, bias=True)
+        yield from _linear(f"{block}.self_attn.k_proj", keys, width, bias=True)
+        yield from _linear(f"{block}.self_attn.v_proj", keys, width, bias=True)
+        yield from _linear(f"{block}.self_attn.o_proj", width, queries, gain=0.5)
+        yield _norm(f"{block}.post_attention_layernorm", width)
+        yield from _linear(f"{block}.mlp.gate_proj", size.feed_forward, width)
+        yield from _linear(f"{block}.mlp.up_proj", size.feed_forward, width)
+        yield from _linear(f"{block}.mlp.down_proj", width, size.feed_forward, gain=0.5)
+    yield _norm("model.norm", width)
+    if size.lm_head:
+        yield from _linear("lm_head", size.vocabulary, width)
+    if size.vision:
+        yield from vision_recipes(size.vision, width)
+
+
+def vision_recipes(size: VisionSize, text_width: int) -> Iterator[Recipe]:
+    width, merged = size.width, 4 * size.width  # the merger joins 2 x 2 patches
+    patch = (3, 2, 14, 14)  # colours, frames, height, width
+    yield Recipe("visual.patch_embed.proj.weight", (width, *patch), math.prod(patch) ** -0.5)
+    for index in range(size.blocks):
+        block = f"visual.blocks.{index}"
+        yield _norm(f"{block}.norm1", width)
+        yield from _linear(f"{block}.attn.qkv", 3 * width, width, bias=True)
+        yield from _linear(f"{block}.attn.proj", width, width, gain=0.5, bias=True)
+        yield _norm(f"{block}.norm2", width)
+        yield from _linear(f"{block}.mlp.gate_proj", size.feed_forward, width, bias=True)
+        yield from _linear(f"{block}.mlp.up_proj", size.feed_forward, width, bias=True)
+        yield from _linear(f"{block}.mlp.down_proj", width, size.feed_forward, 0.5, bias=True)
+    yield _norm("visual.merger.ln_q", width)
+    yield from _linear("visual.merger.mlp.0", merged, merged, bias=True)
+    yield from _linear("visual.merger.mlp.2", text_width, merged, bias=True)
+
+
+def byt5_recipes(size: Byt5Size) -> Iterator[Recipe]:
+    width, inner = size.width, size.heads * size.head_size
+    yield Recipe("shared.weight", (size.vocabulary, width), 1.0)
+    for index in range(size.blocks):
+        first, second = (f"encoder.block.{index}.layer.{part}" for part in (0, 1))
+        attention, dense = f"{first}.SelfAttention", f"{second}.DenseReluDense"
+        yield _norm(f"{first}.layer_norm", width)
+        # T5 does not scale its scores, so a trained model's queries are small instead.
+        yield from _linear(f"{attention}.q", inner, width, gain=size.head_size**-0.5)
+        yield from _linear(f"{attention}.k", inner, width)
+        yield from _linear(f"{attention}.v", inner, width)
+        yield from _linear(f"{attention}.o", width, inner, gain=0.5)
+        if index == 0:
+            yield Recipe(f"{attention}.relative_attention_bias.weight", (32, size.heads), 1.0)
+        yield _norm(f"{second}.layer_norm", width)
+        yield from _linear(f"{dense}.wi_0", size.feed_forward, width)
+        yield from _linear(f"{dense}.wi_1", size.feed_forward, width)
+        yield from _linear(f"{dense}.wo", width, size.feed_forward, gain=0.5)
+    yield _norm("encoder.final_layer_norm", width)
+
+
+def qwen_state(size: QwenSize = SMALL_QWEN, seed: int = 0) -> dict[str, Tensor]:
+    return {recipe.key: recipe.make(seed) for recipe in qwen_recipes(size)}
+
+
+def byt5_state(size: Byt5Size = SMALL_BYT5, seed: int = 0) -> dict[str, Tensor]:
+    return {recipe.key: recipe.make(seed) for recipe in byt5_recipes(size)}
+
+
+def write_qwen(
+    path: Path | str, size: QwenSize = SMALL_QWEN, storage: str = "bf16", seed: int = 0
+) -> Path:
+    """Write safetensors (bf16, fp16, fp32, fp8_scaled) or, given a GGML type's name, GGUF."""
+    if storage in gguf.GGMLQuantizationType.__members__:
+        _write_gguf(Path(path), size, gguf.GGMLQuantizationType[storage], seed)
+    else:
+        _write_safetensors(Path(path), list(qwen_recipes(size)), storage, seed)
+    return Path(path)
+
+
+def write_byt5(
+    path: Path | str, size: Byt5Size = SMALL_BYT5, storage: str = "fp16", seed: int = 0
+) -> Path:
+    _write_safetensors(Path(path), list(byt5_recipes(size)), storage, seed)
+    return Path(path)
+
+
+def _write_safetensors(path: Path, recipes: list[Recipe], storage: str, seed: int) -> None:
+    """Stream the file, which the safetensors package can only write from a whole state dict."""
+    plain = torch.bfloat16 if storage == "fp8_scaled" else _DTYPES[storage]
+    scales = {
+        recipe.key: 6 * recipe.deviation / torch.finfo(_FP8).max  # six deviations fit the range
+        for recipe in recipes
+        if storage == "fp8_scaled" and len(recipe.shape) == 2 and "embed" not in recipe.key
+        if not recipe.key.startswith(("shared", "lm_head")) and "relative" not in recipe.key
+    }
+    layout: list[tuple[str, torch.dtype, tuple[int, ...]]]
+    layout = [(key.removesuffix("weight") + "scale_weight", torch.float32, ()) for key in scales]
+    layout += [("scaled_fp8", _FP8, (0,))] if scales else []
+    layout += [(each.key, _FP8 if each.key in scales else plain, each.shape) for each in recipes]
+
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for key, dtype, shape in layout:
+        start, end = end, end + math.prod(shape) * dtype.itemsize
+        header[key] = {"dtype": _DTYPE_NAMES[dtype], "shape": shape, "data_offsets": (start, end)}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+
+    def store(key: str) -> Callable[[Tensor], Tensor]:
+        if key in scales:
+            limit = torch.finfo(_FP8).max
+            return lambda values: (values / scales[key]).clamp_(-limit, limit).to(_FP8)
+        return lambda values: values.to(plain)
+
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.write(torch.tensor(list(scales.values()), dtype=torch.float32).numpy().data)
+        for recipe in recipes:
+            file.write(recipe.make(seed, store(recipe.key)).view(torch.uint8).numpy().data)
+
+
+def _write_gguf(
+    path: Path, size: QwenSize, matrix_type: gguf.GGMLQuantizationType, seed: int
+) -> None:
+    writer = gguf.GGUFWriter(path, "qwen2vl")
+    writer.add_context_length(128000)
+    writer.add_vocab_size(size.vocabulary)
+    writer.add_embedding_length(size.width)
+    writer.add_block_count(size.blocks)
+    writer.add_feed_forward_length(size.feed_forward)
+    writer.add_head_count(size.heads)
+    writer.add_head_count_kv(size.kv_heads)
+    writer.add_rope_freq_base(1e6)
+    writer.add_rope_dimension_sections([16, 24, 24, 0])
+    writer.add_layer_norm_rms_eps(1e-6)
+    writer.add_tokenizer_model("none")
+
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN2VL, size.blocks)
+    plan = [
+        (recipe, matrix_type if len(recipe.shape) == 2 else gguf.GGMLQuantizationType.F32)
+        for recipe in qwen_recipes(size)
+        if not recipe.key.startswith("visual.")  # llama.cpp keeps the tower in a file of its own
+    ]
+    for recipe, ggml_type in plan:
+        name = names.get_name(recipe.key, try_suffixes=(".weight", ".bias"))
+        assert name is not None
+        shape = gguf.quant_shape_to_byte_shape(recipe.shape, ggml_type)
+        writer.add_tensor_info(name, shape, np.dtype(np.uint8), math.prod(shape), ggml_type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    for recipe, ggml_type in plan:
+        writer.write_tensor_data(recipe.make(seed, partial(quantize, ggml_type=ggml_type)).numpy())
+    writer.close()
+
+
+def quantize(values: Tensor, ggml_type: gguf.GGMLQuantizationType) -> Tensor:
+    """Pack a flat run of fp32 values into bytes."""
+    if ggml_type == gguf.GGMLQuantizationType.Q4_K:
+        return _quantize_q4_k(values)
+    rows = values.reshape(-1, math.gcd(len(values), 4096))
+    return torch.from_numpy(gguf.quantize(rows.numpy(), ggml_type)).view(torch.uint8).flatten()
+
+
+def _quantize_q4_k(values: Tensor) -> Tensor:
+    """Min-max rounding, without llama.cpp's search for better scales. `gguf` has no K quantiser."""
+
+    def six_bits(numbers: Tensor) -> tuple[Tensor, Tensor]:
+        unit = (numbers.amax(1, keepdim=True) / 63).half().clamp_min(2**-24)
+        return unit, (numbers / unit).ceil().clamp(0, 63).to(torch.uint8)
+
+    groups = values.reshape(-1, 8, 32)
+    floor_unit, floors = six_bits(-groups.amin(2).clamp_max(0))
+    lifted = groups + (floor_unit.float() * floors)[..., None]
+    step_unit, steps = six_bits(lifted.amax(2) / 15)
+    step = (step_unit.float() * steps).clamp_min(1e-30)[..., None]
+    levels = lifted.div_(step).round_().clamp_(0, 15).to(torch.uint8)
+    parts = [
+        step_unit.view(torch.uint8),
+        floor_unit.view(torch.uint8),
+        steps[:, :4] | (steps[:, 4:] >> 4 << 6),
+        floors[:, :4] | (floors[:, 4:] >> 4 << 6),
+        (steps[:, 4:] & 15) | (floors[:, 4:] << 4),
+        (levels[:, 0::2] | (levels[:, 1::2] << 4)).flatten(1),
+    ]
+    return torch.cat(parts, dim=1).flatten()

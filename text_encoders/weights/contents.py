@@ -1,0 +1,49 @@
+"""A table of a file's tensors, the same for every format, made without reading their values."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .disk import Stamp, WeightFile
+from .problems import cut_off, damaged
+
+
+@dataclass(frozen=True)
+class Entry:
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    load: Callable[[], Tensor]
+    ggml_type: str | None = None
+
+
+@dataclass(frozen=True)
+class Contents:
+    name: str
+    entries: dict[str, Entry]
+    stamps: tuple[Stamp, ...] = ()
+    # ComfyUI's settings for each quantised layer, when they are in the header and not in tensors.
+    layer_markers: dict[str, Any] = field(default_factory=dict)
+    gguf_architecture: str | None = None
+
+
+def entries_of(state: Mapping[Any, Any]) -> dict[str, Entry]:
+    """The entries of tensors that already exist."""
+    return {
+        key: Entry(tuple(value.shape), value.dtype, value.detach)
+        for key, value in state.items()
+        if isinstance(key, str) and isinstance(value, Tensor)
+    }
+
+
+def check_spans(file: WeightFile, spans: Iterable[tuple[int, int, str]]) -> None:
+    """Refuse tensors, given as (start, length, key), that overlap or end beyond the file."""
+    end = 0
+    for start, length, key in sorted(spans):
+        if start < end and length:
+            raise damaged(file.name, f"its header makes {key} overlap another tensor")
+        end = max(end, start + length)
+    if end > file.size:
+        raise cut_off(file.name, file.size, end)

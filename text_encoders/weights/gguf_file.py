@@ -1,0 +1,211 @@
+"""The GGUF header.
+
+`gguf.GGUFReader` builds arrays for each of the 300,000 strings of a llama.cpp tokenizer, which
+takes seconds. This reader steps over them, and takes the format's constants from that package.
+"""
+
+import math
+import re
+import struct
+import sys
+from functools import partial
+from types import ModuleType
+from typing import Any, BinaryIO
+
+import torch
+
+from .contents import Contents, Entry, check_spans
+from .disk import WeightFile
+from .problems import UnusableFile, cut_off, damaged
+
+_LONGEST_HEADER = 64 * 1024**2  # Qwen's takes 6 MB
+_MOST_RECORDS = 65536
+_MOST_DIMENSIONS = 5  # GGML has four; some converters keep a video patch embedding's five
+_CHUNK = 256 * 1024
+_LENGTH = struct.Struct("<Q")
+_PLAIN_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+}
+
+# llama.cpp's layer names, and the names that the same layers have in safetensors files.
+_LAYERS = {
+    "token_embd": "model.embed_tokens",
+    "output_norm": "model.norm",
+    "output": "lm_head",
+    "blk.{}.attn_norm": "model.layers.{}.input_layernorm",
+    "blk.{}.ffn_norm": "model.layers.{}.post_attention_layernorm",
+    "blk.{}.attn_output": "model.layers.{}.self_attn.o_proj",
+    "blk.{}.attn_q_norm": "model.layers.{}.self_attn.q_norm",
+    **{f"blk.{{}}.attn_{part}": f"model.layers.{{}}.self_attn.{part}_proj" for part in "qkv"},
+    **{f"blk.{{}}.ffn_{p}": f"model.layers.{{}}.mlp.{p}_proj" for p in ("gate", "up", "down")},
+}
+_T5_LAYERS = {
+    "token_embd": "shared",
+    "enc.output_norm": "encoder.final_layer_norm",
+    "enc.blk.{}.attn_norm": "encoder.block.{}.layer.0.layer_norm",
+    "enc.blk.{}.attn_rel_b": "encoder.block.{}.layer.0.SelfAttention.relative_attention_bias",
+    **{f"enc.blk.{{}}.attn_{p}": f"encoder.block.{{}}.layer.0.SelfAttention.{p}" for p in "qkvo"},
+    "enc.blk.{}.ffn_norm": "encoder.block.{}.layer.1.layer_norm",
+    "enc.blk.{}.ffn_gate": "encoder.block.{}.layer.1.DenseReluDense.wi_0",
+    "enc.blk.{}.ffn_up": "encoder.block.{}.layer.1.DenseReluDense.wi_1",
+    "enc.blk.{}.ffn_down": "encoder.block.{}.layer.1.DenseReluDense.wo",
+}
+_BLOCK_NUMBER = re.compile(r"(?<=blk\.)[0-9]+")
+
+
+def read_gguf(file: WeightFile) -> Contents:
+    gguf = _import_gguf(file)
+    with file.open() as stream:
+        header = _Header(file, stream, gguf)
+        version, tensor_count, setting_count = header.unpack("<4xIQQ")
+        if version not in (2, 3):
+            raise UnusableFile(
+                f"{file.name} is not a little-endian GGUF file of version 2 or 3, the kinds that "
+                "can be read."
+            )
+        if max(tensor_count, setting_count) > _MOST_RECORDS:
+            raise damaged(file.name, "its header claims an impossible number of records")
+        settings = {header.string(): header.value() for _ in range(setting_count)}
+        records = [header.tensor_record() for _ in range(tensor_count)]
+
+    alignment = settings.get(gguf.Keys.General.ALIGNMENT, gguf.GGUF_DEFAULT_ALIGNMENT)
+    if not isinstance(alignment, int) or alignment <= 0:
+        raise damaged(file.name, "its header gives an impossible alignment")
+    data_start = header.position + -header.position % alignment
+    layers = _T5_LAYERS if any(name.startswith("enc.blk.") for name, *_ in records) else _LAYERS
+    entries, spans = {}, []
+    for name, shape, type_number, offset in records:
+        entry, length = _entry(file, gguf, name, shape, type_number, data_start + offset)
+        entries[rename(name, layers)] = entry
+        spans.append((data_start + offset, length, name))
+    check_spans(file, spans)
+    architecture = str(settings.get(gguf.Keys.General.ARCHITECTURE) or "")
+    return Contents(file.name, entries, (file.stamp,), gguf_architecture=architecture)
+
+
+def rename(name: str, layers: dict[str, str]) -> str:
+    """Translate a tensor's name by a table in which `{}` stands for the block's number."""
+    layer, _, suffix = name.rpartition(".")
+    pattern = layers.get(_BLOCK_NUMBER.sub("{}", layer))
+    number = _BLOCK_NUMBER.search(layer)
+    return f"{pattern.format(number[0] if number else '')}.{suffix}" if pattern else name
+
+
+def _import_gguf(file: WeightFile) -> ModuleType:
+    try:
+        import gguf
+    except ImportError as error:
+        raise UnusableFile(
+            f"{file.name} is a GGUF file, and the gguf package is not installed. Run "
+            f'"{sys.executable}" -m pip install gguf, or use a safetensors file.'
+        ) from error
+    return gguf
+
+
+def _entry(
+    file: WeightFile,
+    gguf: ModuleType,
+    name: str,
+    shape: tuple[int, ...],
+    type_number: int,
+    start: int,
+) -> tuple[Entry, int]:
+    """A tensor's entry, and its length in bytes."""
+    if type_number not in gguf.GGML_QUANT_SIZES:
+        raise UnusableFile(
+            f"{file.name} stores {name} as GGML type {type_number}, which the installed gguf "
+            "package does not know. Use a Q8_0 or K-quant file."
+        )
+    type_name = gguf.GGMLQuantizationType(type_number).name
+    block_values, block_bytes = gguf.GGML_QUANT_SIZES[type_number]
+    if not shape or not all(shape) or shape[-1] % block_values:
+        raise damaged(file.name, f"{name} cannot have the shape {list(shape)} as {type_name}")
+    rows, row_bytes = math.prod(shape[:-1]), shape[-1] // block_values * block_bytes
+    length = rows * row_bytes
+    if dtype := _PLAIN_DTYPES.get(type_name):
+        return Entry(shape, dtype, partial(file.tensor, start, length, dtype, shape)), length
+    load = partial(file.tensor, start, length, torch.uint8, (rows, row_bytes))
+    return Entry(shape, torch.uint8, load, type_name), length
+
+
+class _Header:
+    """A cursor that reads the file only as far as the header turns out to go."""
+
+    def __init__(self, file: WeightFile, stream: BinaryIO, gguf: ModuleType) -> None:
+        self.position = 0
+        self._file, self._stream, self._bytes = file, stream, bytearray()
+        self._types = types = gguf.GGUFValueType
+        self._scalars = {
+            types.UINT8: "<B",
+            types.INT8: "<b",
+            types.UINT16: "<H",
+            types.INT16: "<h",
+            types.UINT32: "<I",
+            types.INT32: "<i",
+            types.UINT64: "<Q",
+            types.INT64: "<q",
+            types.FLOAT32: "<f",
+            types.FLOAT64: "<d",
+            types.BOOL: "<?",
+        }
+
+    def unpack(self, layout: str) -> tuple[Any, ...]:
+        return struct.unpack_from(layout, self._bytes, self._advance(struct.calcsize(layout)))
+
+    def string(self) -> str:
+        start = self._advance(*self.unpack("<Q"))
+        return self._bytes[start : self.position].decode(errors="replace")
+
+    def value(self) -> object:
+        """A setting's value, or None for an array, as none is needed."""
+        (value_type,) = self.unpack("<I")
+        if value_type == self._types.STRING:
+            return self.string()
+        if value_type != self._types.ARRAY:
+            return self.unpack(self._scalar_layout(value_type))[0]
+        item_type, count = self.unpack("<IQ")
+        if item_type == self._types.STRING:
+            self._skip_strings(count)
+        else:
+            self._advance(count * struct.calcsize(self._scalar_layout(item_type)))
+        return None
+
+    def tensor_record(self) -> tuple[str, tuple[int, ...], int, int]:
+        """A tensor's name, shape in torch's order, type and offset."""
+        name, (rank,) = self.string(), self.unpack("<I")
+        if rank > _MOST_DIMENSIONS:
+            raise damaged(self._file.name, f"its header gives {name} {rank} dimensions")
+        *shape, type_number, offset = self.unpack(f"<{rank}QIQ")
+        return name, tuple(reversed(shape)), type_number, offset
+
+    def _scalar_layout(self, value_type: int) -> str:
+        if value_type not in self._scalars:
+            raise damaged(self._file.name, f"its header has a value of unknown type {value_type}")
+        return self._scalars[value_type]
+
+    def _skip_strings(self, count: int) -> None:
+        self._read_to(self.position + 8 * count)
+        # This loop is most of the time that opening takes, hence the local names.
+        position, data, length_at = self.position, self._bytes, _LENGTH.unpack_from
+        for _ in range(count):
+            if position + 8 > len(data):
+                self._read_to(position + 8)
+            position += 8 + length_at(data, position)[0]
+        self._advance(position - self.position)
+
+    def _advance(self, length: int) -> int:
+        """Step over some bytes, and return where they start."""
+        start, self.position = self.position, self.position + length
+        self._read_to(self.position)
+        return start
+
+    def _read_to(self, end: int) -> None:
+        if end > _LONGEST_HEADER:
+            raise damaged(self._file.name, f"its header claims to be over {end:,} bytes long")
+        if end > len(self._bytes):
+            self._bytes += self._stream.read(end - len(self._bytes) + _CHUNK)
+        if end > len(self._bytes):
+            raise cut_off(self._file.name, self._file.size)

@@ -1,0 +1,158 @@
+"""Join each weight with the scales and markers stored beside it, in any of their conventions."""
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from .contents import Entry
+from .gguf_blocks import GGML_TYPES
+from .problems import UnusableFile, damaged
+from .stored import FP8_FORMATS, StoredTensor, marker_tensor
+
+_FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16, *FP8_FORMATS.values())
+_OLD_SUFFIXES = {"scale_weight": "weight_scale", "scale_input": "input_scale"}
+_SCALES = ("weight_scale", "weight_scale_2", "pre_quant_scale", "input_scale")
+_REQUIRED_SCALES = {"nvfp4": ("weight_scale", "weight_scale_2")}
+_TWO_VALUES_A_BYTE = ("nvfp4", "convrot_w4a4")
+_LONGEST_MARKER = 4096
+# Key endings that give away another tool's quantisation.
+_FOREIGN_SCHEMES = {
+    ".qweight": "AWQ or GPTQ",
+    ".weight.absmax": "bitsandbytes",
+    ".SCB": "bitsandbytes",
+    ".weight_packed": "compressed-tensors",
+    ".weight_scale_inv": "block-scaled fp8",
+    ".weight._data": "Quanto",
+    ".biases": "MLX",
+}
+USE_ANOTHER = "Use a bf16, fp16, fp8 or GGUF file."
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A tensor's entry with all that is needed to interpret it, still unread."""
+
+    entry: Entry
+    scales: dict[str, Entry] = field(default_factory=dict)
+    marker: dict[str, Any] | None = None
+    host_only: bool = False
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        if self.marker and self.marker["format"] in _TWO_VALUES_A_BYTE and self.entry.shape:
+            return (*self.entry.shape[:-1], 2 * self.entry.shape[-1])
+        return self.entry.shape
+
+    def fits(self, shape: tuple[int, ...]) -> bool:
+        if self.host_only and len(self.shape) == len(shape) == 2 and self.shape[0] == shape[0]:
+            # A later ComfyUI may pack rows in a way that is unknown here.
+            return 0 < self.shape[1] <= shape[1]
+        return self.shape == shape
+
+    def obstacle(self, host_formats: bool) -> str | None:
+        """Why the weight cannot be computed with, to follow "stores KEY"."""
+        if self.host_only and self.marker:
+            if host_formats:
+                return None
+            return f"as {self.marker['format']}, which only ComfyUI's own operations can expand"
+        if self.entry.ggml_type:
+            if self.entry.ggml_type in GGML_TYPES:
+                return None
+            supported = ", ".join(GGML_TYPES)
+            return f"as GGUF type {self.entry.ggml_type}, but only {supported} are supported"
+        if self.entry.dtype not in _FLOATS:
+            return f"as {self.entry.dtype}, with no marker that says how to expand it"
+        if any(math.prod(scale.shape) != 1 for scale in self.scales.values()):
+            return "with a scale for each row or block, and no ComfyUI marker"
+        return None
+
+    def lacking_scales(self) -> list[str]:
+        required = _REQUIRED_SCALES.get(self.marker["format"], _SCALES[:1]) if self.marker else ()
+        return [suffix for suffix in required if suffix not in self.scales]
+
+    def load(self, shape: tuple[int, ...] | None = None) -> StoredTensor:
+        data, shape = self.entry.load(), shape or self.shape
+        if self.host_only:
+            state = {suffix: scale.load() for suffix, scale in self.scales.items()}
+            state.update(weight=data, comfy_quant=marker_tensor(self.marker))
+            return StoredTensor(data, shape, host_state=state)
+        scale = None
+        if "weight_scale" in self.scales:
+            scale = self.scales["weight_scale"].load().to(torch.float32, copy=True).squeeze()
+        stored = StoredTensor(data, shape, scale, self.entry.ggml_type)
+        if len(shape) == 1 and (stored.ggml_type in GGML_TYPES or scale is not None):
+            return StoredTensor(stored.expand(), shape)  # the models take vectors as plain tensors
+        return stored
+
+
+def foreign_scheme(entries: Mapping[str, Entry]) -> str | None:
+    endings = tuple(_FOREIGN_SCHEMES)
+    key = next((key for key in entries if key.endswith(endings)), "")
+    return next((name for ending, name in _FOREIGN_SCHEMES.items() if key.endswith(ending)), None)
+
+
+def join_weights(
+    name: str, entries: Mapping[str, Entry], header_markers: Mapping[str, Any]
+) -> dict[str, Weight]:
+    """Every entry that is not a scale or a marker, with those that belong to it."""
+    companions: dict[str, dict[str, Entry]] = defaultdict(dict)
+    weights = {}
+    for key, entry in entries.items():
+        layer, _, suffix = key.rpartition(".")
+        suffix = _OLD_SUFFIXES.get(suffix, suffix)
+        if suffix in (*_SCALES, "comfy_quant") and f"{layer}.weight" in entries:
+            companions[layer][suffix] = entry
+        elif key != "scaled_fp8":
+            weights[key] = Weight(entry)
+
+    for layer in dict.fromkeys([*companions, *header_markers]):
+        if f"{layer}.weight" not in entries:
+            continue
+        scales = companions[layer]
+        marker = _marker(name, layer, scales.pop("comfy_quant", None), header_markers.get(layer))
+        weight = _interpret(entries[f"{layer}.weight"], scales, marker)
+        weights[f"{layer}.weight"] = weight
+        # Activations are never quantised here, but CLIPSave keeps their scales.
+        for suffix in scales.keys() - weight.scales.keys():
+            weights[f"{layer}.{suffix}"] = Weight(scales[suffix])
+    return weights
+
+
+def _interpret(entry: Entry, scales: dict[str, Entry], marker: dict[str, Any] | None) -> Weight:
+    weight_scales = {suffix: scale for suffix, scale in scales.items() if suffix != "input_scale"}
+    if marker is None:
+        return Weight(entry, weight_scales)
+    one_scale = all(
+        suffix == "weight_scale" and math.prod(scale.shape) == 1
+        for suffix, scale in weight_scales.items()
+    )
+    if marker["format"] not in FP8_FORMATS or not one_scale:
+        return Weight(entry, scales, marker, host_only=True)
+    # The dtype outranks the marker, because ComfyUI labels all of the older files e4m3fn.
+    if entry.dtype == torch.uint8:
+        dtype, load_bytes = FP8_FORMATS[marker["format"]], entry.load
+        entry = replace(entry, dtype=dtype, load=lambda: load_bytes().view(dtype))
+    return Weight(entry, weight_scales, marker)
+
+
+def _marker(name: str, layer: str, entry: Entry | None, settings: object) -> dict[str, Any] | None:
+    def malformed() -> UnusableFile:
+        return damaged(name, f"the quantisation marker of {layer} is malformed")
+
+    if settings is None and entry is not None:
+        if entry.dtype != torch.uint8 or math.prod(entry.shape) > _LONGEST_MARKER:
+            raise malformed()
+        try:
+            settings = json.loads(bytes(entry.load().flatten().tolist()))
+        except (ValueError, RecursionError) as error:
+            raise malformed() from error
+    elif settings is None:
+        return None
+    if not isinstance(settings, dict) or not isinstance(settings.get("format"), str):
+        raise malformed()
+    return settings
