@@ -1,0 +1,27 @@
+"""From a prompt to token ids, without weights. Nothing here imports torch or ComfyUI."""
+
+from .layout import layout_of
+from .limits import MAX_BYT5_TOKENS, MAX_CHARACTERS, MAX_QWEN_TOKENS, check_limits
+from .qwen import IMAGE_TOKEN, decode
+from .reports import report, report_data
+from .targets import RULES, TARGETS, Target, get_target
+from .tokens import Tokens, tokenize, without_byt5
+
+__all__ = [
+    "IMAGE_TOKEN",
+    "MAX_BYT5_TOKENS",
+    "MAX_CHARACTERS",
+    "MAX_QWEN_TOKENS",
+    "RULES",
+    "TARGETS",
+    "Target",
+    "Tokens",
+    "check_limits",
+    "decode",
+    "get_target",
+    "layout_of",
+    "report",
+    "report_data",
+    "tokenize",
+    "without_byt5",
+]

@@ -1,0 +1,97 @@
+"""Sentences that tell the user where a prompt may not do what they expect."""
+
+import re
+from collections.abc import Sequence
+
+from . import byt5, qwen
+from .targets import Rules, Target
+from .text import count_of
+
+OWN_TEMPLATE = (
+    "The prompt begins like a chat template, so it is used as one, in place of the model's own."
+)
+PROMPT_LEFT_OUT = "The llama_template has no {}, so Qwen does not see the prompt."
+NO_BYT5 = (
+    "The prompt has lettering, but no ByT5 model is loaded, so only Qwen reads the quoted text. "
+    "Load byt5_small_glyphxl_fp16.safetensors to have it spelled out."
+)
+JSON_QUOTES = (
+    "The prompt looks like JSON, so its keys and values are all read as lettering. "
+    "Give the lettering separately to choose what is drawn."
+)
+
+_WEIGHT = re.compile(r"\([^():\n]{1,200}:\s?-?(?:\d+\.?\d*|\.\d+)\s?\)")
+_CLOCK_TIME = re.compile(r"\d:\d+\)")
+_EMBEDDING = re.compile(r"\bembedding:\S{0,40}")
+_JSON_START = re.compile(r'[\s\[]*\{\s*"[^"\n]*"\s*:')
+_TAG = re.compile(r"<[^<>]{1,24}>")
+_EXCERPT_LENGTH = 20
+
+
+def about_syntax(prompt: str, lettering: Sequence[str]) -> list[str]:
+    """Syntax that other text encoders obey. Inside lettering it is meant literally."""
+    drawn = "\n".join(lettering)
+    weights = (text for text in _WEIGHT.findall(prompt) if not _CLOCK_TIME.search(text))
+    found = []
+    if weight := next((text for text in weights if text not in drawn), None):
+        found.append(
+            f"Weights such as {weight} are read as plain text by these encoders. "
+            "Use words for emphasis."
+        )
+    if name := next(
+        (text for text in _EMBEDDING.findall(prompt) if "embedding:" not in drawn), None
+    ):
+        found.append(f"{name} is read as plain text: these encoders load no embeddings.")
+    return found
+
+
+def about_tags(prompt: str, glyph_text: str | None, rules: Rules) -> list[str]:
+    """Typed tags that act as control tokens, and style tokens that do not."""
+    in_lettering = _TAG.findall(glyph_text or "")
+    found = []
+    if not rules.literal:
+        typed = [tag for tag in _TAG.findall(prompt) if tag in qwen.CONTROLS]
+        typed += [tag for tag in in_lettering if tag in byt5.CORE_CONTROLS]
+        if typed:
+            found.append(f"{typed[0]} is a control token, not text, under the {rules.name} rules.")
+    styles = [tag for tag in in_lettering if tag in byt5.STYLE_CONTROLS]
+    if styles and (rules.literal or rules.follows_core):
+        found.append(
+            f"{styles[0]} is spelled out as lettering. "
+            "Only the vendor rules read it as a colour or font token."
+        )
+    return found
+
+
+def about_quotes(prompt: str, unpaired: Sequence[int]) -> list[str]:
+    found = [JSON_QUOTES] if _JSON_START.match(prompt) else []
+    if unpaired:
+        at = unpaired[0]
+        excerpt = " ".join(prompt[max(at - _EXCERPT_LENGTH, 0) : at + _EXCERPT_LENGTH].split())
+        more = f" The prompt has {len(unpaired):,} such marks." if len(unpaired) > 1 else ""
+        found.append(
+            f"The unpaired quotation mark {prompt[at]} at character {at + 1:,} "
+            f"(near: {excerpt}) starts no lettering. Add its partner or remove it.{more}"
+        )
+    return found
+
+
+def about_ignored_lettering(target: Target) -> str:
+    return f"{target.title} has no ByT5 input, so the lettering is ignored. Put it in the prompt."
+
+
+def about_images(image_count: int, placeholders: int) -> list[str]:
+    if placeholders >= image_count:
+        return []
+    return [
+        f"The template has {count_of(placeholders, 'placeholder')} for "
+        f"{count_of(image_count, 'image')}, so Qwen does not see the rest. "
+        f"Write {qwen.IMAGE_PLACEHOLDER} once for each image."
+    ]
+
+
+def about_length(name: str, encoder: str, count: int, limit: int, rules: Rules) -> str:
+    fact = f"The {name} has {count:,} {encoder} tokens"
+    if rules.truncates:
+        return f"{fact} and was cut to {limit:,}, as the maker's code does."
+    return f"{fact}, and the maker's code would stop at {limit:,}. Nothing was cut."

@@ -1,0 +1,47 @@
+"""Show what a prompt sends to each encoder, to people and to programs."""
+
+from typing import Any
+
+from .tokens import Tokens
+
+
+def report_data(tokens: Tokens) -> dict[str, Any]:
+    """The report as JSON values. `qwen_tokens` counts after the crop, as the maker's limit does."""
+    return {
+        "target": tokens.target.name,
+        "rules": tokens.rules,
+        "reads_lettering": tokens.target.reads_lettering,
+        "lettering": list(tokens.lettering),
+        "glyph_text": tokens.glyph_text,
+        "qwen_tokens": len(tokens.qwen_ids) - tokens.crop,
+        "qwen_limit": tokens.target.qwen_limit,
+        "crop": tokens.crop,
+        "byt5_tokens": len(tokens.byt5_ids or ()),
+        "byt5_limit": tokens.target.byt5_limit,
+        "notices": list(tokens.notices),
+    }
+
+
+def report(tokens: Tokens) -> str:
+    target = tokens.target
+    lines = [f"Target: {target.name} ({tokens.rules} rules)", *_lettering_lines(tokens)]
+    kept = len(tokens.qwen_ids) - tokens.crop
+    lines.append(
+        f"Qwen tokens: {kept:,} (maker's limit {target.qwen_limit:,}), "
+        f"after {tokens.crop:,} of the template"
+    )
+    if tokens.byt5_ids is not None:
+        lines.append(f"ByT5 tokens: {len(tokens.byt5_ids):,} (maker's limit {target.byt5_limit})")
+    return "\n".join([*lines, *(f"Notice: {notice}" for notice in tokens.notices)])
+
+
+def _lettering_lines(tokens: Tokens) -> list[str]:
+    if not tokens.target.reads_lettering:
+        return [f"Lettering: none, since {tokens.target.title} has no ByT5 input"]
+    if not tokens.lettering:
+        return ["Lettering: none"]
+    return [
+        "Lettering:",
+        *(f"  {number}. {entry}" for number, entry in enumerate(tokens.lettering, 1)),
+        f"ByT5 input: {tokens.glyph_text or 'none'}",
+    ]

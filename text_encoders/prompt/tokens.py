@@ -1,0 +1,141 @@
+"""The dual tokenizer: a prompt's ids for Qwen, and its lettering's ids for ByT5."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from . import byt5, notices, template
+from .layout import layout_of
+from .limits import check_limits, check_text
+from .quotes import match_quotes, read_quotes
+from .qwen import IMAGE_PLACEHOLDER, IMAGE_TOKEN
+from .targets import Rules, Target, get_rules, get_target
+from .text import clean, entries_of, unescape_like_core
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """What each encoder receives for one prompt."""
+
+    target: Target
+    rules: str
+    qwen_ids: list[int]
+    """The filled template. Each image is one `IMAGE_TOKEN`."""
+    crop: int
+    """How many leading rows of Qwen's output are dropped. At least one remains."""
+    template_length: int
+    """How many leading ids are the same for all prompts. It may be 0, and is never all."""
+    lettering: list[str]
+    notices: list[str]
+    glyph_text: str | None
+    """ByT5's input, before any truncation."""
+    byt5_ids: list[int] | None
+
+
+def tokenize(
+    prompt: str,
+    target: str | Target = "hunyuan_image",
+    rules: str = "standard",
+    lettering: str | Sequence[str] | None = None,
+    *,
+    llama_template: str | None = None,
+    image_count: int = 0,
+    prevent_empty_text: bool = False,
+) -> Tokens:
+    """Tokenize a prompt for both encoders. No weights are needed.
+
+    `lettering` replaces the prompt's quotes. It is a sequence of entries, or a string with one
+    entry a line; an empty one means no lettering. `llama_template` replaces the target's template
+    and has `{}` where the prompt goes.
+
+    >>> tokenize('A 27" monitor showing "HELLO"').glyph_text
+    'Text "HELLO". '
+    """
+    model, chosen = get_target(target), get_rules(rules)
+    prompt = check_text(prompt, "prompt")
+    if chosen.literal:
+        prompt = clean(prompt)
+    prompt = prompt or (" " if prevent_empty_text else model.empty_prompt)
+
+    found: list[str] = []
+    qwen_ids = _qwen_ids(prompt, model, chosen, llama_template, image_count, found)
+    check_limits(len(qwen_ids), 0)
+    crop, template_length = layout_of(qwen_ids, model, rules)
+
+    entries = _lettering(prompt, model, chosen, lettering, found)
+    glyph_text = byt5.glyph_text_of(entries) if entries else None
+    byt5_ids = _byt5_ids(glyph_text, model, chosen, found) if glyph_text else None
+    check_limits(len(qwen_ids), len(byt5_ids or ()))
+
+    found += notices.about_syntax(prompt, entries)
+    if not template.is_own_template(prompt, chosen):
+        typed = prompt.replace(IMAGE_PLACEHOLDER, "", image_count)
+        found += notices.about_tags(typed, glyph_text, chosen)
+    return Tokens(
+        model, rules, qwen_ids, crop, template_length, entries, found, glyph_text, byt5_ids
+    )
+
+
+def without_byt5(tokens: Tokens) -> Tokens:
+    """The same tokens for an encoder that has no ByT5 loaded."""
+    if tokens.byt5_ids is None:
+        return tokens
+    return replace(
+        tokens, glyph_text=None, byt5_ids=None, notices=[*tokens.notices, notices.NO_BYT5]
+    )
+
+
+def _qwen_ids(
+    prompt: str,
+    target: Target,
+    rules: Rules,
+    llama_template: str | None,
+    image_count: int,
+    found: list[str],
+) -> list[int]:
+    frame = template.frame_of(prompt, target, rules, llama_template, image_count)
+    ids = template.fill(frame, prompt, rules, image_count)
+    if template.is_own_template(prompt, rules):
+        found.append(notices.OWN_TEMPLATE)
+    if len(frame) == 1:
+        found.append(notices.PROMPT_LEFT_OUT)
+    found += notices.about_images(image_count, ids.count(IMAGE_TOKEN))
+
+    crop, _ = layout_of(ids, target, rules.name)
+    # The edit pipelines have no limit.
+    if image_count or len(ids) - crop <= target.qwen_limit:
+        return ids
+    found.append(notices.about_length("prompt", "Qwen", len(ids) - crop, target.qwen_limit, rules))
+    return ids[: crop + target.qwen_limit] if rules.truncates else ids
+
+
+def _lettering(
+    prompt: str, target: Target, rules: Rules, given: str | Sequence[str] | None, found: list[str]
+) -> list[str]:
+    entries = None if given is None else _given_entries(given)
+    patterns = target.quotes_for(rules)
+    if patterns is None:
+        if entries:
+            found.append(notices.about_ignored_lettering(target))
+        return []
+
+    if entries is None:
+        entries, unpaired = read_quotes(prompt) if rules.literal else match_quotes(prompt, patterns)
+        found += notices.about_quotes(prompt, unpaired)
+    if rules.follows_core:
+        entries = [unescape_like_core(entry) for entry in entries]
+    return entries if patterns.keeps_duplicates else list(dict.fromkeys(entries))
+
+
+def _given_entries(lettering: str | Sequence[str]) -> list[str]:
+    texts = lettering if isinstance(lettering, Sequence) else [lettering]
+    if not isinstance(texts, str):
+        texts = "\n".join(check_text(text, "lettering") for text in texts)
+    return entries_of([clean(check_text(texts, "lettering"))])
+
+
+def _byt5_ids(glyph_text: str, target: Target, rules: Rules, found: list[str]) -> list[int]:
+    ids, limit = byt5.encode(glyph_text, rules), target.byt5_limit
+    if limit is None or len(ids) <= limit:
+        return ids
+    found.append(notices.about_length("lettering", "ByT5", len(ids), limit, rules))
+    return [*ids[: limit - 1], byt5.END_TOKEN] if rules.truncates else ids
