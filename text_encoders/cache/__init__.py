@@ -1,0 +1,1 @@
+"""Results kept on disk, so that no prompt is encoded twice."""
