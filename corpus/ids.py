@@ -1,0 +1,34 @@
+"""Ids for rows that have none, file names for ids, and the training and validation split."""
+
+import hashlib
+import re
+
+_MAX_STEM_CHARACTERS = 48  # leaves room in Windows' 260 for the folder, and in 255 bytes for CJK
+# Lower case only, because Windows and macOS take `Cat` and `cat` for one file.
+_PLAIN_ID = re.compile(rf"[a-z0-9][a-z0-9_-]{{0,{_MAX_STEM_CHARACTERS - 1}}}")
+_WINDOWS_DEVICE = re.compile(r"con|prn|aux|nul|com\d|lpt\d")
+
+
+def short_hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+
+def id_from_prompt(prompt: str) -> str:
+    """Unlike a line number, it stays the same when lines are added above."""
+    opening = "-".join(re.findall(r"[a-z0-9]+", prompt[:100].lower()))[:28].strip("-")
+    return f"{opening or 'prompt'}-{short_hash(prompt)}"
+
+
+def file_stem(row_id: str) -> str:
+    """A name that is safe on every system, and depends on nothing but the id."""
+    if _PLAIN_ID.fullmatch(row_id) and not _WINDOWS_DEVICE.fullmatch(row_id):
+        return row_id
+    readable = re.sub(r"[^\w-]+", "_", row_id)[-_MAX_STEM_CHARACTERS:].strip("_-")
+    # No plain id has a plus sign, so the two kinds of name never meet.
+    return f"{readable or 'id'}+{short_hash(row_id)}"
+
+
+def choose_split(key: str, validation_share: float, seed: int) -> str:
+    """Each row draws its own lot, so adding rows moves no other."""
+    lot = int(short_hash(f"{seed}:{key}"), 16) / 16**12
+    return "validation" if lot < validation_share else "train"

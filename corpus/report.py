@@ -1,0 +1,91 @@
+"""What a run tells its user: notices and bad rows as they come, and a summary at the end."""
+
+import sys
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import accumulate
+
+from tqdm import tqdm
+
+from .manifest import Entry
+
+_PERCENTILES = {"min": 0, "median": 50, "p90": 90, "p99": 99, "max": 100}
+
+
+@dataclass
+class Report:
+    notice_limit: int | None = None  # for notices that the manifest keeps anyway
+    prompt_notices: int = 0
+    bad_rows: int = 0
+    too_short: int = 0
+    too_long: int = 0
+    encoded: int = 0
+    shared: int = 0
+    up_to_date: int = 0
+    leftovers: int = 0
+    pruned: int = 0
+
+    def notice(self, where: str, message: str) -> None:
+        tqdm.write(f"notice: {where}: {message}", file=sys.stderr)
+
+    def prompt_notice(self, where: str, message: str) -> None:
+        self.prompt_notices += 1
+        if self.notice_limit is None or self.prompt_notices <= self.notice_limit:
+            self.notice(where, message)
+
+    def bad_row(self, where: str, message: str) -> None:
+        self.bad_rows += 1
+        tqdm.write(f"error: {where}: {message}", file=sys.stderr)
+
+    def summary(self, entries: Iterable[Entry]) -> str:
+        unshown = 0 if self.notice_limit is None else self.prompt_notices - self.notice_limit
+        counts = {
+            "Encoded": self.encoded,
+            "Shared with an identical prompt": self.shared,
+            "Already up to date": self.up_to_date,
+            "Dropped by --min-tokens": self.too_short,
+            "Dropped by --max-tokens": self.too_long,
+            "Bad rows, left out": self.bad_rows,
+            "More notices, in the manifest": unshown,
+            "Files no longer listed (--prune deletes them)": self.leftovers,
+            "Files pruned": self.pruned,
+        }
+        events = (f"{label}: {count:,}" for label, count in counts.items() if count > 0)
+        return "\n".join([*_statistics(entries), *events])
+
+
+def progress_bar(description: str, total: int | None, unit: str) -> "tqdm[None]":
+    """It appears only for work that takes a while, and seldom when it goes to a log."""
+    interval = 0.2 if sys.stderr.isatty() else 10
+    return tqdm(desc=description, total=total, unit=f" {unit}", delay=2, mininterval=interval)
+
+
+def _statistics(entries: Iterable[Entry]) -> Iterator[str]:
+    splits: Counter[str] = Counter()
+    text_lengths: Counter[int] = Counter()
+    glyph_lengths: Counter[int] = Counter()
+    for entry in entries:
+        splits[entry["split"]] += 1
+        text_lengths[entry["tokens"]] += 1
+        if entry["glyph_tokens"]:
+            glyph_lengths[entry["glyph_tokens"]] += 1
+    by_split = ", ".join(f"{count:,} {name}" for name, count in sorted(splits.items()))
+    yield f"Prompts: {splits.total():,}" + (f" ({by_split})" if len(splits) > 1 else "")
+    if text_lengths:
+        yield f"Text tokens: {_describe(text_lengths)}"
+    if glyph_lengths:
+        yield f"With lettering: {glyph_lengths.total():,}"
+        yield f"Glyph tokens: {_describe(glyph_lengths)}"
+
+
+def _describe(histogram: Counter[int]) -> str:
+    lengths = sorted(histogram)
+    ranks = list(accumulate(histogram[length] for length in lengths))
+    total = sum(length * count for length, count in histogram.items())
+    parts = [
+        f"{name} {lengths[bisect_left(ranks, ranks[-1] * percent / 100)]}"
+        for name, percent in _PERCENTILES.items()
+    ]
+    return ", ".join([*parts, f"mean {total / ranks[-1]:.1f}", f"total {total:,}"])

@@ -1,0 +1,167 @@
+"""Work out a table's delimiter, header and quoting before its rows are read."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+from ..errors import SourceError
+from .cells import Record, cell_text, is_quoted, needs_quotes, split_records
+from .columns import Columns, find_columns, header_score
+from .records import SourceOptions, at_line
+from .text_files import Line, TextFile, is_blank
+
+_SAMPLE_LINES = 100
+_DELIMITERS = ",;\t|"
+_SEPARATOR_HINT = re.compile(r'"?sep=([,;\t|])"?\s*', re.IGNORECASE)  # Excel's own first line
+_PROSE_DELIMITER = re.compile(r"[,;] ")
+
+
+@dataclass(frozen=True)
+class Layout:
+    delimiter: str
+    first_line: int  # of the data
+    width: int | None  # None for `id|...|text`, whose rows may differ
+    columns: Columns
+    header: Record | None = None
+    title_lines: int = 0
+
+
+def find_layout(file: TextFile, options: SourceOptions) -> Layout:
+    sample = list(islice((line for line in file.lines() if not is_blank(line[1])), _SAMPLE_LINES))
+    delimiters = "\t,;|" if file.path.suffix.lower() in (".tsv", ".tab", ".txt") else _DELIMITERS
+    if sample and (hint := _SEPARATOR_HINT.fullmatch(sample[0][1])):
+        delimiters, sample = hint[1], sample[1:]
+    if not sample:
+        raise SourceError(f"{file.path.name} is empty.")
+
+    piped = [line for line in sample if "|" in line[1]]
+    is_piped = options.format == "pipe" or ("|" in delimiters and 2 * len(piped) > len(sample))
+    headers = []
+    if options.has_header and is_piped and piped:
+        # A caption's tags may include "text", so only these lines can be a header.
+        above = sample[: sample.index(piped[0])]
+        headers = [*_headers(piped[:1], "|", options), *_headers(above, delimiters, options)]
+    elif options.has_header:
+        headers = list(_headers(sample, delimiters, options))
+
+    if headers:
+        _, delimiter, header = max(headers, key=lambda candidate: candidate[0])
+    elif is_piped and not options.column:
+        first_line = (piped or sample)[0][0]
+        titles = sum(number < first_line for number, _ in sample)
+        return Layout("|", first_line, None, Columns(prompt=-1, id=0), title_lines=titles)
+    else:
+        delimiter = "|" if is_piped else max(delimiters, key=lambda d: _regularity(sample, d))
+        header = _first_full_record(sample, delimiter, file)
+
+    where = at_line(file.path, header.number)
+    titles = sum(number < header.number for number, _ in sample)
+    if not options.has_header:
+        numbers = [str(place + 1) for place in range(len(header.cells))]
+        if options.column or options.id_column:
+            columns = find_columns(numbers, options, where)
+        else:
+            columns = Columns(prompt=len(numbers) - 1, id=0 if len(numbers) > 1 else None)
+        return Layout(delimiter, sample[0][0], len(numbers), columns)
+
+    try:
+        columns = find_columns(_names(header, delimiter), options, where)
+    except SourceError as error:
+        if headers:
+            raise
+        raise SourceError(f"{error} If that line is not a header, pass --no-header.") from None
+    first_line = header.number + 1 + sum(cell.count("\n") for cell in header.cells)
+    rows = list(
+        split_records((line for line in sample if line[0] >= first_line), delimiter, "auto")
+    )
+    width = len(header.cells)
+    if rows and all(len(row.cells) == width + 1 and not row.cells[-1].strip() for row in rows):
+        width += 1  # an exporter that ends every row but the header with a delimiter
+    return Layout(delimiter, first_line, width, columns, header, titles)
+
+
+def data_records(file: TextFile, layout: Layout, quoting: str) -> Iterator[Record]:
+    lines = (line for line in file.lines() if line[0] >= layout.first_line)
+    return split_records(lines, layout.delimiter, quoting)
+
+
+def find_quoting(file: TextFile, layout: Layout) -> tuple[str, bool]:
+    """Decide if the marks around a cell such as "OPEN" are CSV's, and say whether that is sure.
+
+    The rest of the file tells: a CSV writer doubles every mark in the text, and a person does not.
+    """
+    if layout.header and any(is_quoted(cell.strip()) for cell in layout.header.cells):
+        return "csv", True
+    seen: Counter[str] = Counter()
+    for record in data_records(file, layout, "auto"):
+        prompt_place = layout.columns.prompt % len(record.cells)
+        for place, cell in enumerate(map(str.strip, record.cells)):
+            if not is_quoted(cell):
+                seen["typed marks"] += '"' in cell
+                seen["bare commas"] += "," in cell
+            elif needs_quotes(cell, layout.delimiter):
+                seen["escaped"] += cell != '""'
+            elif place == layout.columns.id != prompt_place:
+                seen["escaped"] += 1
+            else:
+                seen["quoted commas" if "," in cell else "quoted plain"] += 1
+
+    if seen["escaped"] and not seen["typed marks"]:
+        return "csv", True
+    if layout.delimiter in ",;":
+        if not seen["typed marks"]:
+            return "csv", True
+        return "csv" if seen["escaped"] else "auto", False
+    # In a tab-separated file, Excel quotes exactly the cells that hold a comma.
+    is_like_excel = seen["quoted commas"] > 1 and not (
+        seen["typed marks"] or seen["bare commas"] or seen["quoted plain"]
+    )
+    if layout.delimiter == "\t" and is_like_excel:
+        return "csv", False
+    return "auto", bool(seen["typed marks"]) and not seen["escaped"]
+
+
+def _names(record: Record, delimiter: str) -> list[str]:
+    return [cell_text(cell, delimiter, "csv") for cell in record.cells]
+
+
+def _headers(
+    lines: list[Line], delimiters: str, options: SourceOptions
+) -> Iterator[tuple[tuple[int, ...], str, Record]]:
+    """Each delimiter's rows that name a prompt column, with how well they do."""
+    if options.column and options.column.isdecimal():
+        return
+    for delimiter in delimiters:
+        full_rows = 0
+        for record in split_records(lines, delimiter, "auto"):
+            names = _names(record, delimiter)
+            # Folding drops punctuation, so another delimiter's row could pass for one name.
+            is_one_name = len(names) > 1 or not any(other in names[0] for other in _DELIMITERS)
+            score = header_score(names, options.column)
+            # Below rows of data, "text" is a tag in a caption rather than a column's name.
+            is_above_data = score is not None and (score[0] > 0 or full_rows == 0)
+            is_prose = full_rows > 0 and any(cell[:1] == " " for cell in record.cells)
+            if score and is_one_name and (is_above_data or (full_rows < 4 and not is_prose)):
+                yield (score[0], is_above_data, *score[1:]), delimiter, record
+            full_rows += sum(map(bool, names)) > 1
+
+
+def _regularity(sample: list[Line], delimiter: str) -> int:
+    """How many lines agree on a number of cells above one, not counting commas of prose."""
+    lines = [(number, _PROSE_DELIMITER.sub(" ", text)) for number, text in sample]
+    widths = Counter(len(record.cells) for record in split_records(lines, delimiter, "auto"))
+    return max((count for width, count in widths.items() if width > 1), default=0)
+
+
+def _first_full_record(sample: list[Line], delimiter: str, file: TextFile) -> Record:
+    """The first row that is as wide as most, which passes over a title."""
+    records = list(split_records(sample, delimiter, "auto"))
+    if not records:
+        raise SourceError(f"{file.path.name} is empty.")
+    if not _regularity(sample, delimiter) and len(records[0].cells) > 1:
+        return Record(records[0].number, [delimiter.join(records[0].cells)])
+    filled = [sum(bool(cell.strip()) for cell in record.cells) for record in records]
+    usual = min(Counter(filled).most_common(1)[0][0], 2)
+    return next(record for record, count in zip(records, filled, strict=True) if count >= usual)
