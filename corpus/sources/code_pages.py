@@ -70,7 +70,8 @@ def _looks_latin(code_page: str, text: str) -> bool:
     if not all(c.isalpha() or c in _SYMBOLS for c in _beyond_ascii(text)):
         return False
     words = [word for word in _WORD.findall(text) if not word.isascii()]
-    if any(len(word) > 1 and len(_beyond_ascii(word)) == len(word) for word in words):
+    without_ascii = sum(len(_beyond_ascii(word)) == len(word) > 1 for word in words)
+    if 3 * without_ascii > len(words):
         return False
     return _accented_letters(text) <= set("".join(_LATIN_ALPHABETS[code_page]))
 

@@ -13,6 +13,7 @@ from .records import SourceOptions, at_line
 from .text_files import Line, TextFile, is_blank
 
 _SAMPLE_LINES = 100
+_MAX_TITLE_ROWS = 10
 _DELIMITERS = ",;\t|"
 _SEPARATOR_HINT = re.compile(r'"?sep=([,;\t|])"?\s*', re.IGNORECASE)  # Excel's own first line
 _PROSE_DELIMITER = re.compile(r"[,;] ")
@@ -134,18 +135,19 @@ def _headers(
     if options.column and options.column.isdecimal():
         return
     for delimiter in delimiters:
-        full_rows = 0
-        for record in split_records(lines, delimiter, "auto"):
+        widest = previous_line = 0
+        for rows_above, record in enumerate(split_records(lines, delimiter, "auto")):
             names = _names(record, delimiter)
-            # Folding drops punctuation, so another delimiter's row could pass for one name.
-            is_one_name = len(names) > 1 or not any(other in names[0] for other in _DELIMITERS)
+            width = sum(map(bool, names))
             score = header_score(names, options.column)
-            # Below rows of data, "text" is a tag in a caption rather than a column's name.
-            is_above_data = score is not None and (score[0] > 0 or full_rows == 0)
-            is_prose = full_rows > 0 and any(cell[:1] == " " for cell in record.cells)
-            if score and is_one_name and (is_above_data or (full_rows < 4 and not is_prose)):
-                yield (score[0], is_above_data, *score[1:]), delimiter, record
-            full_rows += sum(map(bool, names)) > 1
+            # Folding drops punctuation, so `prompt;;` would pass for a name under any delimiter.
+            is_unsplit = len(names) == 1 and any(other in names[0] for other in _DELIMITERS)
+            # Among rows of data, a lone "text" is a caption's tag rather than a column's name.
+            is_set_apart = widest <= 1 or widest < width or record.number > previous_line + 1
+            is_on_top = is_set_apart and rows_above <= _MAX_TITLE_ROWS
+            if score and not is_unsplit and (score[0] or is_on_top):
+                yield score, delimiter, record
+            widest, previous_line = max(widest, width), record.number
 
 
 def _regularity(sample: list[Line], delimiter: str) -> int:
