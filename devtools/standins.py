@@ -286,3 +286,40 @@ def _quantize_q4_k(values: Tensor) -> Tensor:
         (levels[:, 0::2] | (levels[:, 1::2] << 4)).flatten(1),
     ]
     return torch.cat(parts, dim=1).flatten()
+
+
+def write_projector(
+    path: Path | str,
+    size: VisionSize = SMALL_VISION,
+    text_width: int = SMALL_QWEN.width,
+    storage: str = "F16",
+    seed: int = 0,
+) -> Path:
+    """Write the vision tower as llama.cpp's converter does: an mmproj GGUF."""
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, size.blocks)
+    writer = gguf.GGUFWriter(path, "clip")
+    writer.add_clip_projector_type(gguf.VisionProjectorType.QWEN25VL)
+
+    def add(key: str, values: Tensor, ending: str = "") -> None:
+        ggml_type = gguf.GGMLQuantizationType[storage if values.ndim == 2 else "F32"]
+        if values.shape[-1] % gguf.GGML_QUANT_SIZES[ggml_type][0]:
+            ggml_type = gguf.GGMLQuantizationType.F16
+        packed = quantize(values.flatten(), ggml_type).reshape(*values.shape[:-1], -1)
+        name = names.get_name(key, try_suffixes=(".weight", ".bias"))
+        writer.add_tensor(f"{name}{ending}", packed.numpy(), raw_dtype=ggml_type)
+
+    for recipe in vision_recipes(size, text_width):
+        values = recipe.make(seed)
+        if ".qkv." in recipe.key:
+            for part, third in zip("qkv", values.chunk(3), strict=True):
+                add(recipe.key.replace("qkv", part), third)
+        elif values.ndim == 5:
+            add(recipe.key, values[:, :, 0])
+            add(recipe.key, values[:, :, 1], ending=".1")
+        else:
+            add(recipe.key, values)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return Path(path)

@@ -4,6 +4,7 @@
 tensors canonical keys, `recognition` checks them, and `loading` makes `EncoderWeights` of them.
 """
 
+from .description import describe
 from .gguf_blocks import GGML_TYPES, dequantize
 from .loading import (
     EncoderWeights,
@@ -13,15 +14,19 @@ from .loading import (
     weights_from_state_dict,
 )
 from .stored import StoredTensor, saved_entries
+from .vision import vision_identity, vision_state
 
 __all__ = [
     "GGML_TYPES",
     "EncoderWeights",
     "StoredTensor",
     "dequantize",
+    "describe",
     "fingerprint",
     "open_encoders",
     "quick_kind",
     "saved_entries",
+    "vision_identity",
+    "vision_state",
     "weights_from_state_dict",
 ]

@@ -70,7 +70,7 @@ class QwenDimensions:
         }
         return {
             "model.embed_tokens.weight": (self.vocabulary, width),
-            **repeat_block("model.layers", self.blocks, block),
+            **_repeat_block("model.layers", self.blocks, block),
             "model.norm.weight": (width,),
         }
 
@@ -118,12 +118,42 @@ class Byt5Dimensions:
                 32,
                 self.heads,
             ),
-            **repeat_block("encoder.block", self.blocks, block),
+            **_repeat_block("encoder.block", self.blocks, block),
             "encoder.final_layer_norm.weight": (width,),
         }
 
 
-def repeat_block(stem: str, count: int, block: Shapes) -> dict[str, tuple[int, ...]]:
+def vision_shapes(shapes: Shapes, text_width: int) -> dict[str, tuple[int, ...]]:
+    """The vision tower's tensors, at the size that these shapes imply."""
+    width = _usual(shapes, ("norm1.weight", "norm2.weight"))
+    feed_forward = _usual(shapes, ("gate_proj.bias", "up_proj.bias"))
+    merged = 4 * width  # the merger joins 2 x 2 patches
+    blocks = _block_count(shapes, "visual.blocks")
+    if (width, feed_forward) == (1280, 3420):  # the published size
+        blocks = max(blocks, 32)
+
+    def linear(name: str, rows: int, columns: int) -> dict[str, tuple[int, ...]]:
+        return {f"{name}.weight": (rows, columns), f"{name}.bias": (rows,)}
+
+    block = {
+        "norm1.weight": (width,),
+        **linear("attn.qkv", 3 * width, width),
+        **linear("attn.proj", width, width),
+        "norm2.weight": (width,),
+        **linear("mlp.gate_proj", feed_forward, width),
+        **linear("mlp.up_proj", feed_forward, width),
+        **linear("mlp.down_proj", width, feed_forward),
+    }
+    return {
+        "visual.patch_embed.proj.weight": (width, 3, 2, 14, 14),  # colours, frames, height, width
+        **_repeat_block("visual.blocks", blocks, block),
+        "visual.merger.ln_q.weight": (width,),
+        **linear("visual.merger.mlp.0", merged, merged),
+        **linear("visual.merger.mlp.2", text_width, merged),
+    }
+
+
+def _repeat_block(stem: str, count: int, block: Shapes) -> dict[str, tuple[int, ...]]:
     return {f"{stem}.{n}.{key}": shape for n in range(count) for key, shape in block.items()}
 
 

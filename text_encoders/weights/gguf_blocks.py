@@ -5,7 +5,8 @@ The levels are unpacked as bytes, so that only the last two or three passes touc
 offsets follow the block structures in llama.cpp's `ggml-common.h`.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -36,6 +37,12 @@ def dequantize(blocks: Tensor, ggml_type: str, dtype: torch.dtype = torch.float3
     if floors is not None:
         values.sub_(floors[..., None])
     return values.reshape(rows, columns).to(dtype)
+
+
+def packed_shape(shape: Sequence[int], ggml_type: str) -> tuple[int, int]:
+    """The shape of the bytes that hold values of this shape."""
+    block_values, block_bytes, _ = _FORMATS[ggml_type]
+    return math.prod(shape[:-1]), shape[-1] // block_values * block_bytes
 
 
 def _half(blocks: Tensor, offset: int) -> Tensor:

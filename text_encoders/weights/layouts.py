@@ -12,9 +12,12 @@ from .problems import Kind
 # The group is the stem: whatever precedes the numbered blocks.
 _DECODER_BLOCK = re.compile(
     r"((?:.*\.)?)layers\.[0-9]+\.(?:(?:input|post_attention)_layernorm|mlp\.gate_proj)\.weight"
+    # CLIP's attention has these names too, so they count only under a language model's own stem.
+    r"|(model\.(?:language_model\.)?)layers\.[0-9]+\.self_attn\.\w+\.(?:weight|bias)"
 )
 _T5_BLOCK = re.compile(
-    r"((?:.*\.)?)block\.[0-9]+\.layer\.[01]\.(?:layer_norm|SelfAttention\.[qkvo])\.weight"
+    r"((?:.*\.)?)block\.[0-9]+\.layer\.[01]\."
+    r"(?:layer_norm|SelfAttention\.\w+|DenseReluDense\.\w+)\.weight"
 )
 # How transformers has named Qwen's text model. Files of that model alone have no such part.
 _DECODER_STEMS = ("model.language_model.", "language_model.model.", "language_model.", "model.")
@@ -45,7 +48,9 @@ def find_layouts(contents: Contents) -> Iterator[Layout]:
 
 
 def _stems(contents: Contents, block: re.Pattern[str]) -> list[str]:
-    stems = {match[1] for key in contents.entries if (match := block.fullmatch(key))}
+    stems = {
+        match[match.lastindex or 0] for key in contents.entries if (match := block.fullmatch(key))
+    }
     return sorted(stems)[:_MOST_MODELS]
 
 

@@ -36,6 +36,7 @@ class EncoderWeights:
     stamps: tuple[Stamp, ...] = field(default=(), repr=False)
     mmap: bool = True
     host_formats: bool = False
+    """How it was opened, which is also how its vision tower will be."""
 
     def check_unchanged(self) -> None:
         """Call before reading the tensors: those of a rewritten file change under their readers."""
@@ -61,13 +62,13 @@ def open_encoders(
         raise problems[0].refusal(found) from problems[0].__cause__
 
     with refusing():
+        # Of two files that each hold both encoders, each serves the slot that it is in.
         qwen, byt5 = _choose("qwen", sources), _choose("byt5", sources[::-1])
-        if qwen is None and byt5 is None:
-            raise UnusableFile("No encoder file was chosen.")
         if qwen is None:
-            assert byt5 is not None
             raise UnusableFile(
-                f"{byt5.contents.name} is {TITLES['byt5']} alone, which reads only the lettering.",
+                f"{byt5.contents.name} is Glyph-ByT5 alone, which reads only the lettering."
+                if byt5
+                else "No encoder file was chosen.",
                 "qwen",
             )
         return load(qwen, mmap, host_formats), load(byt5, mmap, host_formats) if byt5 else None
@@ -94,7 +95,7 @@ def quick_kind(path: AnyPath) -> Literal["qwen", "byt5", "both"] | None:
 def fingerprint(path: AnyPath) -> str:
     """Text that changes when any file that a path stands for does. Reads no weight file."""
     try:
-        return repr([Stamp.of(file) for files in file_sets(_absolute(path)) for file in files])
+        return repr([Stamp.of(file) for files in file_sets(absolute(path)) for file in files])
     except (UnusableFile, OSError) as problem:
         return str(problem)
 
@@ -102,7 +103,7 @@ def fingerprint(path: AnyPath) -> str:
 def find_encoders(path: AnyPath, mmap: bool, host_formats: bool) -> list[Recognised]:
     """The encoders in a file or folder: at least one, and at most one of each kind."""
     sources, others = [], []
-    for files in file_sets(_absolute(path)):
+    for files in file_sets(absolute(path)):
         try:
             sources.append(recognise(read_file_set(files, mmap), host_formats))
         except OtherModel as other:
@@ -148,19 +149,17 @@ def _choose(kind: Kind, sources: list[list[Recognised]]) -> Recognised | None:
     """A file of its own outranks a file that holds both encoders."""
     alone = [source[0] for source in sources if len(source) == 1 and source[0].kind == kind]
     if len(alone) > 1:
-        first, second = sorted(encoder.contents.name for encoder in alone[:2])
-        subject = f"{first} was chosen twice" if first == second else f"{first} and {second}"
-        subject += ", so both slots hold" if first == second else " are the same encoder twice:"
-        advice = (
-            "Choose Glyph-ByT5, or none, as the second file."
-            if kind == "qwen"
-            else "Choose Qwen as the other file."
+        names = " and ".join(sorted({encoder.contents.name for encoder in alone}))
+        other: Kind = "byt5" if kind == "qwen" else "qwen"
+        raise UnusableFile(
+            f"The same encoder, {TITLES[kind]}, was chosen twice: {names}. The other file must be "
+            f"{TITLES[other]}{', or none' * (other == 'byt5')}.",
+            other,
         )
-        raise UnusableFile(f"{subject} {TITLES[kind]}. {advice}", KINDS[kind == "qwen"])
     embedded = [encoder for source in sources for encoder in source if encoder.kind == kind]
     return next(iter(alone + embedded), None)
 
 
-def _absolute(path: AnyPath) -> Path:
+def absolute(path: AnyPath) -> Path:
     # Links stay unresolved: a shard's siblings lie beside its link, and a link can be repointed.
     return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (Path's raises for "~name")

@@ -15,6 +15,7 @@ _OTHER_QWENS = {
     (8192, 1024): "Qwen2.5-VL-72B",
 }
 _T5_SIZES = {512: "Small", 768: "Base", 1024: "Large", 2048: "XL", 4096: "XXL"}
+_T5_XXL_WIDTH = 4096
 _PLAIN_BYT5_VOCABULARY = 384
 _SMALLEST_WORD_VOCABULARY = 32000
 
@@ -70,10 +71,14 @@ def _name_t5(size: Byt5Dimensions, ungated: bool) -> str | None:
     if size.vocabulary == _PLAIN_BYT5_VOCABULARY:
         name = "byt5-small" if size.width == 1472 else "ByT5"
         return f"Google's plain {name}, without Glyph's training (384 tokens instead of 1,510)"
-    if size.vocabulary >= _SMALLEST_WORD_VOCABULARY or size.width == 4096 or ungated:
+    if size.vocabulary >= _SMALLEST_WORD_VOCABULARY or size.width == _T5_XXL_WIDTH or ungated:
         family = {256384: "UMT5", 250112: "mT5"}.get(size.vocabulary, "T5")
         return f"{family}-{_T5_SIZES[size.width]}" if size.width in _T5_SIZES else f"a {family}"
     return None
+
+
+def holds_diffusion_model(contents: Contents) -> bool:
+    return any(key.startswith("model.diffusion_model.") for key in contents.entries)
 
 
 def name_stranger(contents: Contents) -> str:

@@ -9,16 +9,17 @@ from typing import Any
 
 import torch
 
-from .contents import Entry
-from .gguf_blocks import GGML_TYPES
+from .contents import Entry, entries_of
+from .gguf_blocks import GGML_TYPES, packed_shape
 from .problems import UnusableFile, damaged
-from .stored import FP8_FORMATS, StoredTensor, marker_tensor
+from .stored import FP8_FORMATS, GGML_BLOCKS_FORMAT, StoredTensor, marker_tensor
 
 _FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16, *FP8_FORMATS.values())
 _OLD_SUFFIXES = {"scale_weight": "weight_scale", "scale_input": "input_scale"}
 _SCALES = ("weight_scale", "weight_scale_2", "pre_quant_scale", "input_scale")
 _REQUIRED_SCALES = {"nvfp4": ("weight_scale", "weight_scale_2")}
-_TWO_VALUES_A_BYTE = ("nvfp4", "convrot_w4a4")
+_VALUES_PER_BYTE = {"nvfp4": 2, "convrot_w4a4": 2, "mxfp8": 1, "int8_tensorwise": 1}
+_PADDING = 32  # ComfyUI pads block-scaled matrices to a multiple of 16 or 32
 _LONGEST_MARKER = 4096
 # Key endings that give away another tool's quantisation.
 _FOREIGN_SCHEMES = {
@@ -42,17 +43,32 @@ class Weight:
     marker: dict[str, Any] | None = None
     host_only: bool = False
 
+    @classmethod
+    def of(cls, stored: StoredTensor) -> "Weight":
+        """The description of a tensor that is already loaded, so that it can be checked."""
+        if stored.host_state is None:
+            scales = entries_of({"weight_scale": stored.scale})
+            entry = Entry(stored.shape, stored.data.dtype, stored.data.detach, stored.ggml_type)
+            return cls(entry, scales)
+        entries = entries_of(stored.host_state)
+        return cls(entries.pop("weight"), entries, {"format": stored.storage}, host_only=True)
+
     @property
     def shape(self) -> tuple[int, ...]:
-        if self.marker and self.marker["format"] in _TWO_VALUES_A_BYTE and self.entry.shape:
-            return (*self.entry.shape[:-1], 2 * self.entry.shape[-1])
+        if self.marker and len(self.entry.shape) == 2:
+            rows, columns = self.entry.shape
+            return rows, columns * _VALUES_PER_BYTE.get(self.marker["format"], 1)
         return self.entry.shape
 
     def fits(self, shape: tuple[int, ...]) -> bool:
-        if self.host_only and len(self.shape) == len(shape) == 2 and self.shape[0] == shape[0]:
-            # A later ComfyUI may pack rows in a way that is unknown here.
-            return 0 < self.shape[1] <= shape[1]
-        return self.shape == shape
+        if not (self.host_only and self.marker and len(self.shape) == len(shape) == 2):
+            return self.shape == shape
+        rows, columns = (
+            wanted <= actual <= wanted + -wanted % _PADDING
+            for actual, wanted in zip(self.shape, shape, strict=True)
+        )
+        # A later ComfyUI may pack a row in a way that is unknown here.
+        return rows and (columns or self.marker["format"] not in _VALUES_PER_BYTE)
 
     def obstacle(self, host_formats: bool) -> str | None:
         """Why the weight cannot be computed with, to follow "stores KEY"."""
@@ -115,7 +131,10 @@ def join_weights(
             continue
         scales = companions[layer]
         marker = _marker(name, layer, scales.pop("comfy_quant", None), header_markers.get(layer))
-        weight = _interpret(entries[f"{layer}.weight"], scales, marker)
+        if marker and marker["format"] == GGML_BLOCKS_FORMAT:
+            weight = Weight(_saved_blocks(name, layer, entries[f"{layer}.weight"], marker))
+        else:
+            weight = _interpret(entries[f"{layer}.weight"], scales, marker)
         weights[f"{layer}.weight"] = weight
         # Activations are never quantised here, but CLIPSave keeps their scales.
         for suffix in scales.keys() - weight.scales.keys():
@@ -140,19 +159,32 @@ def _interpret(entry: Entry, scales: dict[str, Entry], marker: dict[str, Any] | 
     return Weight(entry, weight_scales, marker)
 
 
-def _marker(name: str, layer: str, entry: Entry | None, settings: object) -> dict[str, Any] | None:
-    def malformed() -> UnusableFile:
-        return damaged(name, f"the quantisation marker of {layer} is malformed")
+def _saved_blocks(name: str, layer: str, entry: Entry, marker: dict[str, Any]) -> Entry:
+    match marker:
+        case {"type": str(ggml_type), "shape": [*shape]} if (
+            shape
+            and all(type(length) is int for length in shape)
+            and entry.dtype == torch.uint8
+            and (ggml_type not in GGML_TYPES or packed_shape(shape, ggml_type) == entry.shape)
+        ):
+            return replace(entry, shape=tuple(shape), ggml_type=ggml_type)
+    raise _malformed(name, layer)
 
+
+def _malformed(name: str, layer: str) -> UnusableFile:
+    return damaged(name, f"the quantisation marker of {layer} is malformed")
+
+
+def _marker(name: str, layer: str, entry: Entry | None, settings: object) -> dict[str, Any] | None:
     if settings is None and entry is not None:
         if entry.dtype != torch.uint8 or math.prod(entry.shape) > _LONGEST_MARKER:
-            raise malformed()
+            raise _malformed(name, layer)
         try:
             settings = json.loads(bytes(entry.load().flatten().tolist()))
         except (ValueError, RecursionError) as error:
-            raise malformed() from error
+            raise _malformed(name, layer) from error
     elif settings is None:
         return None
     if not isinstance(settings, dict) or not isinstance(settings.get("format"), str):
-        raise malformed()
+        raise _malformed(name, layer)
     return settings

@@ -6,7 +6,7 @@ from dataclasses import astuple, dataclass
 from .architectures import PUBLISHED, Dimensions, Shapes, read_dimensions
 from .contents import Contents
 from .layouts import Layout, find_layouts
-from .other_models import name_relative, name_stranger
+from .other_models import holds_diffusion_model, name_relative, name_stranger
 from .problems import TITLES, Kind, OtherModel, UnusableFile
 from .quantisation import USE_ANOTHER, Weight, foreign_scheme, join_weights
 from .stored import FP8_FORMATS
@@ -46,6 +46,8 @@ def recognise(contents: Contents, host_formats: bool) -> list[Recognised]:
     if found:
         return list(found.values())
     for kind, relative in relatives.items():
+        if holds_diffusion_model(contents):
+            raise OtherModel(f"{contents.name} is a diffusion model's checkpoint with {relative}.")
         raise OtherModel(f"{contents.name} is {relative}, not {TITLES[kind]}.", kind)
     raise OtherModel(f"{contents.name} is {name_stranger(contents)}.")
 
@@ -60,7 +62,7 @@ def _validate(contents: Contents, layout: Layout, host_formats: bool) -> Recogni
     size = read_dimensions(kind, {key: weight.shape for key, weight in weights.items()})
     needed = size.shapes()
     all_scaled = "scaled_fp8" in layout.entries
-    check_complete(name, kind, weights, needed, host_formats, all_scaled)
+    check_complete(f"The {TITLES[kind]} in {name}", kind, weights, needed, host_formats, all_scaled)
     if fault := size.fault() if all(astuple(size)) else "some of its tensors are empty":
         raise UnusableFile(f"{name} is not built like {TITLES[kind]}: {fault}.", kind)
     notices = []
@@ -98,7 +100,7 @@ def check_complete(
         listed = ", ".join(missing[:3]) + ", ..." * (len(missing) > 3)
         count = "1 tensor is" if len(missing) == 1 else f"{len(missing)} tensors are"
         raise UnusableFile(
-            f"{name} is an incomplete {TITLES[kind]}: {count} missing ({listed}). If it is one of "
+            f"{name} is incomplete: {count} missing ({listed}). If it is one of "
             "several shards, keep them in one folder under their original names. Otherwise "
             "download it again.",
             kind,
@@ -108,7 +110,7 @@ def check_complete(
             raise UnusableFile(f"{name} stores {key} {obstacle}. {USE_ANOTHER}", kind)
         if not weights[key].fits(shape):
             raise UnusableFile(
-                f"{name} is an inconsistent {TITLES[kind]}: {key} has the shape "
+                f"{name} is inconsistent: {key} has the shape "
                 f"{list(weights[key].shape)}, where the other tensors call for {list(shape)}. "
                 "Download it again.",
                 kind,

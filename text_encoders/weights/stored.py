@@ -11,6 +11,8 @@ from .gguf_blocks import dequantize
 
 # ComfyUI's names for the formats that are one fp8 matrix and one scale.
 FP8_FORMATS = {"float8_e4m3fn": torch.float8_e4m3fn, "float8_e5m2": torch.float8_e5m2}
+# Our own format for GGUF blocks inside a safetensors file. The number is its version.
+GGML_BLOCKS_FORMAT = "glyph_ggml_blocks_1"
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,9 +53,10 @@ def marker_tensor(settings: object) -> Tensor:
 
 
 def saved_entries(key: str, stored: StoredTensor) -> dict[str, Tensor]:
-    """The safetensors entries from which this project and ComfyUI read the same values back.
+    """The safetensors entries from which the same values are read back.
 
-    GGUF blocks become fp32, the only plain type that holds their values exactly.
+    ComfyUI's own loader reads all of them but GGUF blocks. Those are kept as they are, because
+    only fp32 holds their values exactly, and Qwen would then take 30 GB of memory to save.
     """
     layer = key.removesuffix("weight")
     if stored.host_state is not None:
@@ -61,6 +64,9 @@ def saved_entries(key: str, stored: StoredTensor) -> dict[str, Tensor]:
     if stored.scale is not None and stored.data.dtype in FP8_FORMATS.values():
         marker = marker_tensor({"format": str(stored.data.dtype).removeprefix("torch.")})
         return {key: stored.data, f"{key}_scale": stored.scale, f"{layer}comfy_quant": marker}
+    if stored.ggml_type and key.endswith(".weight"):
+        settings = {"format": GGML_BLOCKS_FORMAT, "type": stored.ggml_type, "shape": stored.shape}
+        return {key: stored.data, f"{layer}comfy_quant": marker_tensor(settings)}
     if stored.scale is not None or stored.ggml_type:
         return {key: stored.expand()}
     return {key: stored.data}

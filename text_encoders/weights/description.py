@@ -1,0 +1,67 @@
+"""Say what a good file is."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from ..errors import WeightFileError
+from .file_sets import file_sets, read_file_set
+from .loading import AnyPath, EncoderWeights, absolute, find_encoders, load
+from .problems import LINKS, TITLES, OtherModel, refusing
+from .recognition import Recognised
+from .stored import StoredTensor
+from .vision import load_projector, projector_width, vision_state
+
+
+def describe(path: AnyPath) -> str:
+    """A few lines on what a file or folder holds. A bad one raises the loader's own error."""
+    with refusing():
+        try:
+            encoders = find_encoders(path, mmap=True, host_formats=True)
+        except OtherModel:
+            contents = read_file_set(file_sets(absolute(path))[0], use_mmap=True)
+            if not (width := projector_width(contents)):
+                raise
+            return (
+                f"{contents.name} is a vision projector (mmproj) for a Qwen2.5-VL of width {width}."
+                f"\n  Stored as: {_storage(load_projector(contents).values())}"
+                "\n  Keep it beside the Qwen file. It is not chosen in the loader."
+            )
+        lines = [line for encoder in encoders for line in _lines(encoder)]
+    if [encoder.kind for encoder in encoders] == ["byt5"]:
+        lines.append(f"  Use it with {TITLES['qwen']}: {LINKS['qwen']}")
+    return "\n".join(lines)
+
+
+def _lines(encoder: Recognised) -> Iterator[str]:
+    weights, size = load(encoder, mmap=True, host_formats=True), encoder.dimensions
+    yield f"{weights.name} holds {TITLES[weights.kind]}."
+    yield f"  Size: {size.blocks} blocks of width {size.width}, {size.vocabulary:,} tokens"
+    yield f"  Stored as: {_storage(weights.tensors.values())}"
+    if any(stored.host_state for stored in weights.tensors.values()):
+        yield "  Works only inside ComfyUI, whose own operations expand this format."
+    if weights.kind == "qwen":
+        yield f"  Images: {_image_support(weights)}"
+    for notice in weights.notices:
+        yield f"  Notice: {notice}"
+
+
+def _storage(tensors: Iterable[StoredTensor]) -> str:
+    sizes: Counter[str] = Counter()
+    for stored in tensors:
+        sizes[stored.storage] += stored.data.nbytes
+    return ", ".join(f"{name} ({_amount(size)})" for name, size in sizes.most_common())
+
+
+def _amount(size: int) -> str:
+    if size >= 10**9:
+        return f"{size / 10**9:.1f} GB"
+    return f"{size / 10**6:.0f} MB" if size >= 10**6 else f"{size / 10**3:.0f} kB"
+
+
+def _image_support(qwen: EncoderWeights) -> str:
+    try:
+        vision_state(qwen)
+    except WeightFileError as error:
+        return f"no, text only. {str(error).splitlines()[0]}"
+    in_file = any(key.startswith("visual.") for key in qwen.unbuilt)
+    return "yes" if in_file else "yes, through a projector in the same folder"
