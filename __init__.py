@@ -11,7 +11,7 @@ __version__ = "0.1.0"
 _PUBLIC_NAMES = {
     "GlyphEncoderError": ".text_encoders.errors",
     "TextEncoder": ".text_encoders.encoder",
-    "Encoding": ".text_encoders.encoder",
+    "Encoding": ".text_encoders.encoding",
     "tokenize": ".text_encoders.prompt",
     "Tokens": ".text_encoders.prompt",
 }

@@ -15,6 +15,11 @@ def cache_folder(user_dir: str | os.PathLike[str]) -> Path:
     return _named_folder(FOLDER_VARIABLE) or Path(user_dir) / _IN_USER_DIR
 
 
+def standalone_cache_folder() -> Path:
+    """Where the library keeps prepared weights when it was given no cache folder."""
+    return _named_folder(FOLDER_VARIABLE) or Path.home() / ".cache" / "glyph-encoder"
+
+
 def find_cache_folder() -> Path:
     if named := _named_folder(FOLDER_VARIABLE):
         return named

@@ -1,0 +1,1 @@
+"""Matrix products on weights that stay as they are stored."""

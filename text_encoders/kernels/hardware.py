@@ -1,0 +1,79 @@
+"""Which products this machine is really fast at.
+
+The answers come from instruction sets, never from a timing: a choice that changed from one start
+to the next would change the bits of a result.
+"""
+
+import functools
+import platform
+
+import torch
+
+
+def product_dtype(precision: str, device: torch.device) -> torch.dtype:
+    """The type in which floating-point matrices are multiplied."""
+    if precision == "exact":
+        return torch.float32
+    if device.type == "cpu":
+        return torch.bfloat16 if cpu_has_bf16() else torch.float32
+    return torch.bfloat16 if _gpu_has_bf16(device) else torch.float32
+
+
+@functools.cache
+def cpu_has_bf16() -> bool:
+    # oneDNN alone also says yes where it merely emulates bf16, which is slower than fp32.
+    return _avx512_with("avx512_bf16", "_is_avx512_bf16_supported") and bool(
+        torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    )
+
+
+@functools.cache
+def why_no_int8() -> str | None:
+    """What speaks against int8 products on this CPU, or None."""
+    # torch hands `_int_mm` to oneDNN only with these instructions; otherwise it runs a plain loop.
+    if not _avx512_with("avx512_vnni", "_is_vnni_supported"):
+        return "this CPU has no AVX-512 VNNI instructions, so int8 would be no gain"
+    # Kernels without VNNI add pairs of products in 16 bits, which the largest values overflow.
+    largest = torch.full((64, 256), 127, dtype=torch.int8)
+    if not torch._int_mm(largest, largest.t()).eq(127 * 127 * 256).all():
+        return "int8 products are inexact on this CPU"
+    return None
+
+
+@functools.cache
+def has_onednn_linear() -> bool:
+    """Whether fp32 products can go to oneDNN, which on AMD is about 1.5 times as fast as MKL."""
+    return (
+        torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+        and torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
+        and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    )
+
+
+def fingerprint(device: torch.device) -> str:
+    """All that decides how this machine rounds, for keys of intermediate results."""
+    if device.type == "cpu":
+        capability = torch.backends.cpu.get_cpu_capability()
+        chip = f"{platform.machine()} {capability} {cpu_has_bf16()} {torch.get_num_threads()}"
+    elif device.type == "cuda" and torch.cuda.is_available():
+        chip = torch.cuda.get_device_name(device)
+    else:
+        chip = device.type
+    return f"{torch.__version__} {chip}"
+
+
+def _avx512_with(capability: str, older_probe: str) -> bool:
+    # The first test follows ATEN_CPU_CAPABILITY; the probes below read the chip regardless.
+    if torch.backends.cpu.get_cpu_capability() != "AVX512" or not has_onednn_linear():
+        return False
+    if hasattr(torch.cpu, "get_capabilities"):
+        return bool(torch.cpu.get_capabilities().get(capability))
+    return bool(getattr(torch.cpu, older_probe, bool)())
+
+
+@functools.cache
+def _gpu_has_bf16(device: torch.device) -> bool:
+    # Older cards get fp32 rather than fp16, whose range Qwen's largest activations come close to.
+    if device.type != "cuda" or not torch.cuda.is_available():
+        return False
+    return torch.cuda.get_device_capability(device)[0] >= 8  # Ampere

@@ -1,0 +1,61 @@
+"""int8 products on the CPU, for the `fast` precision.
+
+Weights and activations each get one scale a row. Both are first rotated by a Hadamard matrix in
+groups of channels, which leaves their product as it was but spreads the few huge channels of a
+language model, which would otherwise use up the whole range.
+"""
+
+import functools
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..weights import StoredTensor
+from .tiled import pad_rows
+from .widen import Widener, hides_nan
+
+_GROUP = 64
+_TILE_ROWS = 256
+
+
+@dataclass(frozen=True)
+class Int8Matrix:
+    values: Tensor  # int8 [out, in], rotated
+    scales: Tensor  # fp32 [out]
+
+    @classmethod
+    def prepare(cls, stored: StoredTensor) -> "Int8Matrix":
+        values = torch.empty(stored.shape, dtype=torch.int8)
+        scales = torch.empty(len(values), dtype=torch.float32)
+        widen = Widener(stored, torch.float32, _TILE_ROWS)
+        for start in range(0, len(values), _TILE_ROWS):
+            stop = start + _TILE_ROWS
+            values[start:stop], scales[start:stop] = _quantize(widen(start, stop))
+        scales.mul_(math.nan if hides_nan(stored) else widen.gain)
+        return cls(values, scales if stored.scale is None else scales * stored.scale)
+
+    def multiply(self, x: Tensor) -> Tensor:
+        """fp32 [rows, in] -> fp32 [rows, out]"""
+        levels, row_scales = _quantize(x)
+        sums = torch._int_mm(self.values, pad_rows(levels, torch.int8).t())[:, : len(x)]
+        return sums.float().mul_(self.scales[:, None]).mul_(row_scales).t()
+
+
+def _quantize(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """Rotated rows as whole numbers within +-127 (still fp32), and each row's scale."""
+    group = math.gcd(matrix.shape[1], _GROUP)
+    rotated = (matrix.reshape(-1, group) @ _hadamard(group)).view(matrix.shape)
+    largest = torch.maximum(rotated.amax(dim=1), -rotated.amin(dim=1))
+    scales = largest.div_(127).clamp_min_(torch.finfo(torch.float32).tiny)
+    return rotated.mul_(scales.reciprocal()[:, None]).round_(), scales
+
+
+@functools.cache
+def _hadamard(size: int) -> Tensor:
+    """Sylvester's construction, scaled to be its own inverse."""
+    matrix = torch.ones(1, 1)
+    while len(matrix) < size:
+        matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
+    return matrix / math.sqrt(size)

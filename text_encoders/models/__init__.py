@@ -1,0 +1,1 @@
+"""The two encoders, built from layers that a host may replace."""
