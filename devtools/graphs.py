@@ -19,6 +19,21 @@ def node(class_type: str, /, **inputs: Any) -> dict[str, Any]:
     return {"class_type": class_type, "inputs": inputs}
 
 
+def encoding(
+    qwen_name: str,
+    byt5_name: str,
+    text: str,
+    target: str = "hunyuan_image",
+    encode_node: str = "GlyphTextEncode",
+) -> dict[str, Any]:
+    """Our loader as `clip`, the text as `positive`, and an empty prompt as `negative`."""
+    return {
+        "clip": node("GlyphCLIPLoader", qwen_name=qwen_name, byt5_name=byt5_name, target=target),
+        "positive": node(encode_node, clip=["clip", 0], text=text),
+        "negative": node(encode_node, clip=["clip", 0], text=""),
+    }
+
+
 def sampling(
     unet_name: str, positive: str, negative: str, target: str = "hunyuan_image"
 ) -> dict[str, Any]:

@@ -120,7 +120,8 @@ def _merge(entry_a: list[Any], entry_b: list[Any], blend: float | None) -> list[
 
     pooled = [side["pooled_output"] for side in (a, b) if side.get("pooled_output") is not None]
     if len(pooled) == 2 and blend is not None:
-        options["pooled_output"] = _join(*_matched(*pooled), blend)
+        pooled_a, pooled_b = _matched(*pooled)
+        options["pooled_output"] = _join(pooled_a, pooled_b, blend)
     elif pooled:
         options["pooled_output"] = pooled[0]
 

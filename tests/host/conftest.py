@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from glyph_encoder.devtools import tiny_diffusion
+from glyph_encoder.devtools import standins, tiny_diffusion
 from glyph_encoder.devtools.host import import_comfyui
 from glyph_encoder.devtools.server import start_server
 
@@ -47,8 +47,6 @@ def diffusion_models_dir(base_dir):
 
 @pytest.fixture(scope="session")
 def qwen_file(text_encoders_dir):
-    from glyph_encoder.devtools import standins
-
     path = text_encoders_dir / "qwen_small.safetensors"
     standins.write_qwen(path)
     return path
@@ -56,8 +54,6 @@ def qwen_file(text_encoders_dir):
 
 @pytest.fixture(scope="session")
 def qwen_fp8_file(text_encoders_dir):
-    from glyph_encoder.devtools import standins
-
     path = text_encoders_dir / "qwen_small_fp8_scaled.safetensors"
     standins.write_qwen(path, storage="fp8_scaled")
     return path
@@ -65,8 +61,6 @@ def qwen_fp8_file(text_encoders_dir):
 
 @pytest.fixture(scope="session")
 def byt5_file(text_encoders_dir):
-    from glyph_encoder.devtools import standins
-
     path = text_encoders_dir / "byt5_small.safetensors"
     standins.write_byt5(path)
     return path
@@ -75,8 +69,6 @@ def byt5_file(text_encoders_dir):
 @pytest.fixture(scope="session")
 def text_width():
     """The width of what `qwen_file` outputs."""
-    from glyph_encoder.devtools import standins
-
     return standins.SMALL_QWEN.width
 
 

@@ -1,0 +1,1 @@
+"""The encoder as a ComfyUI `CLIP`. All use of ComfyUI's internals is in this package."""

@@ -1,0 +1,114 @@
+"""Our `CLIP`."""
+
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import comfy.model_management as management
+import comfy.sd
+import torch
+from torch import Tensor
+
+from ...text_encoders.encoding import Encoding
+from ...text_encoders.models.layers import CPU
+from ...text_encoders.weights import StoredTensor, saved_entries
+from .model import PREFIXES, GlyphTextModel, for_sampler
+from .patcher import GlyphPatcher
+from .tokenizer import TokenPairs
+
+Conditioning = list[list[Any]]
+
+
+class GlyphCLIP(comfy.sd.CLIP):
+    cond_stage_model: GlyphTextModel
+
+    @classmethod
+    def around(cls, model: GlyphTextModel, load_device: torch.device) -> "GlyphCLIP":
+        target = SimpleNamespace(
+            params={}, clip=lambda **_: model, tokenizer=lambda **_: model.tokenizer
+        )
+        # The stock constructor loads a model at once if it starts out on its load device.
+        devices = {"load_device": load_device, "offload_device": CPU, "initial_device": "nowhere"}
+        clip = cls(target, model_options=devices, disable_dynamic=True)
+        stock = clip.patcher
+        clip.patcher = GlyphPatcher(model, stock.load_device, CPU)
+        clip.patcher.is_clip, clip.patcher.hook_mode = stock.is_clip, stock.hook_mode
+        model.loader_device = stock.load_device
+        model.on_load(clip.patcher)
+        return clip
+
+    @property
+    def patcher(self) -> GlyphPatcher:
+        return self._patcher
+
+    @patcher.setter
+    def patcher(self, patcher: GlyphPatcher) -> None:
+        # SelectCLIPDevice swaps in a patcher that has a new model.
+        assert isinstance(patcher.model, GlyphTextModel)
+        self._patcher, self.cond_stage_model = patcher, patcher.model
+
+    def clone(self, disable_dynamic: bool = False) -> "GlyphCLIP":
+        clone = GlyphCLIP(no_init=True)
+        for name, value in vars(super().clone(disable_dynamic)).items():
+            setattr(clone, name, value)
+        return clone
+
+    def load_model(self, tokens: object = None) -> GlyphPatcher:
+        """Make this clone the current one. Weights go to a GPU only after a cache miss."""
+        self.cond_stage_model.on_load(self.patcher)
+        if self.patcher.load_device == CPU and self.patcher not in management.loaded_models():
+            management.load_models_gpu([self.patcher])  # moves nothing; "free memory" finds it
+        return self.patcher
+
+    def encode_from_tokens_scheduled(
+        self, tokens: TokenPairs, *arguments: Any, **options: Any
+    ) -> Conditioning:
+        # With scheduled hooks the stock method drops the extras, and so the lettering.
+        with self.cond_stage_model.recording() as encodings:
+            conditioning: Conditioning
+            conditioning = super().encode_from_tokens_scheduled(tokens, *arguments, **options)
+        for entry, encoding in zip(conditioning, encodings, strict=True):
+            entry[1] = {**for_sampler(encoding)[1], **entry[1]}
+        return conditioning
+
+    def encode_together(self, prompts: Sequence[TokenPairs]) -> list[tuple[Conditioning, Encoding]]:
+        """Each prompt's conditioning and its details, from one visit to the encoder."""
+        model = self.cond_stage_model
+        if self.patcher.forced_hooks is not None and self.use_clip_schedule:
+            return [self._encode_keyframes(tokens) for tokens in prompts]
+        model.reset_clip_options()
+        if self.layer_idx is not None:
+            model.set_clip_options({"layer": self.layer_idx})
+        self.load_model()
+        results = []
+        for encoding in model.encode_all(prompts):
+            text, extras = for_sampler(encoding)
+            details = self.add_hooks_to_dict({"pooled_output": None, **extras})
+            results.append(([[text, details]], encoding))
+        return results
+
+    def _encode_keyframes(self, tokens: TokenPairs) -> tuple[Conditioning, Encoding]:
+        with self.cond_stage_model.recording() as encodings:
+            return self.encode_from_tokens_scheduled(tokens), encodings[-1]
+
+    def state_dict_for_saving(self) -> dict[str, Tensor]:
+        """Every tensor of the source files, built or not, with patches merged."""
+        combined, patched = self.cond_stage_model.combined, self.patcher.all_patches()
+        state: dict[str, Tensor] = {}
+        for weights in filter(None, (combined.qwen_weights, combined.byt5_weights)):
+            weights.check_unchanged()
+            for name, stored in {**weights.tensors, **weights.unbuilt}.items():
+                key = PREFIXES[weights.kind] + name
+                if key in patched:
+                    state[key] = self.patcher.patch_weight_to_device(key).to(_merged_dtype(stored))
+                else:
+                    state.update(saved_entries(key, stored))
+        return state
+
+    get_sd = state_dict_for_saving  # what CLIPSave calls in ComfyUI 0.18
+
+
+def _merged_dtype(stored: StoredTensor) -> torch.dtype:
+    """The file's own type, unless that is too coarse to hold a LoRA's small changes."""
+    dtype = stored.data.dtype
+    return dtype if dtype.is_floating_point and dtype.itemsize > 1 else torch.bfloat16

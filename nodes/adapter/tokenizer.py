@@ -1,0 +1,108 @@
+"""`tokenize` in the shape that ComfyUI and other packs expect, and the way back."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+from torch import Tensor
+
+from ...text_encoders.encoding import Request
+from ...text_encoders.errors import PromptError
+from ...text_encoders.prompt import IMAGE_TOKEN, Tokens, check_limits, decode, layout_of, tokenize
+
+QWEN_KEY, BYT5_KEY = "qwen25_7b", "byt5"
+
+# A list of sections, each a list of (id or image, weight) or (id or image, weight, word).
+TokenPairs = Mapping[str, Sequence[Sequence[tuple[Any, ...]]]]
+
+
+class _Section(list[tuple[Any, ...]]):
+    """Core's list of pairs, remembering the lettering and notices that ids cannot carry."""
+
+    tokens: Tokens
+
+
+@dataclass(frozen=True)
+class GlyphTokenizer:
+    target: str
+    rules: str
+
+    def tokenize_with_weights(
+        self,
+        text: str,
+        return_word_ids: bool = False,
+        llama_template: str | None = None,
+        images: Sequence[Tensor] = (),
+        prevent_empty_text: bool = False,
+        lettering: str | Sequence[str] | None = None,
+        **_: object,
+    ) -> TokenPairs:
+        tokens = tokenize(
+            text,
+            self.target,
+            self.rules,
+            lettering,
+            llama_template=llama_template,
+            image_count=len(images),
+            prevent_empty_text=prevent_empty_text,
+        )
+        tail = (1.0, 1) if return_word_ids else (1.0,)  # unweighted text is one word to core
+        pending = iter({"type": "image", "data": i, "original_type": "image"} for i in images)
+        section = _Section(
+            (next(pending, id_) if id_ == IMAGE_TOKEN else id_, *tail) for id_ in tokens.qwen_ids
+        )
+        section.tokens = tokens
+        if tokens.byt5_ids is None:
+            return {QWEN_KEY: [section]}
+        return {QWEN_KEY: [section], BYT5_KEY: [[(id_, *tail) for id_ in tokens.byt5_ids]]}
+
+    def request_of(self, pairs: TokenPairs) -> Request:
+        """The pairs decide, since another pack may have built or edited them."""
+        if not any(pairs.get(QWEN_KEY, ())):
+            raise PromptError(f"These tokens have none for {QWEN_KEY}. Tokenize with this CLIP.")
+        qwen_ids, images = _ids_and_images(pairs[QWEN_KEY])
+        byt5_ids = _ids_and_images(pairs.get(BYT5_KEY, ()))[0] or None
+        check_limits(len(qwen_ids), len(byt5_ids or ()))
+
+        source = getattr(pairs[QWEN_KEY][0], "tokens", None) or tokenize(
+            "", self.target, self.rules
+        )
+        notices = list(source.notices)
+        sections = [*pairs[QWEN_KEY], *pairs.get(BYT5_KEY, ())]
+        if any(pair[1] != 1 for section in sections for pair in section):
+            notices.append("Token weights were ignored: these encoders read every token alike.")
+        crop, template_length = layout_of(qwen_ids, self.target, self.rules)
+        tokens = dataclasses.replace(
+            source,
+            qwen_ids=qwen_ids,
+            byt5_ids=byt5_ids,
+            crop=crop,
+            template_length=template_length,
+            notices=notices,
+        )
+        return Request(tokens, images)
+
+    def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = True) -> str:
+        return decode(token_ids, skip_special_tokens)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {}
+
+
+def _ids_and_images(
+    sections: Iterable[Iterable[tuple[Any, ...]]],
+) -> tuple[list[int], list[Tensor]]:
+    ids, images = [], []
+    for item, *_ in (pair for section in sections for pair in section):
+        if isinstance(item, Integral):
+            ids.append(int(item))
+        elif isinstance(item, Mapping) and item.get("type") == "image":
+            ids.append(IMAGE_TOKEN)
+            images.append(item["data"])
+        else:
+            raise PromptError(
+                "These tokens hold an embedding, which Qwen and ByT5 cannot use. Remove it."
+            )
+    return ids, images

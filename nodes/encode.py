@@ -1,0 +1,136 @@
+"""Nodes that encode or inspect prompts."""
+
+import re
+from typing import Any
+
+from comfy_api.latest import io
+
+from ..text_encoders.errors import GlyphEncoderError, PromptError
+from ..text_encoders.prompt import report, tokenize
+from .adapter.clip import GlyphCLIP
+from .inputs import clip_input, prompt_input, rules_input, target_input
+
+_CATEGORY = "conditioning/glyph encoder"
+_STATUS = "glyph_status"  # the page's script shows this on the node
+
+
+class GlyphTextEncode(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="GlyphTextEncode",
+            display_name="Glyph Text Encode",
+            category=_CATEGORY,
+            description="Encodes a prompt, and reports what went to each encoder.",
+            search_aliases=["clip text encode", "prompt", "lettering", "text in image", "hunyuan"],
+            inputs=[
+                clip_input(),
+                prompt_input(),
+                io.String.Input(
+                    "lettering",
+                    multiline=True,
+                    default="",
+                    optional=True,
+                    advanced=True,
+                    placeholder="lettering: one entry a line, instead of the quotes",
+                    tooltip="Text to draw, one entry a line. It replaces the prompt's quotes. "
+                    "Leave it empty to use them.",
+                ),
+            ],
+            outputs=[
+                io.Conditioning.Output(tooltip="For the sampler."),
+                io.String.Output(
+                    display_name="report",
+                    tooltip="Lettering, token counts, notices, device, time and cache.",
+                ),
+                io.Boolean.Output(
+                    display_name="has_lettering", tooltip="Whether ByT5 was given any lettering."
+                ),
+            ],
+        )
+
+    @classmethod
+    def execute(cls, clip: Any, text: str, lettering: str | None = None) -> io.NodeOutput:
+        given = lettering if lettering and lettering.strip() else None
+        tokens = _ours(clip).tokenize(text, lettering=given)
+        [(conditioning, encoding)] = clip.encode_together([tokens])
+        has_lettering = encoding.glyphs is not None
+        status = {_STATUS: [encoding.summary()]}
+        return io.NodeOutput(conditioning, encoding.report(), has_lettering, ui=status)
+
+
+class GlyphTextEncodeBatch(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="GlyphTextEncodeBatch",
+            display_name="Glyph Text Encode (Batch)",
+            category=_CATEGORY,
+            description="Encodes many prompts in one visit to the encoder. The sampler then runs "
+            "once for each, in order.",
+            search_aliases=["prompt list", "batch prompts", "many prompts", "multiple prompts"],
+            is_input_list=True,
+            inputs=[
+                clip_input(),
+                prompt_input("One prompt a line, or a list of prompts from another node."),
+            ],
+            outputs=[
+                io.Conditioning.Output(
+                    is_output_list=True, tooltip="One conditioning for each prompt, in order."
+                )
+            ],
+        )
+
+    @classmethod
+    def execute(cls, clip: list[Any], text: list[Any]) -> io.NodeOutput:
+        prompts = _prompts_of(text)
+        conditionings = []
+        for each in map(_ours, clip):
+            tokens = []
+            for number, prompt in enumerate(prompts, 1):
+                try:
+                    tokens.append(each.tokenize(prompt))
+                except PromptError as error:
+                    raise PromptError(f"Prompt {number}: {error}") from error
+            conditionings += [conditioning for conditioning, _ in each.encode_together(tokens)]
+        return io.NodeOutput(conditionings)
+
+
+class GlyphInspectPrompt(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="GlyphInspectPrompt",
+            display_name="Glyph Inspect Prompt",
+            category=_CATEGORY,
+            description="Shows the lettering, token counts and notices of a prompt. It needs no "
+            "model.",
+            search_aliases=["count tokens", "preview lettering", "check prompt", "quotes"],
+            is_output_node=True,
+            inputs=[prompt_input(), target_input(), rules_input()],
+            outputs=[io.String.Output(display_name="report", tooltip="For Preview as Text.")],
+        )
+
+    @classmethod
+    def execute(cls, text: str, target: str, rules: str = "standard") -> io.NodeOutput:
+        described = report(tokenize(text, target, rules))
+        return io.NodeOutput(described, ui={"text": [described]})
+
+
+def _ours(clip: object) -> GlyphCLIP:
+    if not isinstance(clip, GlyphCLIP):
+        raise GlyphEncoderError(
+            "This node needs the CLIP of Glyph CLIP Loader. Connect that, or use CLIP Text Encode."
+        )
+    return clip
+
+
+def _prompts_of(text: list[Any]) -> list[str]:
+    """The items of a list stay whole, line breaks included. A single text is one prompt a line."""
+    if len(text) == 1 and isinstance(text[0], str):
+        text = [line for line in re.split(r"\r\n|\r|\n", text[0]) if line.strip("\ufeff").strip()]
+    elif len(text) == 1 and isinstance(text[0], list | tuple):  # a list sent as one value
+        text = list(text[0])
+    if not text:
+        raise PromptError("There is no prompt to encode. Write one on each line.")
+    return text

@@ -1,0 +1,35 @@
+"""Inputs that several nodes share."""
+
+from typing import Any
+
+from comfy_api.latest import io
+
+from ..text_encoders.prompt import RULES, TARGETS
+
+
+def target_input() -> Any:
+    return io.Combo.Input(
+        "target",
+        options=list(TARGETS),
+        tooltip="The diffusion model that the conditioning is for. Each has its own template.",
+    )
+
+
+def rules_input() -> Any:
+    return io.Combo.Input(
+        "rules",
+        options=list(RULES),
+        optional=True,
+        advanced=True,
+        tooltip="standard: reads quotes as people mean them and cuts nothing. vendor: the model "
+        "maker's tokens exactly. comfyui: the built-in encoder's tokens, for old pictures.",
+    )
+
+
+def prompt_input(tooltip: str = "The prompt. Put text that should appear in quotes.") -> Any:
+    # The page's dynamic prompts would strip braces, and all after the // of an address.
+    return io.String.Input("text", multiline=True, dynamic_prompts=False, tooltip=tooltip)
+
+
+def clip_input() -> Any:
+    return io.Clip.Input("clip", tooltip="The CLIP from Glyph CLIP Loader.")
