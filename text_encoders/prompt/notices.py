@@ -20,11 +20,10 @@ JSON_QUOTES = (
     "Give the lettering separately to choose what is drawn."
 )
 
-_WEIGHT = re.compile(r"\([^():\n]{1,200}:\s?-?(?:\d+\.?\d*|\.\d+)\s?\)")
+_WEIGHT = re.compile(r"\([^():\n]{1,200}:\s?-?(?:\d+(?:\.\d*)?|\.\d+)\s?\)")
 _CLOCK_TIME = re.compile(r"\d:\d+\)")
 _EMBEDDING = re.compile(r"\bembedding:\S{0,40}")
 _JSON_START = re.compile(r'[\s\[]*\{\s*"[^"\n]*"\s*:')
-_TAG = re.compile(r"<[^<>]{1,24}>")
 _EXCERPT_LENGTH = 20
 
 
@@ -38,19 +37,17 @@ def about_syntax(prompt: str, lettering: Sequence[str]) -> list[str]:
             f"Weights such as {weight} are read as plain text by these encoders. "
             "Use words for emphasis."
         )
-    if name := next(
-        (text for text in _EMBEDDING.findall(prompt) if "embedding:" not in drawn), None
-    ):
-        found.append(f"{name} is read as plain text: these encoders load no embeddings.")
+    if "embedding:" not in drawn and (embedding := _EMBEDDING.search(prompt)):
+        found.append(f"{embedding[0]} is read as plain text: these encoders load no embeddings.")
     return found
 
 
 def about_tags(prompt: str, glyph_text: str | None, rules: Rules) -> list[str]:
     """Typed tags that act as control tokens, and style tokens that do not."""
-    in_lettering = _TAG.findall(glyph_text or "")
+    in_lettering = qwen.TAG.findall(glyph_text or "")
     found = []
     if not rules.literal:
-        typed = [tag for tag in _TAG.findall(prompt) if tag in qwen.CONTROLS]
+        typed = [tag for tag in qwen.TAG.findall(prompt) if tag in qwen.CONTROLS]
         typed += [tag for tag in in_lettering if tag in byt5.CORE_CONTROLS]
         if typed:
             found.append(f"{typed[0]} is a control token, not text, under the {rules.name} rules.")

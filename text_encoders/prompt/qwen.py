@@ -1,25 +1,17 @@
-"""Qwen's byte-pair tokenizer.
+"""Qwen's tokenizer.
 
-The `tokenizers` object knows no control tokens. Callers split them out first, and so decide
-which text may act as control.
+The vocabulary knows no control tokens. Callers split them out first, and so decide which text
+may act as control.
 """
 
-import functools
-import hashlib
 import itertools
 import re
-import threading
 from collections.abc import Iterable
-from pathlib import Path
 
-from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
-
-from ..errors import GlyphEncoderError
+from .vocabulary import decode_text, encode_text
 
 Piece = str | int
 """Plain text, or the id of a control token."""
-
-DATA_FOLDER = Path(__file__).resolve().parents[2] / "tokenizer_data"
 
 END_OF_TEXT = 151643
 TURN_START = 151644
@@ -43,20 +35,14 @@ _NAMES = dict(enumerate(f"{_SPECIAL} {_ADDED} {_ADDED_BY_CORE}".split(), END_OF_
 CORE_CONTROLS = {name: token for token, name in _NAMES.items()}
 CONTROLS = {name: CORE_CONTROLS[name] for name in f"{_SPECIAL} {_ADDED}".split()}
 
-_WORD_PATTERN = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-_TAG = re.compile(r"<[^<>]{1,24}>")
-
-_loading = threading.Lock()
+TAG = re.compile(r"<[^<>]{1,24}>")
 
 
 def split_controls(text: str, controls: dict[str, int]) -> list[Piece]:
     """Cut `text` at each of the `controls`, which are tags in angle brackets."""
     pieces: list[Piece] = []
     done = 0
-    for tag in _TAG.finditer(text):
+    for tag in TAG.finditer(text):
         if tag[0] in controls:
             pieces += [text[done : tag.start()], controls[tag[0]]]
             done = tag.end()
@@ -67,8 +53,7 @@ def encode(pieces: Iterable[Piece]) -> list[int]:
     """Neighbouring texts are joined first, since a token may span them."""
     ids: list[int] = []
     for is_text, run in itertools.groupby(pieces, lambda piece: isinstance(piece, str)):
-        # Only the batch calls start the threads that `tokenizers` warns of after a fork.
-        ids += _tokenizer().encode("".join(map(str, run))).ids if is_text else map(int, run)
+        ids += encode_text("".join(map(str, run))) if is_text else map(int, run)
     return ids
 
 
@@ -79,42 +64,5 @@ def decode(qwen_ids: Iterable[int], skip_special_tokens: bool = True) -> str:
             skipped = _SPECIAL_IDS if skip_special_tokens else ()
             texts += [_NAMES[token] for token in run if token not in skipped]
         else:
-            texts.append(_tokenizer().decode([token for token in run if 0 <= token < END_OF_TEXT]))
+            texts.append(decode_text(run))
     return "".join(texts)
-
-
-def _tokenizer() -> Tokenizer:
-    with _loading:
-        return _load(DATA_FOLDER)
-
-
-@functools.cache
-def _load(folder: Path) -> Tokenizer:
-    halves = _read_merges(folder).split()
-    merges = list(zip(halves[::2], halves[1::2], strict=True))
-    tokens = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
-    tokenizer = Tokenizer(models.BPE(dict(zip(tokens, itertools.count())), merges))
-    tokenizer.normalizer = normalizers.NFC()
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(Regex(_WORD_PATTERN), "isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
-    tokenizer.decoder = decoders.ByteLevel()
-    return tokenizer
-
-
-def _read_merges(folder: Path) -> str:
-    path = folder / "merges.txt"
-    try:
-        # A copy that passed through a Windows tool may have gained carriage returns.
-        data = path.read_bytes().replace(b"\r", b"")
-        checksums = (folder / "SHA256SUMS").read_bytes()
-    except OSError as error:
-        raise GlyphEncoderError(
-            f"Qwen's vocabulary cannot be read: {error}. Reinstall Glyph Encoder."
-        ) from error
-    if hashlib.sha256(data).hexdigest().encode() not in checksums:
-        raise GlyphEncoderError(f"{path} does not match its checksum. Reinstall Glyph Encoder.")
-    return data.decode()

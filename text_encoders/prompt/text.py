@@ -12,7 +12,12 @@ _LINE_END = re.compile(r"\r\n?")
 
 def clean(text: str) -> str:
     """Undo what editors do to text: byte order marks, CRLF and decomposed accents."""
-    return str(_COMPOSE.normalize_str(_LINE_END.sub("\n", text.replace("\ufeff", ""))))
+    return compose(_LINE_END.sub("\n", text.replace("\ufeff", "")))
+
+
+def compose(text: str) -> str:
+    """Unicode's normal form C."""
+    return text if text.isascii() else str(_COMPOSE.normalize_str(text))
 
 
 def entries_of(texts: Iterable[str]) -> list[str]:

@@ -4,6 +4,7 @@ A mark opens a quote, closes one, or is skipped: as an inch mark, an apostrophe 
 A cost says how unusual a role is. 0 is ordinary, and STRAY is as unusual as a typing error.
 """
 
+import enum
 import functools
 import re
 import unicodedata
@@ -23,6 +24,7 @@ _INCH_SHAPES = '"”“＂'
 _APOSTROPHE_SHAPES = "'’‘＇"
 
 _RUN = re.compile(rf"(?:(?<!\\)\\[\"']|[{_ALL}])+")
+_TWO_COMMAS = re.compile(r"(?<!\S),,(?=\w)")  # ,,Offen" from a keyboard that has no „
 _MARK = re.compile(r"\\?.")
 _LONGEST_RUN = 12  # a longer row of marks is an ornament
 _WINDOW = 24  # characters of context on each side
@@ -48,33 +50,66 @@ _LEAN = {
 _CUE_LEAN = 2.0
 
 
+class Role(enum.IntEnum):
+    """What a mark is when it is no part of a pair."""
+
+    STRAY = enum.auto()
+    UNIT = enum.auto()
+    PUNCTUATION = enum.auto()
+
+
 class Mark(NamedTuple):
     start: int
     glyph: str
     """The character, after a backslash if it is escaped."""
     opening: float
     closing: float
-    skipping: float
-    is_ambiguous: bool
-    """It could well be a unit or an apostrophe, so skipping it is no mistake."""
+    outside: float
+    """The cost of skipping it outside any quote."""
+    inside: float
+    """The cost of skipping it within a quote, whose text it then belongs to."""
+    otherwise: Role
 
     @property
     def end(self) -> int:
         return self.start + len(self.glyph)
 
 
-class _Costs(NamedTuple):
-    """What a reading as a unit or an apostrophe adds to the other roles, and costs itself."""
+class _Doubt(NamedTuple):
+    """A reason to think that a mark is no quotation mark. The first two costs are extras."""
 
-    opening: float
-    closing: float
-    skipping: float
+    opening: float = 1.0
+    closing: float = 0.0
+    outside: float = 0.0
+    inside: float = 0.0
+    role: Role = Role.PUNCTUATION
 
 
-_NOT_A_QUOTE = _Costs(NEVER, NEVER, 0.0)
+_NO_DOUBT = _Doubt(opening=0.0, outside=STRAY, inside=STRAY + 1.5, role=Role.STRAY)
+_ESCAPED = _NO_DOUBT._replace(inside=1.0)
+_NOT_A_QUOTE = _Doubt(opening=NEVER, closing=NEVER)
+_ARROW = _Doubt(opening=1.5, outside=1.0, inside=1.0)  # Home » Shop » Cart
+_ABBREVIATION = _Doubt(closing=1.0)
+
+_SURE_SIZE = _Doubt(opening=NEVER, closing=STRAY + 1, role=Role.UNIT)  # 5'10" tall
+_LIKELY_SIZE = _Doubt(opening=2.0, closing=1.0, role=Role.UNIT)  # 27" monitor
+_POSSIBLE_SIZE = _Doubt(outside=0.3, inside=0.8, role=Role.UNIT)  # 27" glossy
+_SIZE_IN_A_LIST = _POSSIBLE_SIZE._replace(inside=1.8)  # 27" and
+_SIZE_BEFORE_A_CLAUSE = _POSSIBLE_SIZE._replace(inside=3.2)  # 27" on
+_OTHER_NUMBER = _Doubt(opening=0.5, outside=2.0, inside=STRAY)  # a year, a price or a code
+
+_DROPPED_ENDING = _Doubt(outside=0.5, inside=0.5)  # singin'
+_POSSESSIVE = _Doubt(outside=0.3, inside=0.3)  # dancers' shoes
+_POSSESSIVE_IN_A_TITLE = _Doubt(closing=1.0)  # Farmers' Market
+_UNLIKELY_POSSESSIVE = _Doubt(outside=1.8, inside=1.8)  # dancers' on, HOURS' sign
+_OTHER_WORD_END = _Doubt(outside=3.0, inside=STRAY)
+_DROPPED_START = _Doubt(opening=2.0)  # 'til
+_DROPPED_START_OR_TITLE = _Doubt(opening=0.6)  # '69 Mustang, or '24 HOURS'
+_OTHER_WORD_START = _Doubt(opening=0.0, outside=1.5, inside=1.5)  # ’Frisco, '99'
 
 
 def find_marks(prompt: str) -> list[Mark]:
+    prompt = _TWO_COMMAS.sub(" „", prompt)
     marks = []
     for run in _RUN.finditer(prompt):
         start, end = run.span()
@@ -83,24 +118,25 @@ def find_marks(prompt: str) -> list[Mark]:
         before, after = prompt[max(start - _WINDOW, 0) : start], prompt[end : end + _WINDOW]
         # The marks of a run share the neighbours of the whole run.
         lean = _lean(before, after)
-        for match in _MARK.finditer(prompt, start, end):
-            glyph = match[0]
-            head, tail = prompt[start : match.start()], prompt[match.end() : end]
-            other = _other_reading(glyph[-1], before + head, tail + after)
-            if other is not _NOT_A_QUOTE:
-                marks.append(_priced(match.start(), glyph, lean, other))
+        at = start
+        for glyph in _MARK.findall(prompt, start, end):
+            head, tail = prompt[start:at], prompt[at + len(glyph) : end]
+            doubt = _doubt_about(glyph[-1], before + head, tail + after)
+            if doubt is not _NOT_A_QUOTE:
+                marks.append(Mark(at, glyph, *_prices(glyph, lean, doubt)))
+            at += len(glyph)
     return marks
 
 
-def _priced(start: int, glyph: str, lean: float, other: _Costs | None) -> Mark:
+@functools.lru_cache(maxsize=1024)
+def _prices(glyph: str, lean: float, doubt: _Doubt) -> tuple[float, float, float, float, Role]:
     if glyph in CORNERS:
         lean /= 2  # their shape says more than their spacing
-    opening, closing = _cost_of_agreement(lean), _cost_of_agreement(-lean)
-    if other is None:
-        return Mark(start, glyph, opening, closing, STRAY, False)
-    return Mark(
-        start, glyph, opening + other.opening, closing + other.closing, other.skipping, True
-    )
+    if len(glyph) > 1 and doubt is _NO_DOUBT:
+        doubt = _ESCAPED
+    opening = _cost_of_agreement(lean) + doubt.opening
+    closing = _cost_of_agreement(-lean) + doubt.closing
+    return opening, closing, doubt.outside, doubt.inside, doubt.role
 
 
 def _cost_of_agreement(agreement: float) -> float:
@@ -141,52 +177,64 @@ def _kind_of(character: str) -> str:
     return "joining" if category in ("Pd", "Pc", "Cf") or character in "/|*<>+&" else "symbol"
 
 
-def _other_reading(character: str, before: str, after: str) -> _Costs | None:
-    """The costs of a mark that may be no quotation mark at all."""
+def _doubt_about(character: str, before: str, after: str) -> _Doubt:
     if character in _APOSTROPHE_SHAPES:
         return _as_apostrophe(character, before, after)
     if character in _INCH_SHAPES:
-        if before[-1:].isnumeric() and _kind_of(before[-1]) == "word":
+        if words.ends_in_number(before):
             return _as_unit(before, after)
         if words.is_hebrew_abbreviation(before, after):
-            return _Costs(1.0, 1.0, 0.0)
+            return _ABBREVIATION
     if character in "»›" and before[-1:].isspace() and after[:1].isspace():
-        return _Costs(NEVER, 0.0, STRAY - 1)  # Home » Shop » Cart
-    return None
+        return _ARROW
+    return _NO_DOUBT
 
 
-def _as_unit(before: str, after: str) -> _Costs:
+def _as_unit(before: str, after: str) -> _Doubt:
     """A mark after a number: inches, feet, minutes or seconds."""
-    if not words.ENDS_IN_SIZE.search(before):
-        return _Costs(0.5, 0.0, 2.0)  # a year, a price, a time or a code
     if words.is_surely_a_size(before, after):
-        return _Costs(NEVER, STRAY + 1, 0.0)
+        return _SURE_SIZE
+    if not words.ENDS_IN_SIZE.search(before):
+        return _OTHER_NUMBER
     if words.MEASURED.match(after):
-        return _Costs(2.0, 1.0, 0.0)
-    return _Costs(1.0, 0.0, 1.5 if words.ends_phrase(after) else 0.5)
+        return _LIKELY_SIZE
+    if words.CONTINUES_LIST.match(after):
+        return _SIZE_IN_A_LIST
+    return _SIZE_BEFORE_A_CLAUSE if words.STARTS_CLAUSE.match(after) else _POSSIBLE_SIZE
 
 
-def _as_apostrophe(character: str, before: str, after: str) -> _Costs | None:
+def _as_apostrophe(character: str, before: str, after: str) -> _Doubt:
     ends_word, starts_word = _kind_of(before[-1:]) == "word", _kind_of(after[:1]) == "word"
     if (ends_word and starts_word) or words.is_contraction(before, after):
         return _NOT_A_QUOTE
-    if words.ENDS_IN_NUMBER.search(before):  # two apostrophes also make an inch mark
-        return _as_unit(before.rstrip("'"), after.lstrip("'"))
+    if words.ends_in_number(before.removesuffix("'")):  # two apostrophes also make an inch mark
+        return _as_unit(before.removesuffix("'"), after.removeprefix("'"))
     if ends_word and character != "‘":
-        if not words.ENDS_IN_ELISION.search(before) or words.ends_phrase(after):
-            return _Costs(1.0, 0.0, 2.0)
-        return _Costs(1.0, *_closing_or_possessive(before, after))
+        return _as_final_apostrophe(before, after)
     if starts_word and not words.introduces_lettering(before):
-        if words.STARTS_WITH_ELISION.match(after):
-            return _Costs(1.2, 0.0, 0.0)
-        if character == "’":
-            return _Costs(0.0, 0.0, 1.0)
-    return None
+        return _as_initial_apostrophe(character, after)
+    return _NO_DOUBT
 
 
-def _closing_or_possessive(before: str, after: str) -> tuple[float, float]:
-    """The costs of closing and skipping. Lettering tends to keep one style of capitals."""
+def _as_final_apostrophe(before: str, after: str) -> _Doubt:
+    if words.ENDS_IN_ELISION.search(before):
+        return _DROPPED_ENDING
+    if before[-1] not in "sxzSXZ":
+        return _OTHER_WORD_END
+    if words.ends_phrase(after):
+        return _UNLIKELY_POSSESSIVE
+    # Lettering tends to keep one style of capitals, and the words after it are in lower case.
     if after[1:2].isupper():
-        return 1.0, 0.0  # 'Farmers' Market'
-    last_word = before.split()[-1].lstrip(_ALL)
-    return 0.0, 0.3 if last_word.islower() else 1.0
+        return _POSSESSIVE_IN_A_TITLE
+    return _UNLIKELY_POSSESSIVE if before[-1].isupper() else _POSSESSIVE
+
+
+def _as_initial_apostrophe(character: str, after: str) -> _Doubt:
+    elision = words.STARTS_WITH_ELISION.match(after)
+    if not elision:
+        return _OTHER_WORD_START if character == "’" else _NO_DOUBT
+    rest = after[elision.end() :]
+    if rest.startswith(("'", "’")):
+        return _OTHER_WORD_START
+    may_be_title = elision[0].isdigit() or rest.lstrip()[:1].isupper()
+    return _DROPPED_START_OR_TITLE if may_be_title else _DROPPED_START

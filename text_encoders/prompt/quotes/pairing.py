@@ -9,10 +9,19 @@ import functools
 import math
 from typing import NamedTuple
 
-from .marks import CORNERS, DOUBLES, GUILLEMETS, NEVER, SINGLES, STRAY, Mark
+from .marks import CORNERS, DOUBLES, GUILLEMETS, NEVER, SINGLES, STRAY, Mark, Role
 
-_MAX_DEPTH = 4
-_MAX_READINGS = 12
+
+class _Search(NamedTuple):
+    depth: int
+    """How many quotes may be open at once."""
+    width: int
+    """How many readings advance."""
+
+
+_THOROUGH = _Search(depth=4, width=12)
+_HASTY = _Search(depth=1, width=1)
+_MANY_MARKS = 2_000  # twice as many as the longest accepted lettering needs
 
 _PROPER_PAIRS = {
     *('""', "“”", "„“", "„”", "‟”", "＂＂", "〝〞", "〝〟", "''", "‘’", "‚‘", "‚’", "‛’", "＇＇"),
@@ -23,11 +32,13 @@ _ONLY_OPENING = "„‚「『｢﹁﹃"
 _MISMATCHED = 1.0  # “SALE" and ”出口”
 _OTHER_FAMILY = 4.0  # «SALE"
 _ESCAPED_CLOSER = 1.5  # "C:\"
-_STRAY_INSIDE = 1.5  # a stray is likelier outside a quote than within
 _NESTED = 0.3
 _NESTED_ALIKE = 2.5  # "She said "run" twice"
 _WRAPPED = 0.8
-_UNIT_AFTER_NESTED = 3.0  # a stray mark, a quote and an inch mark are no nested quote
+_STRAY_AT_AN_EDGE = 2.0
+# A stray mark, a quote and an unrelated mark are likelier than a quote with a doubtful end.
+_MISMATCHED_AROUND_NESTED = 2.5
+_UNIT_AFTER_NESTED = 4.0
 
 
 class Pair(NamedTuple):
@@ -42,6 +53,8 @@ class _Open(NamedTuple):
     starts_prompt: bool
     nesting: float
     """What the quotes inside it will cost, unless it turns out to wrap the prompt."""
+    is_doubtful: bool
+    """It opened at what may be an apostrophe, or went on past a mark that could have closed it."""
 
 
 _Stack = tuple[_Open, ...]
@@ -53,25 +66,43 @@ _Readings = dict[_Stack, tuple[float, _Steps]]
 def pair_marks(marks: list[Mark], body: range) -> list[Pair]:
     """The pairs in the order in which they open. `body` is the prompt less its padding."""
     readings: _Readings = {(): (0.0, None)}
+    search = _THOROUGH if len(marks) <= _MANY_MARKS else _HASTY
     previous_end = 0
-    for mark in marks:
-        # Of two readings that are otherwise equal, the one that quotes less text wins.
-        quoting = 0.05 * math.log2(1 + mark.start - previous_end)
-        readings = _advance(readings, mark, quoting, body)
+    for mark in _with_cheap_edge(marks, body):
+        readings = _advance(readings, mark, mark.start - previous_end, body, search)
         previous_end = mark.end
     return _pairs_of(readings[()][1])
 
 
-def _advance(readings: _Readings, mark: Mark, quoting: float, body: range) -> _Readings:
+def _with_cheap_edge(marks: list[Mark], body: range) -> list[Mark]:
+    """A straight mark at one end of the prompt is often what is left of a pasted pair."""
+    if marks and marks[0].start == body.start:
+        edge = marks[0]
+    elif marks and marks[-1].end >= body.stop:
+        edge = marks[-1]
+    else:
+        return marks
+    if edge.glyph != '"':
+        return marks
+    cheaper = edge._replace(outside=min(edge.outside, _STRAY_AT_AN_EDGE))
+    return [cheaper if mark is edge else mark for mark in marks]
+
+
+def _advance(readings: _Readings, mark: Mark, gap: int, body: range, search: _Search) -> _Readings:
     """Try the mark in each role, and keep the cheapest way to each stack of open quotes."""
-    opened = (_Open(mark.glyph, mark.start == body.start, 0.0),)
-    skipping_inside = _skipping_inside(mark)
+    opened = (_Open(mark.glyph, mark.start == body.start, 0.0, mark.otherwise is not Role.STRAY),)
+    # Quoting the text since the last mark breaks ties, and counts against a doubtful quote.
+    quoting = 0.05 * math.log2(1 + gap)
+    quoting_in_doubt = quoting + min(0.05 * gap, 2.4)
     following: _Readings = {}
     for stack, (cost, steps) in readings.items():
         if stack:
-            cost += quoting
-        moves = [(stack, cost + (skipping_inside if stack else mark.skipping), steps)]
-        if mark.opening < 2 * STRAY and len(stack) < _MAX_DEPTH:
+            quote = stack[-1]
+            cost += quoting_in_doubt if quote.is_doubtful and not quote.starts_prompt else quoting
+            moves = [(_passed(stack, mark), cost + mark.inside, steps)]
+        else:
+            moves = [(stack, cost + mark.outside, steps)]
+        if mark.opening < 2 * STRAY and len(stack) < search.depth:
             moves.append((stack + opened, cost + mark.opening, (mark, True, steps)))
         if mark.closing < 2 * STRAY and stack:
             closing = _closing_cost(stack[-1], mark, mark.end >= body.stop)
@@ -79,26 +110,31 @@ def _advance(readings: _Readings, mark: Mark, quoting: float, body: range) -> _R
         for new_stack, new_cost, new_steps in moves:
             if new_stack not in following or new_cost < following[new_stack][0]:
                 following[new_stack] = new_cost, new_steps
-    if len(following) <= _MAX_READINGS:
+    if len(following) <= search.width + 1:
         return following
     # An open quote may yet prove a stray. The reading with none open is always kept.
-    ranked = sorted(following, key=lambda stack: following[stack][0] + len(stack) * STRAY / 2)
-    return {stack: following[stack] for stack in [(), *ranked[:_MAX_READINGS]]}
-
-
-def _skipping_inside(mark: Mark) -> float:
-    if len(mark.glyph) > 1:
-        return min(mark.skipping, 1.0)  # it was escaped to stay inside
-    return mark.skipping if mark.is_ambiguous else mark.skipping + _STRAY_INSIDE
+    none_open = following.pop(())
+    ranked = sorted(following.items(), key=lambda item: item[1][0] + len(item[0]) * STRAY / 2)
+    return dict([((), none_open), *ranked[: search.width]])
 
 
 def _closing_cost(quote: _Open, mark: Mark, ends_prompt: bool) -> float:
-    cost = mark.closing + _mismatch(quote.glyph, mark.glyph)
+    mismatch = _mismatch(quote.glyph, mark.glyph)
+    cost = mark.closing + mismatch
     if not quote.nesting:
         return cost
     if quote.starts_prompt and ends_prompt:
         return cost + _WRAPPED
-    return cost + quote.nesting + (_UNIT_AFTER_NESTED if mark.skipping < 1 else 0.0)
+    if mark.otherwise is Role.UNIT:
+        cost += _UNIT_AFTER_NESTED
+    return cost + quote.nesting + (_MISMATCHED_AROUND_NESTED if mismatch else 0.0)
+
+
+def _passed(stack: _Stack, mark: Mark) -> _Stack:
+    quote = stack[-1]
+    if mark.otherwise is Role.STRAY or mark.closing + _mismatch(quote.glyph, mark.glyph) >= STRAY:
+        return stack
+    return (*stack[:-1], quote._replace(is_doubtful=True))
 
 
 @functools.lru_cache(maxsize=1024)

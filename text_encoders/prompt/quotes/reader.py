@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from ..text import entries_of
-from .marks import find_marks
+from .marks import Role, find_marks
 from .pairing import Pair, pair_marks
 
 _PADDING_BEFORE = re.compile(r"\s*(?:prompt\s?:\s*)?", re.IGNORECASE)
@@ -25,13 +25,7 @@ def read_quotes(prompt: str) -> Reading:
     marks = find_marks(prompt)
     pairs = pair_marks(marks, body)
 
-    quotes = [pair for pair in pairs if _text_of(pair, prompt).strip()]
-    if (
-        len(quotes) > 1
-        and quotes[0].opener.start == body.start
-        and quotes[0].closer.end >= body.stop
-    ):
-        del quotes[0]  # marks round a whole pasted prompt
+    quotes = _unwrapped([pair for pair in pairs if _text_of(pair, prompt).strip()], body)
     # People also write ASCII single quotes for emphasis and irony.
     others = [pair for pair in quotes if pair.opener.glyph[-1] != "'"]
     quotes = _outermost(others or quotes)
@@ -41,9 +35,21 @@ def read_quotes(prompt: str) -> Reading:
     unpaired = [
         mark.end - 1
         for mark in marks
-        if not (mark.start in accounted or mark.is_ambiguous or (others and mark.glyph == "'"))
+        if mark.otherwise is Role.STRAY
+        and mark.start not in accounted
+        and not (others and mark.glyph == "'")
     ]
     return Reading(entries_of(_text_of(pair, prompt) for pair in quotes), unpaired)
+
+
+def _unwrapped(pairs: list[Pair], body: range) -> list[Pair]:
+    """Marks round a whole prompt that has quotes inside came with it when it was pasted."""
+    while (
+        len(pairs) > 1 and pairs[0].opener.start == body.start and pairs[0].closer.end >= body.stop
+    ):
+        body = range(pairs[0].opener.end, pairs[0].closer.start)
+        pairs = pairs[1:]
+    return pairs
 
 
 def _outermost(pairs: list[Pair]) -> list[Pair]:

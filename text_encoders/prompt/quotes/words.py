@@ -6,15 +6,15 @@ marks' shapes and spacing decide an ordinary prompt, in any language.
 
 import re
 
-_NUMBER = r"(?:[1-9]\d{0,2}(?:[.,]\d+)?|0?[.,]\d+|\d?\d?[¼½¾⅛⅜⅝⅞]|\d\d?/\d\d?)"
+_NUMBER = r"(?:(?:0|[1-9]\d{0,2})(?:[.,]\d+)?|\.\d+|\d?\d?[¼½¾⅛⅜⅝⅞]|\d\d?/\d\d?)"
 _UNIT = r"""(?:["”“＂″'’′]|'')"""
 _TIMES = r"\s?(?:[x×*]|by|-|–|to)\s?"
 
-ENDS_IN_NUMBER = re.compile(r"[\d¼½¾]'?$")
 ENDS_IN_SIZE = re.compile(rf"(?:(?<![A-Za-z\d$€£¥#:.,/])|(?<=[\d\W][xX])|(?<=\D[:,])){_NUMBER}$")
-_FEET_AND_INCHES = re.compile(rf"\d['’′][ -]?{_NUMBER}$")
+_FEET_AND_INCHES = re.compile(rf"\d['’′][ -]?0?{_NUMBER}$")
 _AFTER_ARTICLE = re.compile(
-    rf"(?:\b(?:[Aa]n?|eine?[mnrs]?|[Uu]n[ae]?|[Uu]ma?) |一[台个块张部把])(?:\d+ )?{_NUMBER}$"
+    rf"(?:\b(?:an?|(?<!\w )An?|eine?[mnrs]?|[Uu]n[ae]?|[Uu]ma?) |一[台个块张部把])"
+    rf"(?:\d+ )?{_NUMBER}$"
 )
 _SECOND_DIMENSION = re.compile(rf"\d{_UNIT}{_TIMES}{_NUMBER}$")
 _ANOTHER_DIMENSION = re.compile(rf"{_TIMES}{_NUMBER}{_UNIT}")
@@ -27,9 +27,10 @@ MEASURED = re.compile(
 )
 
 # Neither a unit nor a possessive is often followed by one of these.
-_ENDS_PHRASE = re.compile(
-    r"\s*(?:$|[.,;:!?)\]\n，。、]|(?:and|or|in|on|at|to|with|above|below|beside|under|over|near"
-    r"|next|across|behind|written|printed|painted|is|the|an?|und|et|sur|en|y)\b(?!-))"
+CONTINUES_LIST = re.compile(r"\s*(?:[,;)，、]|(?:and|or|to|und|et|y)\b)")
+STARTS_CLAUSE = re.compile(
+    r"\s*(?:$|[.:!?\]\n。]|(?:in|on|at|with|above|below|beside|under|over|near|next|across|behind"
+    r"|written|printed|painted|is|the|an?|auf|sur|en)\b(?!-))|と[書いの]|的?字样|이?라[고는]"
 )
 
 _INTRODUCES_LETTERING = re.compile(
@@ -41,15 +42,16 @@ FOLLOWS_LETTERING = re.compile(
     r"的|字样|字樣|[一二两三四五六七八几][个個]?大?字|と[書いの]|の文字|이?라[고는]"
 )
 
-ENDS_IN_ELISION = re.compile(r"(?:[sxz]|in|\b(?:o|ol|an|n|po|lil|th|d|l))$", re.IGNORECASE)
+ENDS_IN_ELISION = re.compile(r"(?:(?<!a)in|\b(?:o|ol|an|n|po|lil|th|d|l))$", re.IGNORECASE)
 STARTS_WITH_ELISION = re.compile(
-    r"(?:\d\d(?:s|er)?|em|till?|tis|twas|cause|cos|bout|round|neath|nuff|n|s|t)\b(?![%:/'’]|\.\d)",
+    r"(?:\d\d(?:s|er)?|em|er|till?|tis|twas|cause|cos|bout|round|neath|cross|tween|nuff|n|s|t)\b"
+    r"(?![%:/]|\.\d)",
     re.IGNORECASE,
 )
 
 _AND_BEGINS = re.compile(r"[nN]['’] ?\w")
 _AND_ENDS = re.compile(r"(?<=\w ['’‘])[nN]$")
-_NAMES_A_LETTER = re.compile(r"\b(?:an?|the|lowercase|capital) $", re.IGNORECASE)
+_NAMES_A_LETTER = re.compile(r"\b(?:an?|the|and|or|lowercase|capital) $", re.IGNORECASE)
 _POSSESSIVE_S = re.compile(r"s\b(?!['’])")
 _HEBREW = re.compile(r"[א-ת]{2}")
 
@@ -58,8 +60,12 @@ def introduces_lettering(before: str) -> bool:
     return _INTRODUCES_LETTERING.search(before[-12:]) is not None
 
 
+def ends_in_number(before: str) -> bool:
+    return before[-1:].isdecimal() or before.endswith(tuple("¼½¾⅛⅜⅝⅞"))
+
+
 def ends_phrase(after: str) -> bool:
-    return _ENDS_PHRASE.match(after) is not None
+    return bool(CONTINUES_LIST.match(after) or STARTS_CLAUSE.match(after))
 
 
 def is_surely_a_size(before: str, after: str) -> bool:
