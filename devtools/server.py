@@ -52,11 +52,17 @@ class Server:
     def log(self) -> str:
         return _COLOUR_CODE.sub("", self.log_path.read_text(encoding="utf-8", errors="replace"))
 
+    def read(self, route: str, body: bytes | None = None) -> bytes:
+        request = urllib.request.Request(self.url + route, body)
+        request.add_header("Content-Type", "application/json")
+        with _without_proxy.open(request, timeout=120) as response:
+            return bytes(response.read())
+
     def get(self, route: str) -> Any:
-        return self._request(route, None)
+        return json.loads(self.read(route))
 
     def post(self, route: str, body: Any) -> Any:
-        return self._request(route, json.dumps(body).encode())
+        return json.loads(self.read(route, json.dumps(body).encode()) or "null")
 
     def run(self, graph: Graph, timeout: float = 300) -> Run:
         """Queue a graph and wait. A refused or failed graph is a `Run` with an `error`."""
@@ -87,12 +93,6 @@ class Server:
             with contextlib.suppress(OSError):
                 self.get("/queue")
                 return
-
-    def _request(self, route: str, body: bytes | None) -> Any:
-        request = urllib.request.Request(self.url + route, body)
-        request.add_header("Content-Type", "application/json")
-        with _without_proxy.open(request, timeout=120) as response:
-            return json.loads(response.read() or "null")
 
     def _polls(self, timeout: float) -> Iterator[None]:
         deadline = time.monotonic() + timeout

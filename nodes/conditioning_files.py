@@ -82,6 +82,7 @@ class GlyphLoadConditioning(io.ComfyNode):
                 io.Combo.Input(
                     "name",
                     options=_listed_names(),
+                    optional=True,  # While the list is empty, the page sends no value.
                     tooltip="A file under the input or output folder. Press R to refresh the list.",
                 ),
                 io.String.Input(
@@ -97,7 +98,7 @@ class GlyphLoadConditioning(io.ComfyNode):
         )
 
     @classmethod
-    def validate_inputs(cls, name: str | None, typed_name: str | None = "") -> bool | str:
+    def validate_inputs(cls, name: str | None = "", typed_name: str | None = "") -> bool | str:
         """Replaces the check against the list, which may lack the file. A linked input is None."""
         if name is not None and typed_name == "":
             try:
@@ -107,7 +108,7 @@ class GlyphLoadConditioning(io.ComfyNode):
         return True
 
     @classmethod
-    def fingerprint_inputs(cls, name: str | None, typed_name: str | None = "") -> object:
+    def fingerprint_inputs(cls, name: str | None = "", typed_name: str | None = "") -> object:
         chosen = name if typed_name == "" else typed_name
         if chosen is None:
             return math.nan  # A linked name is not known yet, so load every time.
@@ -118,8 +119,8 @@ class GlyphLoadConditioning(io.ComfyNode):
         return f"{status.st_ino}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
 
     @classmethod
-    def execute(cls, name: str, typed_name: str = "") -> io.NodeOutput:
-        return io.NodeOutput(load_conditioning(_find(typed_name or name)))
+    def execute(cls, name: str | None = "", typed_name: str = "") -> io.NodeOutput:
+        return io.NodeOutput(load_conditioning(_find(typed_name or name or "")))
 
 
 def _folders() -> dict[str, Path]:
@@ -154,6 +155,10 @@ def _portable_prefix(prefix: str) -> str:
 def _find(name: str) -> Path:
     """Names end in ` [input]` or ` [output]`, as ComfyUI's do. Without that, both are tried."""
     name, folders = name.strip(), _folders()
+    if not name:
+        raise ConditioningFileError(
+            "No file is chosen. Press R to refresh the list and pick one, or type a relative name."
+        )
     for label, folder in _folders().items():
         if name.endswith(f"[{label}]"):
             name, folders = name.removesuffix(f"[{label}]").rstrip(), {label: folder}

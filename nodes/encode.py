@@ -1,17 +1,20 @@
 """Nodes that encode or inspect prompts."""
 
 import re
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from comfy_api.latest import io
 
 from ..text_encoders.errors import GlyphEncoderError, PromptError
-from ..text_encoders.prompt import report, tokenize
-from .adapter.clip import GlyphCLIP
-from .inputs import clip_input, prompt_input, rules_input, target_input
+from ..text_encoders.prompt import report, report_data, tokenize
+from .inputs import clip_input, given_lettering, prompt_input, rules_input, target_input
+
+if TYPE_CHECKING:
+    from .adapter.clip import GlyphCLIP
 
 _CATEGORY = "conditioning/glyph encoder"
-_STATUS = "glyph_status"  # the page's script shows this on the node
+# web/preview.js shows these on the node.
+_STATUS, _READING = "glyph_status", "glyph_reading"
 
 
 class GlyphTextEncode(io.ComfyNode):
@@ -51,12 +54,11 @@ class GlyphTextEncode(io.ComfyNode):
 
     @classmethod
     def execute(cls, clip: Any, text: str, lettering: str | None = None) -> io.NodeOutput:
-        given = lettering if lettering and lettering.strip() else None
-        tokens = _ours(clip).tokenize(text, lettering=given)
+        tokens = _ours(clip).tokenize(text, lettering=given_lettering(lettering))
         [(conditioning, encoding)] = clip.encode_together([tokens])
         has_lettering = encoding.glyphs is not None
-        status = {_STATUS: [encoding.summary()]}
-        return io.NodeOutput(conditioning, encoding.report(), has_lettering, ui=status)
+        shown = {_STATUS: [encoding.summary()], _READING: [report_data(encoding.tokens)]}
+        return io.NodeOutput(conditioning, encoding.report(), has_lettering, ui=shown)
 
 
 class GlyphTextEncodeBatch(io.ComfyNode):
@@ -113,11 +115,14 @@ class GlyphInspectPrompt(io.ComfyNode):
 
     @classmethod
     def execute(cls, text: str, target: str, rules: str = "standard") -> io.NodeOutput:
-        described = report(tokenize(text, target, rules))
-        return io.NodeOutput(described, ui={"text": [described]})
+        tokens = tokenize(text, target, rules)
+        described = report(tokens)
+        return io.NodeOutput(described, ui={"text": [described], _READING: [report_data(tokens)]})
 
 
-def _ours(clip: object) -> GlyphCLIP:
+def _ours(clip: object) -> "GlyphCLIP":
+    from .adapter.clip import GlyphCLIP  # Here, to keep ComfyUI's start quick.
+
     if not isinstance(clip, GlyphCLIP):
         raise GlyphEncoderError(
             "This node needs the CLIP of Glyph CLIP Loader. Connect that, or use CLIP Text Encode."

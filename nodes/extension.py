@@ -1,14 +1,21 @@
-"""The list of nodes."""
+"""What the pack adds to ComfyUI: its nodes and the preview's route."""
 
 from comfy_api.latest import ComfyExtension, io
+from server import PromptServer
 
 from .conditioning_edit import GlyphMergeConditioning, GlyphRemoveLettering
 from .conditioning_files import GlyphLoadConditioning, GlyphSaveConditioning
 from .encode import GlyphInspectPrompt, GlyphTextEncode, GlyphTextEncodeBatch
 from .loader import GlyphCLIPLoader
+from .preview import add_route
 
 
 class GlyphExtension(ComfyExtension):
+    async def on_load(self) -> None:
+        # Scripts that load nodes to run them directly have no server.
+        if running := getattr(PromptServer, "instance", None):
+            add_route(running.routes)
+
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         return [
             GlyphCLIPLoader,

@@ -33,3 +33,8 @@ def prompt_input(tooltip: str = "The prompt. Put text that should appear in quot
 
 def clip_input() -> Any:
     return io.Clip.Input("clip", tooltip="The CLIP from Glyph CLIP Loader.")
+
+
+def given_lettering(typed: str | None) -> str | None:
+    """On a node, a blank `lettering` leaves the prompt's quotes in charge."""
+    return typed if typed and typed.strip() else None

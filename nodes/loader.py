@@ -1,4 +1,4 @@
-"""The loader node."""
+"""The loader node. The encoders are imported on first use, to keep ComfyUI's start quick."""
 
 import re
 from pathlib import Path
@@ -8,8 +8,6 @@ from comfy_api.latest import io
 
 from ..text_encoders.errors import WeightFileError
 from ..text_encoders.options import DEVICES, PRECISIONS
-from ..text_encoders.weights import fingerprint
-from .adapter.loading import load_clip
 from .inputs import rules_input, target_input
 
 _FOLDER = "text_encoders"
@@ -79,6 +77,8 @@ class GlyphCLIPLoader(io.ComfyNode):
         cls, qwen_name: str | None = None, byt5_name: str | None = None, **_: object
     ) -> list[str | None]:
         """Makes ComfyUI load again when a file is replaced. A linked name arrives as None."""
+        from ..text_encoders.weights import fingerprint
+
         paths = [
             name and folder_paths.get_full_path(_FOLDER, name) for name in (qwen_name, byt5_name)
         ]
@@ -95,6 +95,8 @@ class GlyphCLIPLoader(io.ComfyNode):
         device: str = "auto",
         cache: bool = True,
     ) -> io.NodeOutput:
+        from .adapter.loading import load_clip
+
         paths = [_path_of(name) for name in (qwen_name, byt5_name) if name != _NO_FILE]
         return io.NodeOutput(load_clip(paths, target, rules, precision, device, cache))
 

@@ -112,8 +112,14 @@ def test_saved_conditioning_gives_the_same_latent_with_no_encoder(server, encode
 
 def test_load_takes_its_name_from_save(server, encode, sample):
     graph = {**encode(), "save": saving("positive", "linked")}
-    graph["loaded"] = node("GlyphLoadConditioning", name="", typed_name=["save", 0])
+    graph["loaded"] = node("GlyphLoadConditioning", typed_name=["save", 0])
     assert torch.equal(sample(graph, "loaded"), sample(encode()))
+
+
+@pytest.mark.parametrize("unset", [{}, {"name": ""}, {"name": None}])
+def test_load_asks_for_a_file_while_its_list_is_empty(server, unset):
+    graph = {"load": node("GlyphLoadConditioning", **unset), "save": saving("load", "unset")}
+    assert "No file is chosen" in server.run(graph).error
 
 
 def test_a_file_is_read_again_only_when_it_was_replaced(server):

@@ -1,0 +1,92 @@
+"""The live preview's route, on a real server."""
+
+import asyncio
+import json
+import threading
+import urllib.error
+
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestClient, TestServer
+
+from glyph_encoder.devtools.graphs import encoding, node
+from glyph_encoder.nodes import preview
+from glyph_encoder.text_encoders.prompt import MAX_CHARACTERS
+
+ROUTE = "/api/glyph_encoder/preview"
+PROMPT = 'A sign: "Open (9:30)" and “营业中”'
+
+
+def refusal(server, body):
+    with pytest.raises(urllib.error.HTTPError) as raised:
+        server.post(ROUTE, body)
+    with raised.value as response:
+        return response.code, json.load(response)["error"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "lettering"),
+    [
+        ({}, ["Open (9:30)", "营业中"]),
+        ({"lettering": " \n"}, ["Open (9:30)", "营业中"]),
+        ({"lettering": "ONE\r\nTWO"}, ["ONE", "TWO"]),
+        ({"target": "qwen_image"}, []),
+    ],
+)
+def test_it_answers_with_the_lettering(server, fields, lettering):
+    assert server.post(ROUTE, {"text": PROMPT, **fields})["lettering"] == lettering
+
+
+@pytest.mark.parametrize("byt5", [True, False])
+def test_it_foretells_what_a_run_sends(server, qwen_file, byt5_file, byt5):
+    target = "hunyuan_video_15"
+    graph = encoding(qwen_file.name, byt5_file.name if byt5 else "none", PROMPT, target)
+    graph["clip"]["inputs"]["rules"] = "vendor"
+    run = server.run({**graph, "show": node("PreviewAny", source=["positive", 1])})
+    answer = server.post(ROUTE, {"text": PROMPT, "target": target, "rules": "vendor", "byt5": byt5})
+    assert [answer] == run.outputs["positive"]["glyph_reading"]
+    assert bool(answer["byt5_tokens"]) == byt5
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "cause"),
+    [
+        (["text"], 400, "JSON object"),
+        ({"text": 5}, 400, "text must be a string"),
+        ({"target": ["qwen_image"]}, 400, "target must be a string"),
+        ({"prompt": "a"}, 400, "Unknown field 'prompt'"),
+        ({"rules": "lax"}, 400, "Choose one of"),
+        ({"text": "\ud83d"}, 400, "lone surrogate"),
+        ({"text": "a" * (MAX_CHARACTERS + 1)}, 400, "100,001 characters"),
+        ({"text": "a" * preview.MAX_BYTES}, 413, "over the limit"),
+    ],
+)
+def test_a_bad_request_is_told_why(server, body, status, cause):
+    code, error = refusal(server, body)
+    assert code == status
+    assert cause in error
+
+
+def test_other_requests_are_served_while_a_prompt_is_read(monkeypatch):
+    reading, served = threading.Event(), threading.Event()
+    tokenize = preview.tokenize
+
+    def held_up(*arguments):
+        reading.set()
+        assert served.wait(20), "The reader blocked the event loop."
+        return tokenize(*arguments)
+
+    async def exchange():
+        routes, application = web.RouteTableDef(), web.Application()
+        preview.add_route(routes)
+        preview.add_route(routes)  # as a second copy of the pack would
+        application.add_routes(routes)
+        async with TestClient(TestServer(application, host="127.0.0.1")) as client:
+            slow = asyncio.ensure_future(client.post(preview.ROUTE, json={"text": PROMPT}))
+            await asyncio.to_thread(reading.wait, 20)
+            other = await client.post(preview.ROUTE, data=b"\xff{")
+            served.set()
+            return other.status, (await slow).status
+
+    monkeypatch.setattr(preview, "tokenize", held_up)
+    assert asyncio.run(exchange()) == (400, 200)
