@@ -1,16 +1,18 @@
-"""The `glyph-encoder` command."""
+"""The `glyph-encoder` command. Without an install, `python FOLDER` runs it from its folder."""
 
 import argparse
+import importlib.util
 import io
 import sys
 from collections.abc import Sequence
-
-from . import __version__
-from .commands import cache, check, encode, inspect
-from .text_encoders.errors import GlyphEncoderError
+from pathlib import Path
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    from . import __version__
+    from .commands import cache, check, encode, inspect, link
+    from .text_encoders.errors import GlyphEncoderError
+
     # A redirected Windows console has a legacy code page, which cannot print most lettering.
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
@@ -22,17 +24,37 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     subcommands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for command in (inspect, check, encode, cache):
+    for command in (inspect, check, encode, cache, link):
         command.register(subcommands.add_parser)
     arguments = parser.parse_args(argv)
     try:
         return int(arguments.run(arguments))
     except GlyphEncoderError as error:
-        print(f"glyph-encoder: {error}", file=sys.stderr)
-        return 2
+        return _refuse(error)
     except KeyboardInterrupt:
         return 130
 
 
+def _main_from_folder() -> int:
+    """Python runs a folder as a loose script, and its name may be no package's, so give it one."""
+    folder = Path(__file__).absolute().parent
+    sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != folder.resolve()]
+    if any(argument.startswith("--ray") for argument in sys.argv):
+        return _refuse(f'Ray\'s workers need an install. Run: pip install "{folder}[ray]"')
+    spec = importlib.util.spec_from_file_location("glyph_encoder", folder / "__init__.py")
+    assert spec and spec.loader
+    sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[spec.name])
+    try:
+        return int(importlib.import_module("glyph_encoder.__main__").main())
+    except ModuleNotFoundError as error:
+        return _refuse(f"{sys.executable} has no {error.name}. Use the Python that runs ComfyUI.")
+
+
+def _refuse(reason: object) -> int:
+    print(f"glyph-encoder: {reason}", file=sys.stderr)
+    return 2
+
+
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main() if __package__ else _main_from_folder())
