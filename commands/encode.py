@@ -135,7 +135,7 @@ def _read(arguments: argparse.Namespace, plan: Plan, tokenize: Tokenizer, report
     excluded = own_paths(arguments.out) if arguments.out else []
     plan.read(read_source(arguments.source, options, excluded), tokenize)
     if not len(plan):
-        reasons = report.summary([]).replace("\n", "; ")
+        reasons = "; ".join(report.events()) or "It has no prompts"
         raise SourceError(f"{arguments.source} leaves nothing to encode. {reasons}.")
 
 

@@ -7,7 +7,9 @@ no tensor crosses the network twice. Ray restarts a worker that dies and hands o
 import json
 import logging
 import math
-from collections.abc import Generator, Iterable, Mapping
+import shutil
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,8 +20,9 @@ from .ray_session import ray_session
 from .settings import Cluster, EncoderSettings
 from .writer import Outcome, Writer
 
-_BATCHES_NAME = ".batches.jsonl"
-_ATTEMPTS = 5  # Ray's default is endless, even for a batch that kills every worker
+_SCRATCH_FOLDER = ".ray-batches"
+_BATCHES_NAME = "batches.jsonl"
+MAX_ATTEMPTS = 5  # Ray Data retries without end, even a batch that kills every worker
 
 
 def write_on_ray(
@@ -36,8 +39,11 @@ def write_on_ray(
         qwen=settings.qwen and settings.qwen.absolute(),
         byt5=settings.byt5 and settings.byt5.absolute(),
     )
+    scratch = root / _SCRATCH_FOLDER
+    shutil.rmtree(scratch, ignore_errors=True)
+    scratch.mkdir()
     try:
-        offsets = _save_batches(batches, root / _BATCHES_NAME)
+        offsets = _save_batches(batches, scratch / _BATCHES_NAME)
         with ray_session(cluster):
             for reply in _map_offsets(
                 offsets, (settings, identity, root), settings.device, cluster
@@ -46,7 +52,7 @@ def write_on_ray(
                     raise GlyphEncoderError(f"On a Ray worker: {reply['error']}")
                 yield Outcome(**reply)
     finally:
-        (root / _BATCHES_NAME).unlink(missing_ok=True)
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 class _Worker:
@@ -63,10 +69,13 @@ class _Worker:
 
     def _reply(self, offset: int) -> dict[str, Any]:
         """Errors travel as text, since Ray would bury their message in tracebacks."""
+        scratch = self._root / _SCRATCH_FOLDER
         try:
-            self._writer = self._writer or self._load_writer()
-            return self._writer.write(_load_batch(self._root / _BATCHES_NAME, offset))._asdict()
-        except GlyphEncoderError as error:
+            batch = _load_batch(scratch / _BATCHES_NAME, offset)
+            with counted_attempt(scratch / f"{offset}.attempts"):
+                self._writer = self._writer or self._load_writer()
+                return self._writer.write(batch)._asdict()
+        except (GlyphEncoderError, OSError) as error:
             return {"error": str(error)}
 
     def _load_writer(self) -> Writer:
@@ -74,6 +83,20 @@ class _Worker:
         if writer.identity() != self._identity:
             raise GlyphEncoderError("Its weights differ. Put the same files on every node.")
         return writer
+
+
+@contextmanager
+def counted_attempt(tally: Path) -> Iterator[None]:
+    """A process that dies inside the block leaves its mark in `tally`."""
+    with tally.open("ab") as stream:
+        if stream.tell() >= MAX_ATTEMPTS:
+            raise GlyphEncoderError(
+                f"{MAX_ATTEMPTS} workers died on one batch, most likely for lack of memory. "
+                "Run the same command with fewer --workers or --batch-tokens to resume."
+            )
+        stream.write(b".")
+    yield
+    tally.unlink(missing_ok=True)
 
 
 def _map_offsets(
@@ -97,8 +120,6 @@ def _map_offsets(
         compute=ray.data.ActorPoolStrategy(size=min(workers, len(offsets))),
         num_cpus=cpus,
         num_gpus=gpus,
-        max_restarts=-1,
-        max_task_retries=_ATTEMPTS - 1,
     )
     try:
         for block in replies.iter_batches(batch_size=None, prefetch_batches=0):

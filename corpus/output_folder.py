@@ -16,6 +16,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from ..text_encoders.conditioning_file import verify
+from ..text_encoders.tensor_file import PARTIAL_NAME
 from .errors import OutputError
 from .manifest import FILES_FOLDER, MANIFEST_NAME, RECORD_NAME, read_manifest
 
@@ -32,7 +33,7 @@ def check_folder(root: Path, identity: Mapping[str, str | None]) -> None:
     """Refuse a folder whose files came from other weights or options, or from another program."""
     if root.exists() and not root.is_dir():
         raise OutputError(f"{root} is a file. Name a folder with --out.")
-    has_files = any((root / FILES_FOLDER).glob("*.safetensors"))
+    has_files = any(name.endswith(".safetensors") for name in _names(root / FILES_FOLDER))
     if not has_files and not (root / MANIFEST_NAME).exists() and not (root / RECORD_NAME).exists():
         return
     try:
@@ -70,9 +71,6 @@ def open_folder(root: Path, identity: Mapping[str, str | None]) -> Iterator["Out
         ) from None
     try:
         check_folder(root, identity)
-        for folder in (root, root / FILES_FOLDER):
-            for abandoned in folder.glob(f".{'[0-9a-f]' * 32}.partial"):
-                abandoned.unlink()
         record = json.dumps({"version": _RECORD_VERSION, **identity}, indent=2)
         _write_lines(root / RECORD_NAME, [record])
         with closing(_open_ledger(root)) as ledger:
@@ -131,8 +129,20 @@ class OutputFolder:
         paths = (self.root / file for (file,) in rows if not is_wanted(file))
         return (path for path in paths if path.parent == self.root / FILES_FOLDER and path.exists())
 
+    def remove_partial_files(self) -> None:
+        for folder in (self.root, self.root / FILES_FOLDER):
+            for name in filter(PARTIAL_NAME.fullmatch, _names(folder)):
+                (folder / name).unlink()
+
     def write_manifest(self, lines: Iterable[str]) -> None:
         _write_lines(self.root / MANIFEST_NAME, lines)
+
+
+def _names(folder: Path) -> Iterator[str]:
+    """Unlike `glob` and `iterdir`, this never holds the whole listing."""
+    if folder.is_dir():
+        with os.scandir(folder) as entries:
+            yield from (entry.name for entry in entries)
 
 
 def _open_ledger(root: Path) -> sqlite3.Connection:

@@ -43,6 +43,7 @@ class Pipeline:
             with open_folder(root, self._identity) as folder:
                 self._find_missing(plan, folder)
                 self._encode(plan, folder)
+                folder.remove_partial_files()  # of killed runs and killed workers
                 self._share(plan, folder)
                 folder.write_manifest(plan.lines())
                 self._tidy(plan, folder)

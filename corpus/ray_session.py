@@ -3,6 +3,8 @@
 import importlib.util
 import logging
 import os
+import re
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,9 +12,9 @@ from typing import Any
 from ..text_encoders.errors import GlyphEncoderError
 from .settings import Cluster
 
-_OBJECT_STORE_BYTES = (
-    128 << 20
-)  # only offsets and counts pass through it; Ray's default is 30% of RAM
+# Only offsets and counts pass through it. Ray's default is 30% of RAM.
+_OBJECT_STORE_BYTES = 128 << 20
+_LOOPBACK_ADDRESS = re.compile(r"(localhost|127\.0\.0\.1|\[::1\]):\d+")
 
 
 def require_ray() -> None:
@@ -22,19 +24,26 @@ def require_ray() -> None:
 
 @contextmanager
 def ray_session(cluster: Cluster) -> Iterator[None]:
+    # Given "local", Ray would start itself with all its defaults.
+    address = None if cluster.address == "local" else cluster.address
     # Ray reads these when it is imported, and its processes inherit them.
-    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    if cluster.address is None:
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"  # also stops Ray Data asking for a Prometheus
+    # Or else it prints an error about its own workers' arguments at every start.
+    os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
+    if not address:
+        # Ray would make a lasting token in the user's home folder.
+        os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    if not address or _LOOPBACK_ADDRESS.fullmatch(address):
         # Despite its name, this holds on Linux too. Without it Ray listens on every interface,
         # and finds its own address by opening a socket toward a public DNS server.
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     import ray
 
     try:
-        if cluster.address is None:
-            _start_private(cluster.workers or 1)
+        if address:
+            _join(address)
         else:
-            _join(cluster.address)
+            _start_private(cluster.workers or 1)
         yield
     finally:
         ray.shutdown()

@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 
 from tqdm import tqdm
@@ -12,6 +13,7 @@ from tqdm import tqdm
 from .manifest import Entry
 
 _PERCENTILES = {"min": 0, "median": 50, "p90": 90, "p99": 99, "max": 100}
+_LOG_LINE = "{desc}: {n_fmt}/{total_fmt}{unit} [{elapsed}<{remaining}{postfix}]\n"
 
 
 @dataclass
@@ -28,7 +30,7 @@ class Report:
     pruned: int = 0
 
     def notice(self, where: str, message: str) -> None:
-        tqdm.write(f"notice: {where}: {message}", file=sys.stderr)
+        _tell(f"notice: {where}: {message}")
 
     def prompt_notice(self, where: str, message: str) -> None:
         self.prompt_notices += 1
@@ -37,9 +39,12 @@ class Report:
 
     def bad_row(self, where: str, message: str) -> None:
         self.bad_rows += 1
-        tqdm.write(f"error: {where}: {message}", file=sys.stderr)
+        _tell(f"error: {where}: {message}")
 
     def summary(self, entries: Iterable[Entry]) -> str:
+        return "\n".join([*_statistics(entries), *self.events()])
+
+    def events(self) -> list[str]:
         unshown = 0 if self.notice_limit is None else self.prompt_notices - self.notice_limit
         counts = {
             "Encoded": self.encoded,
@@ -52,14 +57,20 @@ class Report:
             "Files no longer listed (--prune deletes them)": self.leftovers,
             "Files pruned": self.pruned,
         }
-        events = (f"{label}: {count:,}" for label, count in counts.items() if count > 0)
-        return "\n".join([*_statistics(entries), *events])
+        return [f"{label}: {count:,}" for label, count in counts.items() if count > 0]
 
 
 def progress_bar(description: str, total: int | None, unit: str) -> "tqdm[None]":
-    """It appears only for work that takes a while, and seldom when it goes to a log."""
-    interval = 0.2 if sys.stderr.isatty() else 10
-    return tqdm(desc=description, total=total, unit=f" {unit}", delay=2, mininterval=interval)
+    """A bar in a terminal. A log gets a line every ten seconds."""
+    bar = partial(tqdm, desc=description, total=total, unit=f" {unit}")
+    return bar() if sys.stderr.isatty() else bar(delay=10, mininterval=10, bar_format=_LOG_LINE)
+
+
+def _tell(line: str) -> None:
+    if sys.stderr.isatty():
+        tqdm.write(line, file=sys.stderr)  # above the bar
+    else:
+        print(line, file=sys.stderr)
 
 
 def _statistics(entries: Iterable[Entry]) -> Iterator[str]:

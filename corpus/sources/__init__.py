@@ -1,5 +1,6 @@
 """Read a prompt collection as a stream of rows, bad rows and notices."""
 
+import re
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +15,7 @@ from .text_files import TextFile, is_blank
 
 __all__ = ["BadRow", "Event", "Notice", "Row", "SourceOptions", "read_source"]
 
+_INVISIBLE = re.compile("[\x00-\x08\x0e-\x1f\xa0]")
 _FOLDER_FORMATS = ("captions", "classes")
 _FORMAT_BY_SUFFIX = {
     **dict.fromkeys((".csv", ".tsv", ".tab", ".psv"), "table"),
@@ -70,7 +72,9 @@ def _guess_format(file: TextFile, options: SourceOptions) -> str:
 
 
 def _checked(row: Row) -> Iterator[Event]:
-    if not row.prompt.strip():
+    # Exports of fixed width pad with NULs.
+    row = replace(row, prompt=row.prompt.strip().rstrip("\0").rstrip())
+    if not row.prompt:
         yield BadRow(row.where, "The prompt is empty.")
     elif any(
         is_damaged(text or "") for text in (row.prompt, row.id, row.label, row.media, row.split)
@@ -78,8 +82,9 @@ def _checked(row: Row) -> Iterator[Event]:
         message = "Some bytes are not text in the file's encoding. Retype them, or see --encoding."
         yield BadRow(row.where, message)
     else:
-        if "\xa0" in row.prompt:
-            yield Notice(row.where, "The prompt has no-break spaces, which were kept as they are.")
+        if found := _INVISIBLE.search(row.prompt):
+            kind = "no-break spaces" if found[0] == "\xa0" else "control characters"
+            yield Notice(row.where, f"The prompt has {kind}, which were kept as they are.")
         yield replace(
             row,
             prompt=compose_accents(row.prompt),

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -17,6 +18,8 @@ SAMPLE_RECORDS = 100
 _CHUNK_CHARACTERS = 1 << 16
 _MAX_DEPTH = 8
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
+# What editing by hand or pasting from a chat leaves: a last comma, a comment, a code fence.
+_STRING_OR_DEBRIS = re.compile(r'("(?:[^"\\]+|\\.)*"?)|,(?=\s*[}\]])|(?://|```).*')
 # Not strict: people leave real tabs and line breaks inside strings.
 _DECODER = json.JSONDecoder(strict=False)
 
@@ -68,8 +71,10 @@ def read_json(file: TextFile, options: SourceOptions) -> Iterator[Event]:
 
 
 def parse_json(where: str, text: str) -> Parsed:
-    try:
+    with suppress(ValueError, RecursionError):
         return where, _DECODER.decode(text)
+    try:
+        return where, _DECODER.decode(_STRING_OR_DEBRIS.sub(r"\1", text))
     except (ValueError, RecursionError) as error:
         return BadRow(where, f"This is not valid JSON: {getattr(error, 'msg', error)}.")
 

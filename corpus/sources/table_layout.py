@@ -52,7 +52,9 @@ def find_layout(file: TextFile, options: SourceOptions) -> Layout:
     elif is_piped and not options.column:
         first_line = (piped or sample)[0][0]
         titles = sum(number < first_line for number, _ in sample)
-        return Layout("|", first_line, None, Columns(prompt=-1, id=0), title_lines=titles)
+        ends = (text.rstrip().endswith("|") and text.count("|") > 1 for _, text in piped)
+        columns = Columns(prompt=-2 if piped and all(ends) else -1, id=0)
+        return Layout("|", first_line, None, columns, title_lines=titles)
     else:
         delimiter = "|" if is_piped else max(delimiters, key=lambda d: _regularity(sample, d))
         header = _first_full_record(sample, delimiter, file)
@@ -102,6 +104,7 @@ def find_quoting(file: TextFile, layout: Layout) -> tuple[str, bool]:
             if not is_quoted(cell):
                 seen["typed marks"] += '"' in cell
                 seen["bare commas"] += "," in cell
+                seen["bare prompts"] += place == prompt_place and cell != ""
             elif needs_quotes(cell, layout.delimiter):
                 seen["escaped"] += cell != '""'
             elif place == layout.columns.id != prompt_place:
@@ -109,11 +112,13 @@ def find_quoting(file: TextFile, layout: Layout) -> tuple[str, bool]:
             else:
                 seen["quoted commas" if "," in cell else "quoted plain"] += 1
 
+    # A writer quotes every prompt, or else only those that need it.
+    is_consistent = not (seen["quoted plain"] and seen["bare prompts"])
     if seen["escaped"] and not seen["typed marks"]:
-        return "csv", True
+        return "csv", is_consistent
     if layout.delimiter in ",;":
         if not seen["typed marks"]:
-            return "csv", True
+            return "csv", is_consistent
         return "csv" if seen["escaped"] else "auto", False
     # In a tab-separated file, Excel quotes exactly the cells that hold a comma.
     is_like_excel = seen["quoted commas"] > 1 and not (

@@ -58,7 +58,10 @@ def _fit(record: Record, layout: Layout) -> list[str] | str:
     """The record's cells, one for each column, or why that cannot be."""
     cells, width = record.cells, layout.width
     if width is None:
-        return cells if len(cells) > 1 else "There is no | between an id and a text."
+        if len(cells) == 1:
+            return "There is no | between an id and a text."
+        lacks_last_pipe = layout.columns.prompt == -2 and (cells[-1].strip() or len(cells) == 2)
+        return [*cells, ""] if lacks_last_pipe else cells
     if len(cells) <= layout.columns.prompt:
         return f"The row ends before the prompt's column, with {len(cells)} of {width} cells."
     if len(cells) <= width:

@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -175,3 +176,17 @@ def test_another_programs_manifest_is_left_alone(encode, source, out):
     out.mkdir()
     (out / "manifest.jsonl").write_text("mine")
     assert (encode(source).status, (out / "manifest.jsonl").read_text()) == (2, "mine")
+
+
+def test_a_terminal_shows_progress_and_an_estimate(encode, source, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    assert re.search(r"Encoding: 100%.*\[\d\d:\d\d<00:00.*3 prompts", encode(source).err)
+
+
+def test_unsafe_ids_stay_inside_the_folder(encode, tmp_path, out):
+    ids = ["../up", str(tmp_path / "absolute"), "NUL", "cat", "Cat"]
+    (tmp_path / "a.csv").write_text("id,prompt\n" + "".join(f"{i},A {i}\n" for i in ids))
+    assert encode(tmp_path / "a.csv").status == 0
+    assert [entry["id"] for entry in read_manifest(out)] == ids
+    written = list(tmp_path.rglob("*.safetensors"))
+    assert [path.parent for path in written] == [out / "conditioning"] * len(ids)

@@ -93,3 +93,16 @@ def test_a_link_back_up_the_tree_is_followed_once(read, make_tree):
     tree = make_tree({"a/1.txt": "A cat"})
     (tree / "a" / "loop").symlink_to(tree)
     assert read(tree).prompts == ["A cat"]
+
+
+@pytest.mark.parametrize("form", ["```json\n{%s}\n```", "// by hand\n{%s}", "{%s,\n}"])
+def test_debris_around_a_sidecar_is_passed_over_but_not_inside_its_text(read, make_tree, form):
+    prompt = 'A sign "http://a,]" and ```'
+    tree = make_tree({"a.png": "", "a.json": form % f'"caption": {json.dumps(prompt)}'})
+    assert read(tree).prompts == [prompt]
+
+
+def test_padding_is_dropped_and_control_characters_are_reported(read):
+    reading = read("a.jsonl", '{"text": " A cat\\u0000"}\n{"text": "\\u001b[32mA dog"}\n')
+    assert reading.prompts == ["A cat", "\x1b[32mA dog"]
+    assert [notice.where for notice in reading.notices] == ["a.jsonl, line 2"]

@@ -86,7 +86,7 @@ def test_an_empty_source_is_an_error(dry_run, name):
 
 def test_a_dry_run_needs_no_torch_and_writes_nothing(tmp_path, out):
     (tmp_path / "a.txt").write_text("A cat")
-    script = "import sys; from glyph_encoder.__main__ import main; sys.exit(main() or 'torch' in sys.modules)"
+    script = "import sys, glyph_encoder.__main__ as m; sys.exit(m.main() or 'torch' in sys.modules)"
     arguments = ["encode", "a.txt", "--dry-run", "--out", out]
     subprocess.run([sys.executable, "-c", script, *arguments], cwd=tmp_path, check=True)
     assert not out.exists()

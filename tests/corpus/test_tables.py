@@ -161,3 +161,15 @@ def test_tables_without_a_header(read):
 def test_ids_lose_a_point_only_if_all_have_one(read):
     assert [r.id for r in read("a.csv", "id,text\n1.0,a\n2.0,b\n").rows] == ["1", "2"]
     assert [r.id for r in read("a.csv", "id,text\n1.0,a\n1.1,b\n").rows] == ["1.0", "1.1"]
+
+
+def test_marks_that_no_csv_writer_would_add_are_not_removed_in_silence(read):
+    assert "--quoting none" in read("a.csv", 'id,prompt\n1,"OPEN"\n2,A cat\n').notices[0].message
+    assert not read("a.csv", 'id,prompt\n1,"A dog"\n2,"A cat"\n').notices
+
+
+def test_a_pipe_at_the_end_of_every_row_adds_no_column(read):
+    content = "".join(f"{n}|raw|Cat {n}|\n" for n in range(100)) + "x|raw|A dog\ny|A fox\n"
+    assert read("metadata.csv", content).prompts[-3:] == ["Cat 99", "A dog", "A fox"]
+    reading = read("metadata.csv", "a|raw|A cat\nb|raw|\n")
+    assert (reading.prompts, reading.bad[0].where) == (["A cat"], "metadata.csv, line 2")
