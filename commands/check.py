@@ -12,14 +12,14 @@ def register(add_parser: AddParser) -> None:
         "check",
         help="say what encoder files are, or what is wrong with them",
         description="Say what encoder files are, or what is wrong with them, from their headers. "
-        "The exit status is 1 if any of them cannot be used.",
+        "The exit status is 1 if any of them cannot be used, or if two are not a pair.",
     )
     parser.add_argument("files", nargs="+", metavar="FILE", help="a file, shard, index or folder")
     parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ..text_encoders.weights import describe
+    from ..text_encoders.weights import describe, pair_conflict
 
     paths = [path for argument in arguments.files for path in _expand(Path(argument))]
     reports, status = [], 0
@@ -29,8 +29,9 @@ def run(arguments: argparse.Namespace) -> int:
         except WeightFileError as error:
             reports.append(str(error))
             status = 1
-    if status == 0 and len(paths) == 2 and (conflict := _conflict(paths)):
+    if status == 0 and len(paths) == 2 and (conflict := pair_conflict(*paths)):
         reports.append(f"They cannot be loaded as a pair. {conflict}")
+        status = 1
     print("\n\n".join(reports))
     return status
 
@@ -40,15 +41,3 @@ def _expand(path: Path) -> list[Path]:
     if "*" in path.name and "**" not in path.name:
         return sorted(path.parent.glob(path.name)) or [path]
     return [path]
-
-
-def _conflict(pair: list[Path]) -> str | None:
-    from ..text_encoders.weights import open_encoders, quick_kind
-
-    if not all(map(quick_kind, pair)):
-        return None  # one is a projector, which takes no slot
-    try:
-        open_encoders(pair, host_formats=True)
-    except WeightFileError as error:
-        return str(error)
-    return None

@@ -4,15 +4,9 @@
 tensors canonical keys, `recognition` checks them, and `loading` makes `EncoderWeights` of them.
 """
 
-from .description import describe
+from .description import describe, pair_conflict
 from .gguf_blocks import GGML_TYPES, dequantize
-from .loading import (
-    EncoderWeights,
-    fingerprint,
-    open_encoders,
-    quick_kind,
-    weights_from_state_dict,
-)
+from .loading import EncoderWeights, fingerprint, open_encoders, weights_from_state_dict
 from .stored import StoredTensor, saved_entries
 from .vision import vision_identity, vision_state
 
@@ -24,7 +18,7 @@ __all__ = [
     "describe",
     "fingerprint",
     "open_encoders",
-    "quick_kind",
+    "pair_conflict",
     "saved_entries",
     "vision_identity",
     "vision_state",

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 
 from ..errors import WeightFileError
 from .file_sets import file_sets, read_file_set
-from .loading import AnyPath, EncoderWeights, absolute, find_encoders, load
-from .problems import LINKS, TITLES, OtherModel, refusing
+from .loading import AnyPath, EncoderWeights, absolute, choose_pair, find_encoders, load
+from .problems import LINKS, TITLES, OtherModel, UnusableFile, refusing
 from .recognition import Recognised
 from .stored import StoredTensor
 from .vision import load_projector, projector_width, vision_state
@@ -30,6 +30,19 @@ def describe(path: AnyPath) -> str:
     if [encoder.kind for encoder in encoders] == ["byt5"]:
         lines.append(f"  Use it with {TITLES['qwen']}: {LINKS['qwen']}")
     return "\n".join(lines)
+
+
+def pair_conflict(first: AnyPath, second: AnyPath) -> str | None:
+    """Why two paths that are each good cannot be loaded together."""
+    try:
+        sources = [find_encoders(path, mmap=True, host_formats=True) for path in (first, second)]
+    except UnusableFile:
+        return None  # a projector takes no slot, and `describe` explains everything else
+    try:
+        choose_pair(sources)
+    except UnusableFile as problem:
+        return str(problem.refusal())
+    return None
 
 
 def _lines(encoder: Recognised) -> Iterator[str]:

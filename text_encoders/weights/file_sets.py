@@ -4,9 +4,9 @@ import json
 import re
 from pathlib import Path, PureWindowsPath
 
-from .contents import Contents
+from .contents import Contents, Entry
 from .disk import reading
-from .formats import read_contents
+from .formats import HEAD_BYTES, failed_download, read_contents
 from .problems import UnusableFile, damaged
 
 _SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>[0-9]{5})-of-(?P<count>[0-9]{5})(?P<end>\..+)")
@@ -49,7 +49,7 @@ def read_file_set(files: FileSet, use_mmap: bool) -> Contents:
     if len(shards) == 1:
         return shards[0]
     name = f"{files[0].name} (with its {len(files) - 1} other shard{'s' * (len(files) > 2)})"
-    entries = {}
+    entries: dict[str, Entry] = {}
     for shard in shards:
         if repeated := shard.entries.keys() & entries.keys():
             raise UnusableFile(
@@ -95,6 +95,8 @@ def _file_set(path: Path) -> FileSet:
             continue  # it need not be this file's index
         if path.name in names:
             return _complete(path, names)
+    if path.is_symlink() and _SHARD_NAME.fullmatch(path.readlink().name):
+        return _file_set(path.parent / path.readlink())
     return (path,)
 
 
@@ -119,10 +121,12 @@ def _complete(chosen: Path, names: list[str]) -> FileSet:
 def _listed_shards(index: Path) -> list[str]:
     if not index.is_file() or index.stat().st_size > _LARGEST_INDEX:
         raise UnusableFile(f"{index.name} is not an index of shards. Choose a weight file.")
+    content = index.read_bytes()
     try:
-        # Given bytes, the parser allows for UTF-16 and byte order marks.
-        document = json.loads(index.read_bytes())
+        document = json.loads(content)  # given bytes, it allows for UTF-16 and byte order marks
     except (ValueError, RecursionError) as error:
+        if diagnosis := failed_download(content[:HEAD_BYTES]):
+            raise UnusableFile(f"{index.name} {diagnosis}") from error
         raise UnusableFile(
             f"{index.name} is not valid JSON ({error}). Download it again, or choose one of the "
             "shards instead."

@@ -39,9 +39,11 @@ def dequantize(blocks: Tensor, ggml_type: str, dtype: torch.dtype = torch.float3
     return values.reshape(rows, columns).to(dtype)
 
 
-def packed_shape(shape: Sequence[int], ggml_type: str) -> tuple[int, int]:
-    """The shape of the bytes that hold values of this shape."""
+def packed_shape(shape: Sequence[int], ggml_type: str) -> tuple[int, int] | None:
+    """The shape of the bytes that hold values of this shape, if its rows are whole blocks."""
     block_values, block_bytes, _ = _FORMATS[ggml_type]
+    if shape[-1] % block_values:
+        return None
     return math.prod(shape[:-1]), shape[-1] // block_values * block_bytes
 
 
@@ -51,7 +53,7 @@ def _half(blocks: Tensor, offset: int) -> Tensor:
 
 def _fields(packed: Tensor, bits: int, run: int) -> Tensor:
     """Split bytes into fields: each run of bytes gives its lowest fields first, then the next."""
-    runs = packed.unflatten(1, (-1, run))
+    runs = torch.unflatten(packed, 1, (-1, run))
     fields = packed.new_empty((*runs.shape[:2], 8 // bits, run))
     for index in range(8 // bits):
         torch.bitwise_right_shift(runs, index * bits, out=fields[:, :, index])

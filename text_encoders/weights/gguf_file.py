@@ -78,6 +78,8 @@ def read_gguf(file: WeightFile) -> Contents:
     layers = _T5_LAYERS if any(name.startswith("enc.blk.") for name, *_ in records) else _LAYERS
     entries, spans = {}, []
     for name, shape, type_number, offset in records:
+        if offset % alignment:
+            raise damaged(file.name, f"its header puts {name} at an unaligned offset")
         entry, length = _entry(file, gguf, name, shape, type_number, data_start + offset)
         entries[rename(name, layers)] = entry
         spans.append((data_start + offset, length, name))
@@ -205,7 +207,7 @@ class _Header:
     def _read_to(self, end: int) -> None:
         if end > _LONGEST_HEADER:
             raise damaged(self._file.name, f"its header claims to be over {end:,} bytes long")
-        if end > len(self._bytes):
+        if len(self._bytes) < end <= self._file.size:
             self._bytes += self._stream.read(end - len(self._bytes) + _CHUNK)
         if end > len(self._bytes):
             raise cut_off(self._file.name, self._file.size)

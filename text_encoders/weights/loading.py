@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
 
 from torch import Tensor
 
@@ -56,21 +55,14 @@ def open_encoders(
         try:
             sources.append(find_encoders(path, mmap, host_formats))
         except UnusableFile as problem:
-            problems.append(problem)
+            # Its traceback would form a cycle, and keep the files mapped until a collection.
+            problems.append(problem.with_traceback(None))
     if problems:
         found = {encoder.kind for source in sources for encoder in source}
         raise problems[0].refusal(found) from problems[0].__cause__
 
     with refusing():
-        # Of two files that each hold both encoders, each serves the slot that it is in.
-        qwen, byt5 = _choose("qwen", sources), _choose("byt5", sources[::-1])
-        if qwen is None:
-            raise UnusableFile(
-                f"{byt5.contents.name} is Glyph-ByT5 alone, which reads only the lettering."
-                if byt5
-                else "No encoder file was chosen.",
-                "qwen",
-            )
+        qwen, byt5 = choose_pair(sources)
         return load(qwen, mmap, host_formats), load(byt5, mmap, host_formats) if byt5 else None
 
 
@@ -81,15 +73,6 @@ def weights_from_state_dict(
     with refusing():
         encoders = recognise(Contents(name, entries_of(state_dict)), host_formats)
         return [load(encoder, False, host_formats) for encoder in encoders]
-
-
-def quick_kind(path: AnyPath) -> Literal["qwen", "byt5", "both"] | None:
-    """Which encoders ComfyUI could load from a path. Never raises."""
-    try:
-        encoders = find_encoders(path, mmap=True, host_formats=True)
-    except Exception:  # one odd file in the folder must not keep the loader from being listed
-        return None
-    return "both" if len(encoders) > 1 else encoders[0].kind
 
 
 def fingerprint(path: AnyPath) -> str:
@@ -107,7 +90,7 @@ def find_encoders(path: AnyPath, mmap: bool, host_formats: bool) -> list[Recogni
         try:
             sources.append(recognise(read_file_set(files, mmap), host_formats))
         except OtherModel as other:
-            others.append(other)
+            others.append(other.with_traceback(None))
     if not sources:
         raise others[0]
     encoders = [encoder for source in sources for encoder in source]
@@ -128,7 +111,7 @@ def load(encoder: Recognised, mmap: bool, host_formats: bool) -> EncoderWeights:
     tensors = {key: encoder.weights[key].load(shape) for key, shape in needed.items()}
     for key, stored in tensors.items():
         if stored.scale is not None and not math.isfinite(stored.scale.item()):
-            raise damaged(name, f"the scale of {key} is {stored.scale.item()}")
+            raise damaged(name, f"the scale of {key} is {stored.scale.item()}", encoder.kind)
     weights = EncoderWeights(
         kind=encoder.kind,
         path=stamps[0].path if stamps else None,
@@ -143,6 +126,19 @@ def load(encoder: Recognised, mmap: bool, host_formats: bool) -> EncoderWeights:
     )
     weights.check_unchanged()
     return weights
+
+
+def choose_pair(sources: list[list[Recognised]]) -> tuple[Recognised, Recognised | None]:
+    # Of two files that each hold both encoders, each serves the slot that it is in.
+    qwen, byt5 = _choose("qwen", sources), _choose("byt5", sources[::-1])
+    if qwen is None:
+        raise UnusableFile(
+            f"{byt5.contents.name} is Glyph-ByT5 alone, which reads only the lettering."
+            if byt5
+            else "No encoder file was chosen.",
+            "qwen",
+        )
+    return qwen, byt5
 
 
 def _choose(kind: Kind, sources: list[list[Recognised]]) -> Recognised | None:

@@ -31,8 +31,12 @@ _SIGNATURES = {
     r"|input_blocks|noise_refiner|img_in|x_embedder|time_embedding)\.": (
         "a diffusion model, which belongs in models/diffusion_models"
     ),
-    r"(^|\.)text_model\.encoder\.layers\.|(^|\.)transformer\.resblocks\.": "a CLIP text encoder",
-    r"(^|\.)vision_model\.encoder\.layers\.": "a CLIP or SigLIP image encoder",
+    r"(^|\.)(text_model\.encoder\.layers|embeddings\.token_embedding|transformer\.resblocks)\.": (
+        "a CLIP text encoder"
+    ),
+    r"(^|\.)(vision_model\.encoder\.layers|embeddings\.patch_embedding)\.": (
+        "a CLIP or SigLIP image encoder"
+    ),
     r"(^|\.)decoder\.(conv_in|conv1|up|up_blocks|upsamples)\.": (
         "a VAE, which belongs in models/vae"
     ),

@@ -34,7 +34,7 @@ class UnusableFile(Exception):
         lacking = [kind for kind in KINDS if kind not in found]
         if self.needed and len(lacking) != 1:
             lacking = [self.needed]
-        lines = [f"{TITLES[kind]} is needed: {LINKS[kind]}" for kind in lacking]
+        lines = [f"{TITLES[kind]} is needed: {LINKS[kind]}" for kind in lacking or KINDS]
         return WeightFileError("\n".join([str(self), *lines]))
 
 
@@ -42,8 +42,8 @@ class OtherModel(UnusableFile):
     """A sound file that holds neither encoder."""
 
 
-def damaged(name: str, detail: str) -> UnusableFile:
-    return UnusableFile(f"{name} is damaged: {detail}. Download it again.")
+def damaged(name: str, detail: str, needed: Kind | None = None) -> UnusableFile:
+    return UnusableFile(f"{name} is damaged: {detail}. Download it again.", needed)
 
 
 def cut_off(name: str, size: int, promised: int | None = None) -> UnusableFile:

@@ -101,7 +101,8 @@ class Weight:
         if "weight_scale" in self.scales:
             scale = self.scales["weight_scale"].load().to(torch.float32, copy=True).squeeze()
         stored = StoredTensor(data, shape, scale, self.entry.ggml_type)
-        if len(shape) == 1 and (stored.ggml_type in GGML_TYPES or scale is not None):
+        packed = stored.ggml_type or scale is not None
+        if len(shape) == 1 and packed and not self.obstacle(host_formats=False):
             return StoredTensor(stored.expand(), shape)  # the models take vectors as plain tensors
         return stored
 
@@ -163,7 +164,7 @@ def _saved_blocks(name: str, layer: str, entry: Entry, marker: dict[str, Any]) -
     match marker:
         case {"type": str(ggml_type), "shape": [*shape]} if (
             shape
-            and all(type(length) is int for length in shape)
+            and all(type(length) is int and length > 0 for length in shape)
             and entry.dtype == torch.uint8
             and (ggml_type not in GGML_TYPES or packed_shape(shape, ggml_type) == entry.shape)
         ):
