@@ -296,7 +296,8 @@ def write_projector(
     seed: int = 0,
 ) -> Path:
     """Write the vision tower as llama.cpp's converter does: an mmproj GGUF."""
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, size.blocks)
+    # The map numbers the merger's layers, 0 and 2, as if they were blocks.
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, max(size.blocks, 3))
     writer = gguf.GGUFWriter(path, "clip")
     writer.add_clip_projector_type(gguf.VisionProjectorType.QWEN25VL)
 
@@ -306,6 +307,7 @@ def write_projector(
             ggml_type = gguf.GGMLQuantizationType.F16
         packed = quantize(values.flatten(), ggml_type).reshape(*values.shape[:-1], -1)
         name = names.get_name(key, try_suffixes=(".weight", ".bias"))
+        assert name is not None
         writer.add_tensor(f"{name}{ending}", packed.numpy(), raw_dtype=ggml_type)
 
     for recipe in vision_recipes(size, text_width):
