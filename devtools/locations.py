@@ -1,6 +1,7 @@
 """Where the development environment lives. Uses the standard library alone."""
 
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -11,6 +12,10 @@ PINNED_COMFYUI = {
     "0.18.2": ("1.4.0", "63c1a71faacc2b3f50e0eb812f530fe05e722fc46a46d96ec78d97a6eaca0e83"),
 }
 DEFAULT_COMFYUI = "0.30.0"
+NO_CHROMIUM = (
+    "The browser tests need Chromium. Install it (on Debian: sudo apt-get install chromium), "
+    "or set CHROMIUM to the path of Chrome or Edge."
+)
 
 
 def cache_folder() -> Path:
@@ -51,3 +56,9 @@ def comfyui_dir() -> Path:
             "or set COMFYUI_DIR."
         )
     return folder
+
+
+def find_chromium() -> str | None:
+    named = os.environ.get("CHROMIUM")
+    names = [named] if named else ["chromium", "chromium-browser"]
+    return next(filter(None, map(shutil.which, names)), None)

@@ -24,6 +24,7 @@ USAGE = """usage: python devtools/run.py TASK [ARGS]
 Set COMFYUI_DIR to use your own ComfyUI, which is left unchanged."""
 
 _MODULES = {"demo": "glyph_encoder.devtools.demo", "benchmark": "glyph_encoder.benchmarks"}
+_PAGE = "tests/host/page"
 _PARALLEL_CHECKS = 2
 _NO_TEST_SELECTED = 5  # An exit status of pytest.
 
@@ -78,7 +79,8 @@ def _checks(python: Path, hosts: list[Path], link: Path, options: Sequence[str])
     ]
     for host in hosts:
         variables = {"COMFYUI_DIR": str(host)}
-        command = [*pytest, "tests/host"]
+        # The trees share one frontend package, so the slow page tests run on the first alone.
+        command = [*pytest, "tests/host", *([] if host == hosts[0] else [f"--ignore={_PAGE}"])]
         checks.append(Check(f"tests in {host.name}", command, variables, passing=passing))
     return checks
 
