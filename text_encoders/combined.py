@@ -126,8 +126,7 @@ class CombinedEncoder:
             for linear in self._qwen_linears().values():
                 linear.narrow(self.settings.storage)
         layers = self.layers(call.layer)
-        passes = [*call.texts.passes(), *call.glyphs.passes()]
-        working = working_bytes(max(sum(slot.rows for slot in slots) for slots in passes))
+        working = working_bytes(max(call.texts.most_rows(), call.glyphs.most_rows()))
         vram = None
         if gpu is not None:
             missing = sum(layer.size for layer in layers if not layer.has_copy_on(gpu))

@@ -50,7 +50,7 @@ class QwenRunner:
             results = [self._run_edit(requests[0].tokens, setting, setting.context)]
         else:
             spans = [self._span(request, setting) for request in requests]
-            results = self.model(spans, setting.layer, setting.device, lambda: setting.advance(1))
+            results = self._forward(spans, setting)
         return [
             result.hidden[request.tokens.crop :]
             for request, result in zip(requests, results, strict=True)
@@ -65,8 +65,7 @@ class QwenRunner:
             return prefix
         keep = prefix is not None and prefix.size / len(prefix) * len(ids) <= _RECENT_BYTES
         span = self.model.text_span(ids, prefix, keep_keys=keep)
-        result: Prefix
-        [result] = self.model([span], setting.layer, setting.device, lambda: setting.advance(1))
+        [result] = self._forward([span], setting)
         if keep and result.hidden.isfinite().all():
             self.recent.put(context, ids, result)
         return result
@@ -98,10 +97,14 @@ class QwenRunner:
         return prefix
 
     def _compute_template(self, ids: Sequence[int], setting: Pass) -> Prefix:
-        span = self.model.text_span(ids, None, keep_keys=True)
-        prefix: Prefix
-        [prefix] = self.model([span], setting.layer, setting.device, lambda: setting.advance(0))
-        return prefix
+        return self._forward([self.model.text_span(ids, None, keep_keys=True)], setting, steps=0)[0]
+
+    def _forward(self, spans: Sequence[Span], setting: Pass, steps: int = 1) -> list[Prefix]:
+        """Each block counts as `steps` of progress."""
+        results: list[Prefix] = self.model(
+            spans, setting.layer, setting.device, lambda: setting.advance(steps)
+        )
+        return results
 
 
 def _with_images(span: Span, request: Request, setting: Pass) -> Span:

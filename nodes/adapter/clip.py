@@ -65,11 +65,11 @@ class GlyphCLIP(comfy.sd.CLIP):
     ) -> Conditioning:
         # With scheduled hooks the stock method drops the extras, and so the lettering.
         with self.cond_stage_model.recording() as encodings:
-            conditioning: Conditioning
-            conditioning = super().encode_from_tokens_scheduled(tokens, *arguments, **options)
-        for entry, encoding in zip(conditioning, encodings, strict=True):
-            entry[1] = {**for_sampler(encoding)[1], **entry[1]}
-        return conditioning
+            stock = super().encode_from_tokens_scheduled(tokens, *arguments, **options)
+        return [
+            [text, {**for_sampler(encoding)[1], **details}]
+            for (text, details), encoding in zip(stock, encodings, strict=True)
+        ]
 
     def encode_together(self, prompts: Sequence[TokenPairs]) -> list[tuple[Conditioning, Encoding]]:
         """Each prompt's conditioning and its details, from one visit to the encoder."""

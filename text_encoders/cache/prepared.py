@@ -25,8 +25,8 @@ _PAGE = 4096
 
 
 class PreparedWeights:
-    def __init__(self, folder: Path, limit_bytes: int = LIMIT_BYTES) -> None:
-        self._folder, self._limit_bytes = folder, limit_bytes
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
         self._tried = False
         self._obstacle: str | None = None
 
@@ -104,15 +104,15 @@ class PreparedWeights:
 
     def _make_room(self, size: int) -> None:
         files = sorted(self._folder.glob("*.safetensors"), key=lambda file: file.stat().st_mtime)
-        excess = size + sum(file.stat().st_size for file in files) - self._limit_bytes
+        excess = size + sum(file.stat().st_size for file in files) - LIMIT_BYTES
         for file in files:
-            if excess > 0 and size <= self._limit_bytes:
+            if excess > 0 and size <= LIMIT_BYTES:
                 with contextlib.suppress(PermissionError):  # Windows keeps a mapped file
                     freed = file.stat().st_size
                     file.unlink()
                     excess -= freed
         if excess > 0:
-            raise OSError(f"they would pass the limit of {self._limit_bytes / 1e9:g} GB")
+            raise OSError(f"they would pass the limit of {LIMIT_BYTES / 1e9:g} GB")
         if shutil.disk_usage(self._folder).free < size + _SPARE_DISK_BYTES:
             raise OSError(f"they need {(size + _SPARE_DISK_BYTES) / 1e9:.1f} GB of free disk")
 

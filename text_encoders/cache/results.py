@@ -57,6 +57,9 @@ class Results(Generic[Input]):
                 rows += slot.rows
         return passes
 
+    def most_rows(self) -> int:
+        return max((sum(slot.rows for slot in slots) for slots in self.passes()), default=0)
+
     def fill(self, slots: Sequence[Slot[Input]], results: Sequence[Tensor], device: str) -> None:
         for slot, result in zip(slots, results, strict=True):
             slot.result = result[None].contiguous()

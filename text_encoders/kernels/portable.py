@@ -17,7 +17,7 @@ def expand(data: Tensor, stored: StoredTensor, dtype: torch.dtype) -> Tensor:
 def multiply(x: Tensor, data: Tensor, stored: StoredTensor, dtype: torch.dtype) -> Tensor:
     """fp32 [rows, in] -> fp32 [rows, out], where `data` is `stored.data` on the device of `x`."""
     x = x.to(dtype)
-    tiles = data.split(max(1, _TILE_WEIGHTS // stored.shape[1]))
+    tiles = torch.split(data, max(1, _TILE_WEIGHTS // stored.shape[1]))
     out = torch.cat([x @ expand(tile, stored, dtype).t() for tile in tiles], dim=1).float()
     # Scaling afterwards keeps fp8 weights exact in bf16.
     return out if stored.scale is None else out.mul_(stored.scale)

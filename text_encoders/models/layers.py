@@ -84,8 +84,8 @@ class Linear(StoredLayer):
         self.cpu_matrix = TiledMatrix(stored, product_dtype(precision, CPU))
 
     def forward(self, x: Tensor) -> Tensor:
-        """fp32 [rows, in] -> fp32 [rows, out]"""
-        out = self.multiply(x)
+        """fp32 [..., in] -> fp32 [..., out]"""
+        out = self.multiply(x.flatten(0, -2)).reshape(*x.shape[:-1], -1)
         return out if self.bias is None else out.add_(self.value("bias", x.device))
 
     def multiply(self, x: Tensor) -> Tensor:

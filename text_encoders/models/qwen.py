@@ -212,5 +212,5 @@ class Qwen(nn.Module):
             on_block()
         if final_norm:
             x = self.model.norm(x)
-        hidden = x.cpu().split([len(span.embeddings) for span in spans])
+        hidden = torch.split(x.cpu(), [len(span.embeddings) for span in spans])
         return [span.finish(rows) for span, rows in zip(progressing, hidden, strict=True)]

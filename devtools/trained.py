@@ -1,0 +1,99 @@
+"""What each precision costs on trained weights, whose outliers random stand-ins lack.
+
+Qwen's and Glyph-ByT5's own are too large for a test, so small models of the same architectures
+go through our blocks.
+"""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from ..text_encoders.kernels.int8 import Int8Matrix
+from ..text_encoders.models.byt5 import ByT5
+from ..text_encoders.models.layers import CPU, Linear
+from ..text_encoders.models.qwen import Qwen, QwenConfig
+from ..text_encoders.weights import StoredTensor
+from .oracles import hidden_states, relative_error
+
+LIKE_QWEN = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LIKE_BYT5 = "google/flan-t5-small"
+PROMPTS = (
+    'A hand-painted shop sign reading "Fresh Bread Daily" above a green door, soft morning light',
+    "An old fisherman mends a net on a stone pier while gulls circle overhead, 35 mm photograph",
+    'Minimalist concert poster, black on yellow, with the title "NIGHT TRAIN" and "Doors 7:30"',
+    "A red fox asleep in deep snow between birch trees, watercolour with loose blue shadows",
+    "Isometric cutaway of a small space station with a greenhouse, a kitchen and two astronauts",
+    'A chalkboard outside a cafe lists "Soup of the day: tomato" in neat white handwriting',
+)
+_LAYER = -3
+
+
+def qwen_errors() -> dict[str, float]:
+    """Relative L2 against fp32 `transformers`, of our precisions and of two yardsticks."""
+    reference, sequences = _load(LIKE_QWEN, transformers.AutoModel)
+    state = {f"model.{key}": value for key, value in reference.state_dict().items()}
+    settings = reference.config
+    config = QwenConfig(
+        settings.head_dim, settings.rope_parameters["rope_theta"], settings.rms_norm_eps
+    )
+
+    found = {}
+    for precision in ("exact", "balanced", "fast"):
+        model = Qwen(_stored(state), precision, config=config)
+        for layer in model.modules():
+            if precision == "fast" and isinstance(layer, Linear):
+                layer.cpu_matrix = Int8Matrix.prepare(layer.stored)
+        spans = [model.text_span(ids, None, keep_keys=False) for ids in sequences]
+        found[precision] = [result.hidden for result in model(spans, _LAYER, CPU)]
+    for name, other in (("all bf16", _as_bf16(reference)), ("fp8 file", _as_fp8(reference))):
+        found[name] = [hidden_states(other, ids, _LAYER)[0] for ids in sequences]
+
+    # A sequence's first row is hundreds of times as long as the others and would hide their
+    # error. It is always cropped.
+    expected = torch.cat([hidden_states(reference, ids, _LAYER)[0, 1:] for ids in sequences])
+    return {
+        name: relative_error(torch.cat([each[1:] for each in rows]), expected)
+        for name, rows in found.items()
+    }
+
+
+def byt5_errors() -> dict[str, float]:
+    reference, sequences = _load(LIKE_BYT5, transformers.T5EncoderModel)
+    expected = torch.cat([hidden_states(reference, ids)[0] for ids in sequences])
+    narrow = _as_bf16(reference)
+    found = {
+        "every precision": ByT5(_stored(reference.state_dict()))(sequences, CPU),
+        "all bf16": [hidden_states(narrow, ids)[0] for ids in sequences],
+    }
+    return {name: relative_error(torch.cat(rows), expected) for name, rows in found.items()}
+
+
+def _load(name: str, model_class: Any) -> tuple[Any, list[list[int]]]:
+    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name)
+    model = model_class.from_pretrained(name, dtype=torch.float32).eval()
+    return model, [tokenizer(prompt).input_ids for prompt in PROMPTS]
+
+
+def _stored(state: Mapping[str, Tensor]) -> dict[str, StoredTensor]:
+    return {key: StoredTensor(value, tuple(value.shape)) for key, value in state.items()}
+
+
+def _as_bf16(model: Any) -> Any:
+    narrow = copy.deepcopy(model)
+    for parameter in narrow.parameters():  # not the buffers: loading keeps RoPE's in fp32
+        parameter.data = parameter.data.bfloat16()
+    return narrow
+
+
+def _as_fp8(model: Any) -> Any:
+    """Each matrix rounded as in a scaled fp8 file."""
+    rounded = copy.deepcopy(model)
+    for layer in rounded.modules():
+        if isinstance(layer, torch.nn.Linear):
+            scale = layer.weight.data.abs().max() / torch.finfo(torch.float8_e4m3fn).max
+            layer.weight.data = (layer.weight.data / scale).to(torch.float8_e4m3fn).float() * scale
+    return rounded

@@ -1,0 +1,50 @@
+import functools
+
+import pytest
+
+import glyph_encoder as ge
+from glyph_encoder.devtools import standins
+from glyph_encoder.text_encoders.models.byt5 import ByT5
+from glyph_encoder.text_encoders.models.qwen import Qwen
+
+
+@pytest.fixture(scope="session")
+def qwen_in(tmp_path_factory):
+    """The small stand-in's file in a given storage."""
+    folder = tmp_path_factory.mktemp("qwen")
+    return functools.cache(lambda storage: standins.write_qwen(folder / storage, storage=storage))
+
+
+@pytest.fixture(scope="session")
+def byt5_file(tmp_path_factory):
+    return standins.write_byt5(tmp_path_factory.mktemp("byt5") / "byt5.safetensors")
+
+
+@pytest.fixture
+def load(qwen_in, byt5_file, tmp_path, monkeypatch):
+    """Loads the stand-ins, on the CPU unless told otherwise."""
+    monkeypatch.setenv("GLYPH_ENCODER_CACHE_DIR", str(tmp_path / "default cache"))
+
+    def load(storage="bf16", qwen=None, byt5=byt5_file, device="cpu", **options):
+        return ge.TextEncoder.load(qwen or qwen_in(storage), byt5, device=device, **options)
+
+    return load
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """The rows of each pass that either model makes from now on."""
+    seen = {"qwen": [], "byt5": []}
+
+    def watch(name, model, rows_of):
+        forward = model.forward
+
+        def counting(self, inputs, *arguments):
+            seen[name].append(sum(map(rows_of, inputs)))
+            return forward(self, inputs, *arguments)
+
+        monkeypatch.setattr(model, "forward", counting)
+
+    watch("qwen", Qwen, lambda span: len(span.embeddings))
+    watch("byt5", ByT5, len)
+    return seen

@@ -1,0 +1,71 @@
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from glyph_encoder.devtools.oracles import relative_error
+from glyph_encoder.text_encoders.kernels import hardware, portable
+from glyph_encoder.text_encoders.kernels.int8 import Int8Matrix
+from glyph_encoder.text_encoders.kernels.tiled import TiledMatrix
+from glyph_encoder.text_encoders.weights import StoredTensor
+
+FP8 = [torch.float8_e4m3fn, torch.float8_e5m2]
+PRODUCTS = [torch.float32, torch.bfloat16]
+needs_int8 = pytest.mark.skipif(hardware.why_no_int8() is not None, reason="no int8 products")
+
+
+def stored(data, scale=None):
+    return StoredTensor(data, tuple(data.shape), scale and torch.tensor(scale))
+
+
+def random(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
+
+
+@pytest.mark.parametrize("product", PRODUCTS)
+@pytest.mark.parametrize("fp8", FP8)
+def test_each_of_the_256_fp8_codes_has_its_exact_value(fp8, product):
+    for code in range(256):
+        data = torch.zeros(32, 64, dtype=torch.uint8)
+        data[5, 7] = code
+        value = data.view(fp8)[5, 7].float()
+        found = TiledMatrix(stored(data.view(fp8)), product).multiply(torch.eye(64))[7, 5]
+        assert found == value if value.isfinite() else not found.isfinite(), hex(code)
+
+
+@pytest.mark.parametrize("product", PRODUCTS)
+@pytest.mark.parametrize("dtype", [*FP8, torch.float16, *PRODUCTS])
+@pytest.mark.parametrize("rows", [1, 17, 130])
+def test_tiles_with_a_ragged_end(rows, dtype, product):
+    weights, x = stored(random(2777, 1000).to(dtype), 0.37), random(rows, 1000)
+    expected = x @ weights.expand().t()
+    tolerance = 1e-5 if product == torch.float32 else 5e-3
+    assert relative_error(TiledMatrix(weights, product).multiply(x), expected) < tolerance
+    assert (
+        relative_error(portable.multiply(x, weights.data, weights, product), expected) < tolerance
+    )
+
+
+@needs_int8
+@pytest.mark.parametrize("rows", [1, 17, 130])
+def test_int8_survives_an_outlying_channel_and_rows_of_zeros(rows):
+    weights, x = random(300, 1024), random(rows + 1, 1024)
+    weights[3], x[-1], x[:-1, 9] = 0, 0, 100
+    found = Int8Matrix.prepare(stored(weights, 0.5)).multiply(x)
+    assert relative_error(found, x @ weights.t() * 0.5) < 0.015
+    assert not found[-1].any() and not found[:, 3].any()
+
+
+def test_a_cpu_held_to_avx2_gets_fp32_and_is_told_so(qwen_in):
+    script = (
+        "import sys, glyph_encoder as ge\n"
+        "encoder = ge.TextEncoder.load(sys.argv[1], precision='fast', device='cpu')\n"
+        "print(encoder.encode(['a cat'])[0].report())"
+    )
+    held = {**os.environ, "ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2"}
+    command = [sys.executable, "-P" if sys.version_info >= (3, 11) else "-B", "-c", script]
+    report = subprocess.check_output([*command, qwen_in("fp8_scaled")], env=held, text=True)
+    assert "balanced (fp32 products)" in report
+    assert "Precision fast ran as balanced" in report

@@ -1,0 +1,133 @@
+"""Our CLIP and core's on the same stand-ins, in this process."""
+
+import dataclasses
+import functools
+import itertools
+
+import comfy.model_management as management
+import comfy.ops
+import comfy.sd
+import comfy.text_encoders.qwen_vl
+import comfy.utils
+import pytest
+import safetensors.torch
+import torch
+from comfy.cli_args import args as flags
+
+import nodes
+from glyph_encoder.devtools import standins
+from glyph_encoder.nodes.loader import GlyphCLIPLoader
+
+# Core tells Qwen2.5-VL-7B by its four heads of keys.
+QWEN = standins.QwenSize(512, 4, 4, 4, 256, vision=standins.SMALL_VISION, lm_head=True)
+BYT5 = standins.SMALL_BYT5
+CORE_SIZES = {
+    "qwen25_7b_model_config": {
+        "hidden_size": QWEN.width,
+        "num_hidden_layers": QWEN.blocks,
+        "num_attention_heads": QWEN.heads,
+        "intermediate_size": QWEN.feed_forward,
+    },
+    "_model_config": {"num_layers": BYT5.blocks, "d_ff": BYT5.feed_forward},  # ByT5 has no name
+}
+_numbers = itertools.count()
+
+
+@pytest.fixture(autouse=True)
+def fresh_host(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLYPH_ENCODER_CACHE_DIR", str(tmp_path / "cache"))
+    yield
+    management.unload_all_models()
+
+
+@pytest.fixture(scope="session")
+def qwen_size():
+    return QWEN
+
+
+@pytest.fixture(scope="session")
+def qwen_in(text_encoders_dir):
+    @functools.cache
+    def qwen_in(storage):
+        suffix = ".gguf" if storage.isupper() else ".safetensors"
+        size = QWEN if storage != "fp32" else dataclasses.replace(QWEN, lm_head=False)
+        return standins.write_qwen(text_encoders_dir / f"like_7b_{storage}{suffix}", size, storage)
+
+    return qwen_in
+
+
+@pytest.fixture
+def ours(qwen_in, byt5_file):
+    """The loader node. It is exact, uncached and on the CPU unless told otherwise."""
+
+    def ours(storage="fp32", qwen=None, byt5=byt5_file, target="hunyuan_image", **options):
+        names = (qwen or qwen_in(storage)).name, byt5.name if byt5 else "none"
+        options = {"precision": "exact", "cache": False, "device": "cpu", **options}
+        return GlyphCLIPLoader.execute(*names, target, **options).result[0]
+
+    return ours
+
+
+@pytest.fixture
+def core(qwen_in, byt5_file, monkeypatch):
+    """ComfyUI's built-in encoder, told the stand-ins' sizes."""
+    tower = comfy.text_encoders.qwen_vl.Qwen2VLVisionTransformer
+    small = {"hidden_size": QWEN.vision.width, "num_layers": QWEN.vision.blocks}
+    small["intermediate_size"] = QWEN.vision.feed_forward
+
+    def core(storage="fp32", qwen=None, byt5=byt5_file, kind="HUNYUAN_IMAGE"):
+        paths = [str(path) for path in (qwen or qwen_in(storage), byt5) if path]
+        options = {**CORE_SIZES, "load_device": torch.device("cpu")}
+        with monkeypatch.context() as patch:
+            name = "Qwen2VLVisionTransformer"
+            patch.setattr(comfy.text_encoders.qwen_vl, name, lambda **given: tower(**given | small))
+            return comfy.sd.load_clip(paths, None, comfy.sd.CLIPType[kind], options)
+
+    return core
+
+
+@pytest.fixture
+def encode():
+    """Stock CLIPTextEncode, giving Qwen's rows and ByT5's."""
+
+    def encode(clip, prompt='A shop sign that says "OPEN"'):
+        [[[text, extras]]] = nodes.CLIPTextEncode().encode(clip, prompt)
+        return text, extras.get("conditioning_byt5small")
+
+    return encode
+
+
+@pytest.fixture
+def write_lora(base_dir):
+    """Takes each layer's name in the file and its shape, and gives the file's name."""
+
+    def write_lora(layers, seed=0, kind="lora"):
+        generator = torch.Generator().manual_seed(seed)
+        tensors = {}
+        for name, (outputs, inputs) in layers.items():
+            shapes = {"lora_up.weight": (outputs, 4), "lora_down.weight": (4, inputs)}
+            if kind == "loha":
+                shapes = {f"hada_w{n}_a": (outputs, 4) for n in (1, 2)}
+                shapes |= {f"hada_w{n}_b": (4, inputs) for n in (1, 2)}
+            for part, shape in shapes.items():
+                deviation = 0.15 if kind == "lora" else 0.3
+                tensors[f"{name}.{part}"] = torch.randn(shape, generator=generator) * deviation
+            tensors[f"{name}.alpha"] = torch.tensor(2.0)
+        path = base_dir / "models" / "loras" / f"lora{next(_numbers)}.safetensors"
+        path.parent.mkdir(exist_ok=True)
+        safetensors.torch.save_file(tensors, path)
+        return path.name
+
+    return write_lora
+
+
+@pytest.fixture
+def with_lora():
+    return lambda clip, name, strength=1.0: nodes.LoraLoader().load_lora(
+        None, clip, name, 0, strength
+    )[1]
+
+
+@pytest.fixture
+def set_flag(monkeypatch):
+    return lambda name: monkeypatch.setattr(flags, name, True)

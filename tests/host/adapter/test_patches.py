@@ -1,0 +1,122 @@
+"""LoRAs and hooks."""
+
+import pytest
+import torch
+from comfy.lora import model_lora_keys_clip
+from comfy_extras import nodes_hooks
+
+import glyph_encoder as ge
+from glyph_encoder.devtools.oracles import relative_error
+from glyph_encoder.nodes.encode import GlyphTextEncode
+
+QWEN = {
+    "text_encoders.qwen25_7b.transformer.model.layers.0.self_attn.k_proj": (512, 512),
+    "text_encoders.qwen25_7b.transformer.model.layers.1.mlp.down_proj": (512, 256),
+}
+BYT5 = {
+    "text_encoders.byt5_small.transformer.encoder.block.1.layer.0.SelfAttention.v": (384, 1472),
+    "text_encoders.byt5_small.transformer.shared": (1510, 1472),
+}
+
+
+@pytest.mark.parametrize("kind", ["lora", "loha"])
+@pytest.mark.parametrize("layers", [QWEN, BYT5], ids=["qwen", "byt5"])
+def test_a_lora_on_either_encoder_equals_core(
+    ours, core, encode, write_lora, with_lora, layers, kind
+):
+    name, clip = write_lora(layers, kind=kind), ours()
+    found, expected = (encode(with_lora(each, name, 0.8)) for each in (clip, core()))
+    changed = [relative_error(*pair) > 0.01 for pair in zip(found, encode(clip), strict=True)]
+    assert changed == [layers is QWEN, layers is BYT5]
+    assert all(relative_error(*pair) < 1e-4 for pair in zip(found, expected, strict=True))
+
+
+def test_kohya_keys_map_wherever_they_do_for_core(ours, core, encode, write_lora, with_lora):
+    name = write_lora({"lora_te_layers_1_mlp_down_proj": (512, 256)})
+    clip, stock = ours(target="qwen_image", byt5=None), core(byt5=None, kind="QWEN_IMAGE")
+    found, expected = (encode(with_lora(each, name))[0] for each in (clip, stock))
+    assert relative_error(found, expected) < 1e-4
+    maps = "lora_te_layers_1_mlp_down_proj" in model_lora_keys_clip(stock.cond_stage_model, {})
+    assert (relative_error(found, encode(clip)[0]) > 0.01) == maps
+
+
+@pytest.mark.parametrize("precision", ["balanced", "fast"])
+@pytest.mark.parametrize("storage", ["fp8_scaled", "Q8_0"])
+def test_a_lora_on_the_tuned_path(ours, encode, write_lora, with_lora, storage, precision):
+    name, clip = write_lora(QWEN), ours(storage, precision=precision)
+    plain, found = encode(clip)[0], encode(with_lora(clip, name))[0]
+    expected = encode(with_lora(ours(), name))[0]
+    assert relative_error(found, expected) < 0.04 < 0.1 < relative_error(plain, expected)
+
+
+@pytest.mark.parametrize("precision", ["balanced", "fast"])
+@pytest.mark.parametrize("cache", [False, True])
+def test_clones_never_see_each_others_weights_or_template(
+    ours, encode, write_lora, with_lora, cache, precision
+):
+    first, second = write_lora(QWEN | BYT5, seed=1), write_lora(QWEN | BYT5, seed=2)
+    choices = [(first, 1.0), (second, 1.0), (first, 0.5), (first, 0)]
+    shared = ours(cache=cache, precision=precision)
+    clones = [with_lora(shared, *choice) for choice in choices]
+    alone = [encode(with_lora(ours(precision=precision), *choice)) for choice in choices]
+    assert len({float(text.sum()) for text, _ in alone}) == len(choices)
+    for clone, expected in [*zip(clones, alone, strict=True)] * 2:
+        assert all(map(torch.equal, encode(clone), expected))
+
+
+def test_the_same_lora_hits_after_a_restart_and_leaves_the_other_encoder_cached(
+    ours, write_lora, with_lora
+):
+    def report(clip):
+        return GlyphTextEncode.execute(clip, 'a sign "OPEN"').result[1]
+
+    name = write_lora(QWEN)
+    assert "Cache: miss" in report(ours(cache=True))
+    assert "Cache: hit for ByT5 only" in report(with_lora(ours(cache=True), name))
+    assert "Cache: hit, in" in report(with_lora(ours(cache=True), name))
+
+
+def test_a_lora_of_another_size_is_refused(ours, encode, write_lora, with_lora):
+    name = write_lora(dict.fromkeys(QWEN, (64, 64)))
+    with pytest.raises(ge.GlyphEncoderError, match="for another encoder"):
+        encode(with_lora(ours(), name))
+
+
+def hooked(clip, name, schedule):
+    hooks = nodes_hooks.CreateHookLora().create_hook(name, 0, 1.0)[0]
+    keyframes = None
+    for strength, start in ((1.0, 0.0), (0.25, 0.5)):
+        [keyframes] = nodes_hooks.CreateHookKeyframe().create_hook_keyframe(
+            strength, start, keyframes
+        )
+    [hooks] = nodes_hooks.SetHookKeyframes().set_hook_keyframes(hooks, keyframes)
+    return nodes_hooks.SetClipHooks().apply_hooks(clip, schedule, True, hooks)[0]
+
+
+@pytest.mark.parametrize("node", ["stock", "ours"])
+def test_scheduled_hooks_keep_the_lettering(ours, core, encode, write_lora, with_lora, node):
+    name, clip, prompt = write_lora(QWEN | BYT5), ours(cache=True), 'a sign "OPEN"'
+    plain = encode(clip, prompt)
+    scheduled, stock = hooked(clip, name, True), hooked(core(), name, True)
+    if node == "stock":
+        found = scheduled.encode_from_tokens_scheduled(scheduled.tokenize(prompt))
+    else:
+        found = GlyphTextEncode.execute(scheduled, prompt).result[0]
+    expected = stock.encode_from_tokens_scheduled(stock.tokenize(prompt))
+    for (text, extras), (core_text, core_extras), strength in zip(
+        found, expected, (1.0, 0.25), strict=True
+    ):
+        assert relative_error(text, core_text) < 1e-4
+        assert extras["clip_start_percent"] == core_extras["clip_start_percent"]
+        _, glyphs = encode(with_lora(ours(), name, strength), prompt)
+        assert relative_error(extras["conditioning_byt5small"], glyphs) < 1e-4
+    assert all(map(torch.equal, encode(clip, prompt), plain))
+
+
+def test_unscheduled_hooks_apply_and_bypass_the_cache(
+    ours, encode, write_lora, with_lora, tmp_path
+):
+    name = write_lora(QWEN)
+    found, _ = encode(hooked(ours(cache=True), name, False))
+    assert relative_error(found, encode(with_lora(ours(), name))[0]) < 1e-4
+    assert not list(tmp_path.rglob("*.safetensors"))
