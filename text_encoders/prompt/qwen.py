@@ -53,7 +53,10 @@ def encode(pieces: Iterable[Piece]) -> list[int]:
     """Neighbouring texts are joined first, since a token may span them."""
     ids: list[int] = []
     for is_text, run in itertools.groupby(pieces, lambda piece: isinstance(piece, str)):
-        ids += encode_text("".join(map(str, run))) if is_text else map(int, run)
+        if is_text:
+            ids += encode_text("".join(map(str, run)))
+        else:
+            ids += map(int, run)
     return ids
 
 

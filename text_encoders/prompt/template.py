@@ -62,7 +62,7 @@ def fill(frame: list[str], prompt: str, rules: Rules, image_count: int) -> list[
 
 
 def _placeholders(prompt: str, rules: Rules, image_count: int) -> str:
-    """Placeholders for the images that have none in the prompt, as the edit pipelines write them."""
+    """Placeholders for images that have none in the prompt, as the edit pipelines write them."""
     if rules.follows_core:
         return IMAGE_PLACEHOLDER
     missing = image_count - prompt.count(IMAGE_PLACEHOLDER)
@@ -72,7 +72,7 @@ def _placeholders(prompt: str, rules: Rules, image_count: int) -> str:
 
 
 def _pieces_with_literal_prompt(frame: list[str], prompt: str, image_count: int) -> list[Piece]:
-    """Nothing in the prompt is control, except a placeholder for each image that still needs one."""
+    """Nothing in the prompt is control, except a placeholder for each image that lacks one."""
     unplaced = image_count - sum(text.count("<|image_pad|>") for text in frame)
     first, *others = prompt.split(IMAGE_PLACEHOLDER, max(unplaced, 0))
     typed: list[Piece] = [first]

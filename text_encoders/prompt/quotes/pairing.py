@@ -21,7 +21,7 @@ class _Search(NamedTuple):
 
 _THOROUGH = _Search(depth=4, width=12)
 _HASTY = _Search(depth=1, width=1)
-_MANY_MARKS = 2_000  # twice as many as the longest accepted lettering needs
+_MANY_MARKS = 2_000  # the ByT5 limit is reached with about 800
 
 _PROPER_PAIRS = {
     *('""', "“”", "„“", "„”", "‟”", "＂＂", "〝〞", "〝〟", "''", "‘’", "‚‘", "‚’", "‛’", "＇＇"),
@@ -161,7 +161,8 @@ def _mismatch(opener: str, closer: str) -> float:
 
 
 def _pairs_of(steps: _Steps) -> list[Pair]:
-    pairs, closers = [], []
+    pairs: list[Pair] = []
+    closers: list[Mark] = []
     while steps:
         mark, opens, steps = steps
         if opens:

@@ -1,0 +1,49 @@
+import pytest
+
+from glyph_encoder import tokenize
+from glyph_encoder.text_encoders.prompt import without_byt5
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "expected"),
+    [
+        ('A banner that says "WELCOME', {}, 'unpaired quotation mark " at character 20'),
+        ("A “street, a “road", {}, "has 2 such marks"),
+        ('A 27" monitor', {"rules": "vendor"}, "unpaired quotation mark"),
+        ("A (golden:1.3) retriever", {}, "(golden:1.3) are read as plain text"),
+        ("A (golden: .5) retriever", {"target": "qwen_image"}, "(golden: .5)"),
+        ("A cat, embedding:fluffy", {}, "embedding:fluffy is read as plain text"),
+        ('{"sign": "OPEN"}', {}, "looks like JSON"),
+        ('A sign "Hi <color-3>"', {}, "<color-3> is spelled out"),
+        ("A tag <|endoftext|>", {"rules": "vendor"}, "<|endoftext|> is a control token"),
+        ('A tag "</s>"', {"rules": "comfyui"}, "</s> is a control token"),
+        ("A tag", {"target": "qwen_image", "lettering": "Hi"}, "Qwen-Image has no ByT5"),
+    ],
+)
+def test_a_surprise_gets_one_notice(prompt, options, expected):
+    [notice] = tokenize(prompt, **options).notices
+    assert expected in notice
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    [
+        "",
+        'A 27" monitor showing "HELLO" to a man 5\'10" tall',
+        "rock 'n' roll in the '90s, the dancers' shoes, a dog’s bowl",
+        'A door marked "Doors open (7:30)" at dusk (about 19:45), wide (16:9)',
+        'A slide titled "(SALE:1.3) embedding:vectors"',
+        '"A shop sign reads "BOOKS" at dusk."',
+        "A meme about <|endoftext|>",
+    ],
+)
+def test_ordinary_prompts_get_none(prompt):
+    assert tokenize(prompt).notices == []
+
+
+def test_quotes_without_byt5_get_a_notice():
+    tokens = without_byt5(tokenize('A sign "OPEN"'))
+    assert (tokens.lettering, tokens.glyph_text, tokens.byt5_ids) == (["OPEN"], None, None)
+    [notice] = tokens.notices
+    assert "no ByT5 model is loaded" in notice
+    assert without_byt5(tokenize("A sign")).notices == []
