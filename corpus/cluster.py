@@ -110,7 +110,8 @@ def _map_offsets(
     context.print_on_execution_start = False
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
 
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    known = ray.nodes()  # type: ignore[no-untyped-call, unused-ignore]
+    nodes = [node["Resources"] for node in known if node["Alive"]]
     workers, cpus, gpus = share_resources(nodes, cluster.workers, device)
     rows = ray.data.from_items([{"offset": at} for at in offsets], override_num_blocks=len(offsets))
     replies = rows.map_batches(
