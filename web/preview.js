@@ -8,7 +8,7 @@ import { questionOf } from "./upstream.js";
 const NODES = ["GlyphTextEncode", "GlyphInspectPrompt"];
 const TICK_MS = 150;
 const RETRY_MS = 3000;
-const HEIGHT = 120;
+const HEIGHT = 140;
 const LETTERING_HEIGHT = 60;
 
 const previews = new WeakMap();

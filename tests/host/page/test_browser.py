@@ -158,3 +158,32 @@ def test_a_template_runs_on_stand_ins(page, qwen_file, byt5_file, hunyuan_image_
     for part in ("Device: ", "Time: ", "Cache: miss"):
         expect(status).to_contain_text(part)
     page.wait_for_function("Object.values(app.nodeOutputs).some((output) => output.latents)")
+
+
+def test_a_computed_prompt_shows_after_a_run(page):
+    body = """
+        app.graph.clear();
+        for (const type of ["StringConcatenate", "GlyphInspectPrompt"])
+            app.graph.add(LiteGraph.createNode(type));
+        find("StringConcatenate").connect(0, find("GlyphInspectPrompt"), "text");
+    """
+    script(page, body)
+    set_widgets(page, "StringConcatenate", string_a='"OP', string_b='EN"')
+    panel = panel_of(page, "GlyphInspectPrompt")
+    expect(panel).to_contain_text("comes from another node")
+    page.get_by_test_id("queue-button").click()
+    expect(panel.locator(".glyph-entry")).to_have_text(["OPEN"])
+
+
+def test_the_labels_and_the_panel_come_in_chinese(page):
+    choose = "await app.extensionManager.setting.set('Comfy.Locale', values)"
+    script(page, choose, "zh")
+    try:
+        page.wait_for_function(
+            "LiteGraph.createNode('GlyphInspectPrompt').widgets[1].label === '目标模型'",
+            polling=200,
+        )
+        open_template(page, POSTER)
+        expect(panel_of(page)).to_contain_text("画面文字")
+    finally:
+        script(page, choose, "en")
