@@ -1,18 +1,12 @@
-"""Qwen's byte-pair vocabulary: plain text to ids, and back.
-
-`tokenizers` splits the text into words. The merging is done here, because that library takes
-several times as long to build its model as this module takes to load, and a cached prompt in a
-fresh process waits for little else.
-"""
+"""Qwen's byte-pair vocabulary: plain text to ids, and back."""
 
 import functools
 import hashlib
-import heapq
 import itertools
 from collections.abc import Iterable
 from pathlib import Path
 
-from tokenizers import Regex, decoders, pre_tokenizers
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
 from ..errors import GlyphEncoderError
 from .text import compose
@@ -23,31 +17,17 @@ _WORD_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-# Words come out with one printable letter for each byte.
-_WORDS = pre_tokenizers.Sequence(
-    [
-        pre_tokenizers.Split(Regex(_WORD_PATTERN), "isolated"),
-        pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-    ]
-)
-_BYTE_IDS = dict(zip(sorted(pre_tokenizers.ByteLevel.alphabet()), itertools.count()))
-
-# Together these keep the remembered words under 10 MB.
-_REMEMBERED_WORDS = 16_384
-_LONGEST_REMEMBERED = 24
 
 
 def encode_text(text: str) -> list[int]:
-    ids: list[int] = []
-    for word, _ in _WORDS.pre_tokenize_str(compose(text)):
-        ids += _merge_short(word) if len(word) <= _LONGEST_REMEMBERED else _merge(word)
-    return ids
+    # Only the batch calls start the threads that `tokenizers` warns of after a fork.
+    return list(_tokenizer().encode(compose(text)).ids)
 
 
 def decode_text(ids: Iterable[int]) -> str:
     """Ids outside the vocabulary are left out."""
-    tokens = _tokens()
-    return str(decoders.ByteLevel().decode([tokens[id_] for id_ in ids if 0 <= id_ < len(tokens)]))
+    known = range(_tokenizer().get_vocab_size(with_added_tokens=False))
+    return str(_tokenizer().decode([id_ for id_ in ids if id_ in known]))
 
 
 def read_merges(folder: Path) -> list[str]:
@@ -67,39 +47,17 @@ def read_merges(folder: Path) -> list[str]:
 
 
 @functools.cache
-def _merged_ids() -> dict[str, int]:
-    """The id that each pair merges into, which is also the rank of the merge."""
-    return dict(zip(read_merges(DATA_FOLDER), itertools.count(len(_BYTE_IDS))))
-
-
-@functools.cache
-def _tokens() -> list[str]:
-    return [*_BYTE_IDS, *(pair.replace(" ", "") for pair in _merged_ids())]
-
-
-def _merge(word: str) -> tuple[int, ...]:
-    """Join neighbouring tokens, lowest rank first, then leftmost. The heap keeps it n log n."""
-    rank_of = _merged_ids().get
-    # A token is stored at its first letter. The places of its other letters are emptied.
-    tokens, ids = [*word, ""], [_BYTE_IDS[letter] for letter in word]
-    previous = list(range(-1, len(word)))
-    queue = [
-        (rank, at, at + 1, at + 2)
-        for at, rank in enumerate(map(rank_of, map(" ".join, itertools.pairwise(word))))
-        if rank
-    ]
-    heapq.heapify(queue)
-    while queue:
-        rank, start, middle, end = heapq.heappop(queue)
-        if not tokens[start] or len(tokens[middle]) != end - middle:
-            continue  # one of the two has been merged since
-        tokens[start], tokens[middle] = word[start:end], ""
-        ids[start], previous[end] = rank, start
-        if start and (left := rank_of(f"{tokens[previous[start]]} {tokens[start]}")):
-            heapq.heappush(queue, (left, previous[start], start, end))
-        if right := rank_of(f"{tokens[start]} {tokens[end]}"):
-            heapq.heappush(queue, (right, start, end, end + len(tokens[end])))
-    return tuple(itertools.compress(ids, tokens))
-
-
-_merge_short = functools.lru_cache(maxsize=_REMEMBERED_WORDS)(_merge)
+def _tokenizer() -> Tokenizer:
+    """The 256 bytes come first, and each merge makes the next id."""
+    halves = " ".join(read_merges(DATA_FOLDER)).split(" ")
+    merges = list(zip(halves[::2], halves[1::2], strict=True))
+    tokens = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
+    tokenizer = Tokenizer(models.BPE(dict(zip(tokens, itertools.count())), merges))
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(Regex(_WORD_PATTERN), "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
