@@ -28,7 +28,7 @@ def ray_session(cluster: Cluster) -> Iterator[None]:
     address = None if cluster.address == "local" else cluster.address
     # Ray reads these when it is imported, and its processes inherit them.
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"  # also stops Ray Data asking for a Prometheus
-    # Or else it prints an error about its own workers' arguments at every start.
+    # Ray Data makes Ray print a false alarm about its workers' arguments at every start.
     os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
     if not address:
         # Ray would make a lasting token in the user's home folder.

@@ -110,7 +110,7 @@ class LengthBucketSampler(Sampler[list[int]]):
 
         # Items are dropped before sorting, or the longest would be dropped every epoch.
         kept = order(len(self._lengths))[: len(self) * self.batch_size]
-        buckets = kept.split(self._bucket_size)
+        buckets = torch.split(kept, self._bucket_size)
         by_length = torch.cat([b[self._lengths[b].argsort(stable=True)] for b in buckets])
         for batch in order(len(self)).tolist():
             yield by_length[batch * self.batch_size : (batch + 1) * self.batch_size].tolist()

@@ -37,7 +37,7 @@ _CODE_FENCE = re.compile(r"```\w*\s*")
 _MARK_DAMAGE = "glyph_encoder.mark_damage"
 
 # A lone surrogate, which `is_damaged` finds, so that bad bytes cost one row and not the file.
-codecs.register_error(_MARK_DAMAGE, lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+codecs.register_error(_MARK_DAMAGE, lambda error: ("\udcff", error.end))
 
 Line = tuple[int, str]  # its number, and its text without the line end
 
