@@ -10,10 +10,11 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-import psutil  # type: ignore[import-untyped, unused-ignore]
+import psutil
 
 from ..corpus import read_manifest
 from ..devtools.standins import Byt5Size, QwenSize, write_byt5, write_qwen
+from .measuring import private_bytes
 
 COUNTS = (10_000, 100_000)
 
@@ -69,22 +70,8 @@ def _peak_of(arguments: list[str], folder: Path) -> int:
         process = psutil.Process(child.pid)
         while child.poll() is None:
             with suppress(psutil.NoSuchProcess):
-                peak = max(peak, _private_bytes(process))
+                peak = max(peak, private_bytes(process))
             time.sleep(_POLL_SECONDS)
     if child.returncode:
         raise RuntimeError(f"The command failed:\n{log_path.read_text('utf-8')[-2000:]}")
     return peak
-
-
-def _private_bytes(process: psutil.Process) -> int:
-    """Memory that no file backs. macOS does not tell it, so there it is all resident memory."""
-    if sys.platform == "win32":  # a virtual environment's python.exe is only a launcher
-        return sum(each.memory_info().private for each in [process, *process.children()])
-    memory = process.memory_info()
-    return int(memory.rss - getattr(memory, "shared", 0))
-
-
-if __name__ == "__main__":
-    chosen = [int(count) for count in sys.argv[1:]] or COUNTS
-    for prompts, size in measure(Path(tempfile.gettempdir()), chosen).items():
-        print(f"{prompts:>9,} prompts: {size / 1e6:.1f} MB")

@@ -2,7 +2,6 @@
 
 import argparse
 import io
-import json
 import sys
 import tempfile
 import textwrap
@@ -16,7 +15,7 @@ from . import standins, tiny_diffusion
 from .graphs import encoding, node, read_latent, sampling
 from .host import import_comfyui
 from .locations import comfyui_dir
-from .server import Server, ServerError, start_server
+from .server import Server, ServerError, model_folder_flags, start_server
 
 PROMPT = 'A theatre poster headed ‘Joe’s Diner’, with "Doors open (7:30)" below in neon'
 REPOSITORY = "Comfy-Org/HunyuanImage_2.1_ComfyUI"
@@ -72,15 +71,9 @@ def _demonstrate(arguments: argparse.Namespace, base_dir: Path) -> None:
         "report": node("PreviewAny", source=["positive", 1]),
     }
 
-    # JSON is YAML. This shows ComfyUI the weights where they lie, without a link or a copy.
-    folders = "\n".join(str(path.absolute().parent) for path in (qwen, byt5) if path)
-    model_paths = base_dir / "model_paths.yaml"
-    config = json.dumps({"demo": {"text_encoders": folders}}, ensure_ascii=False)
-    model_paths.write_text(config, encoding="utf-8")
-
     print(f"\nStarting the ComfyUI in {comfyui_dir()}")
-    flags = ["--extra-model-paths-config", str(model_paths), "--cache-none"]
-    with start_server(base_dir, flags=flags) as server:
+    flags = model_folder_flags(base_dir, [path.parent for path in (qwen, byt5) if path])
+    with start_server(base_dir, flags=[*flags, "--cache-none"]) as server:
         print("Workflow: GlyphCLIPLoader -> GlyphTextEncode -> KSampler")
         print(f"Prompt: {arguments.prompt}")
         _run(server, graph, "First run")

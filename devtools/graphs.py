@@ -35,9 +35,9 @@ def encoding(
 
 
 def sampling(
-    unet_name: str, positive: str, negative: str, target: str = "hunyuan_image"
+    unet_name: str, positive: str, negative: str, target: str = "hunyuan_image", steps: int = 2
 ) -> dict[str, Any]:
-    """Two steps on a small latent from the named conditioning nodes, saved for `read_latent`."""
+    """A small latent sampled from the named conditioning nodes, saved for `read_latent`."""
     latent_type, latent_inputs = _EMPTY_LATENTS[target]
     return {
         "model": node("UNETLoader", unet_name=unet_name, weight_dtype="default"),
@@ -49,7 +49,7 @@ def sampling(
             negative=[negative, 0],
             latent_image=["empty", 0],
             seed=0,
-            steps=2,
+            steps=steps,
             cfg=3.5,
             sampler_name="euler",
             scheduler="simple",

@@ -11,7 +11,7 @@ import tempfile
 import time
 import urllib.error
 import urllib.request
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -141,6 +141,15 @@ def start_server(
     finally:
         process.kill()
         process.wait()
+
+
+def model_folder_flags(base_dir: Path, folders: Iterable[Path]) -> list[str]:
+    """Flags that show a server models where they lie, without a link or a copy."""
+    listed = "\n".join(str(folder.absolute()) for folder in folders)
+    config = {"extra": dict.fromkeys(("text_encoders", "diffusion_models"), listed)}
+    path = base_dir / "model_paths.yaml"  # JSON is YAML
+    path.write_text(json.dumps(config, ensure_ascii=False), encoding="utf-8")
+    return ["--extra-model-paths-config", str(path)]
 
 
 def _free_port() -> int:

@@ -175,18 +175,18 @@ def write_qwen(
     if storage in gguf.GGMLQuantizationType.__members__:
         _write_gguf(Path(path), size, gguf.GGMLQuantizationType[storage], seed)
     else:
-        _write_safetensors(Path(path), list(qwen_recipes(size)), storage, seed)
+        write_safetensors(Path(path), list(qwen_recipes(size)), storage, seed)
     return Path(path)
 
 
 def write_byt5(
     path: Path | str, size: Byt5Size = SMALL_BYT5, storage: str = "fp16", seed: int = 0
 ) -> Path:
-    _write_safetensors(Path(path), list(byt5_recipes(size)), storage, seed)
+    write_safetensors(Path(path), list(byt5_recipes(size)), storage, seed)
     return Path(path)
 
 
-def _write_safetensors(path: Path, recipes: list[Recipe], storage: str, seed: int) -> None:
+def write_safetensors(path: Path, recipes: list[Recipe], storage: str, seed: int) -> None:
     """Stream the file, which the safetensors package can only write from a whole state dict."""
     plain = torch.bfloat16 if storage == "fp8_scaled" else _DTYPES[storage]
     scales = {

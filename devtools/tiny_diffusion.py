@@ -15,7 +15,13 @@ QWEN_WIDTH = 3584
 
 def write_hunyuan_image(path: Path, text_width: int = QWEN_WIDTH) -> Path:
     """About 20 MB. Its latent is `EmptyHunyuanImageLatent`'s."""
-    model = _hunyuan(
+    return _write_random(path, empty_hunyuan_image(text_width), torch.bfloat16)
+
+
+def empty_hunyuan_image(text_width: int = QWEN_WIDTH, **sizes: int) -> Any:
+    """The model without its weights. `sizes` are `heads`, `depth` and `depth_single_blocks`."""
+    return _hunyuan(
+        **sizes,
         context_in_dim=text_width,
         in_channels=64,
         out_channels=64,
@@ -24,7 +30,6 @@ def write_hunyuan_image(path: Path, text_width: int = QWEN_WIDTH) -> Path:
         use_cond_type_embedding=False,
         vision_in_dim=None,
     )
-    return _write_random(path, model, torch.bfloat16)
 
 
 def write_hunyuan_video_15(path: Path, text_width: int = QWEN_WIDTH) -> Path:
@@ -54,17 +59,17 @@ def write_qwen_image(path: Path, text_width: int = QWEN_WIDTH) -> Path:
     return _write_random(path, model, torch.float8_e4m3fn)
 
 
-def _hunyuan(**sizes: Any) -> Any:
+def _hunyuan(heads: int = 1, depth: int = 1, depth_single_blocks: int = 1, **sizes: Any) -> Any:
     import comfy.ops
     from comfy.ldm.hunyuan_video.model import HunyuanVideo
 
     return HunyuanVideo(
         **sizes,
-        hidden_size=128,  # One head, whose size ComfyUI fixes.
-        num_heads=1,
+        hidden_size=128 * heads,  # ComfyUI fixes the size of a head.
+        num_heads=heads,
         mlp_ratio=4.0,
-        depth=1,
-        depth_single_blocks=1,
+        depth=depth,
+        depth_single_blocks=depth_single_blocks,
         theta=256,
         qkv_bias=True,
         byt5=True,

@@ -1,0 +1,35 @@
+"""The stand-ins of the published size, written once and kept between runs."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..devtools import standins
+
+
+@dataclass(frozen=True)
+class Files:
+    folder: Path
+
+    def qwen(self, storage: str) -> Path:
+        suffix = "gguf" if storage.isupper() else "safetensors"
+        return self.kept(
+            f"qwen_{storage}.{suffix}",
+            lambda path: standins.write_qwen(path, standins.PUBLISHED_QWEN, storage),
+        )
+
+    def byt5(self) -> Path:
+        return self.kept(
+            "byt5.safetensors", lambda path: standins.write_byt5(path, standins.PUBLISHED_BYT5)
+        )
+
+    def kept(self, name: str, write: Callable[[Path], object]) -> Path:
+        path = self.folder / name
+        if not path.exists():
+            print(f"Writing {path}", file=sys.stderr)
+            self.folder.mkdir(parents=True, exist_ok=True)
+            partial = path.with_suffix(".partial")
+            write(partial)
+            partial.replace(path)
+        return path

@@ -1,0 +1,61 @@
+"""The benchmark's results, as a table and a chart."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+HEADER = "| Case | Ours | Against | Result | Goal | |\n|---|---|---|---|---|---|"
+
+
+@dataclass(frozen=True)
+class Row:
+    case: str
+    ours: str
+    against: str = ""
+    result: str = ""
+    goal: str = ""
+    met: bool | None = None
+    speed_up: float | None = None
+
+    @classmethod
+    def faster(
+        cls, case: str, ours: float, other: str, seconds: float, goal: float | None = None
+    ) -> "Row":
+        ratio, against = seconds / ours, f"{other}, {seconds:.2f} s"
+        aim, met = ("", None) if goal is None else (f"{goal:g}×", ratio >= goal)
+        return cls(case, f"{ours:.2f} s", against, f"{ratio:.2f}×", aim, met, ratio)
+
+    @classmethod
+    def below(
+        cls, case: str, value: float, limit: float, unit: str = "", against: str = ""
+    ) -> "Row":
+        shown, goal = f"{value:.3g} {unit}".strip(), f"≤ {limit:.3g} {unit}".strip()
+        return cls(case, shown, against, goal=goal, met=value <= limit)
+
+    def __str__(self) -> str:
+        verdict = {None: "", True: "met", False: "**missed**"}[self.met]
+        cells = self.case, self.ours, self.against, self.result, self.goal, verdict
+        return f"| {' | '.join(cells)} |"
+
+
+def draw(rows: Sequence[Row], path: Path) -> None:
+    """A bar for each speed-up, with a tick at its goal."""
+    from matplotlib.figure import Figure
+
+    rows = [row for row in reversed(rows) if row.speed_up]
+    figure = Figure(figsize=(9, 0.9 + 0.32 * len(rows)), layout="constrained")
+    axes = figure.subplots()
+    for place, row in enumerate(rows):
+        ratio, goal = row.speed_up or 0, float(row.goal.removesuffix("×") or 0)
+        axes.barh(place, ratio, color="#c9772e" if row.met is False else "#2e7d5b")
+        axes.text(max(ratio, goal) * 1.06, place, f"{ratio:.1f}×", va="center")
+        if goal:
+            axes.vlines(goal, place - 0.4, place + 0.4, color="black")
+    labels = [f"{row.case} / {row.against.rpartition(', ')[0]}".replace("`", "") for row in rows]
+    axes.set_yticks(range(len(rows)), labels)
+    axes.set_xscale("log")
+    axes.set_xticks([1, 2, 5, 10, 20, 50], ["1", "2", "5", "10", "20", "50"])
+    axes.set_xlim(left=0.8, right=1.5 * max(row.speed_up or 0 for row in rows))
+    axes.set_xlabel("times as fast (black ticks are the goals)")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=100)

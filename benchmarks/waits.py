@@ -1,0 +1,65 @@
+"""What a user waits for apart from encoding: ComfyUI's start, and cache hits."""
+
+import asyncio
+import logging
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+
+from ..devtools.graphs import encoding, node
+from ..devtools.host import import_comfyui
+from ..devtools.links import link_pack
+from ..devtools.server import model_folder_flags, start_server
+from . import prompts
+from .measuring import best_seconds
+
+
+def start_seconds() -> float:
+    """How long ComfyUI takes to load the pack, compiling it. It wants a process of its own."""
+    with tempfile.TemporaryDirectory(prefix="glyph-benchmark-") as name:
+        import_comfyui(Path(name), ["--cpu"])
+        import server
+
+        import nodes
+
+        logging.disable(logging.WARNING)
+        loop = asyncio.new_event_loop()
+        server.PromptServer(loop)
+        loop.run_until_complete(nodes.init_extra_nodes(False, False))  # ComfyUI's own
+        pack = link_pack(Path(name), "glyph-encoder")
+        start = time.perf_counter()
+        if not loop.run_until_complete(nodes.load_custom_node(str(pack))):
+            raise RuntimeError("ComfyUI could not load the pack.")
+        return time.perf_counter() - start
+
+
+def hit_seconds(qwen: Path, byt5: Path, runs: int) -> float:
+    """Stock `CLIPTextEncode` on a cached prompt. It wants a process of its own."""
+    with tempfile.TemporaryDirectory(prefix="glyph-benchmark-") as name, torch.inference_mode():
+        import_comfyui(Path(name), ["--cpu"])
+        import nodes
+
+        from ..nodes.adapter.loading import load_clip
+
+        clip = load_clip([qwen, byt5], "hunyuan_image", "standard", "balanced", "auto", True)
+        prompt = prompts.usual()
+        nodes.CLIPTextEncode().encode(clip, prompt)
+        return best_seconds(lambda: nodes.CLIPTextEncode().encode(clip, prompt), runs)
+
+
+def first_hit_seconds(qwen: Path, byt5: Path, runs: int) -> float:
+    """From queueing a loader and a cached prompt on a server that has just started, to the end."""
+    graph = encoding(qwen.name, byt5.name, prompts.usual())
+    graph["report"] = node("PreviewAny", source=["positive", 1])
+    seconds = []
+    with tempfile.TemporaryDirectory(prefix="glyph-benchmark-") as name:
+        flags = model_folder_flags(Path(name), [qwen.parent])
+        for restart in range(runs + 1):
+            with start_server(Path(name), flags=flags) as server:
+                run = server.run(graph, timeout=3600)
+            if run.error or (restart and "Cache: hit," not in run.outputs["report"]["text"][0]):
+                raise RuntimeError(f"The graph failed or missed the cache. {run.error or ''}")
+            seconds.append(run.seconds)
+    return min(seconds[1:])
