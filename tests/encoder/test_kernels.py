@@ -6,9 +6,11 @@ import pytest
 import torch
 
 from glyph_encoder.devtools.oracles import relative_error
-from glyph_encoder.text_encoders.kernels import hardware, portable
+from glyph_encoder.text_encoders import buffers
+from glyph_encoder.text_encoders.kernels import hardware, portable, tiled
 from glyph_encoder.text_encoders.kernels.int8 import Int8Matrix
 from glyph_encoder.text_encoders.kernels.tiled import TiledMatrix
+from glyph_encoder.text_encoders.kernels.widen import Widener
 from glyph_encoder.text_encoders.weights import StoredTensor
 
 FP8 = [torch.float8_e4m3fn, torch.float8_e5m2]
@@ -26,9 +28,10 @@ def random(*shape):
 
 @pytest.mark.parametrize("product", PRODUCTS)
 @pytest.mark.parametrize("fp8", FP8)
-def test_each_of_the_256_fp8_codes_has_its_exact_value(fp8, product):
+@pytest.mark.parametrize("others", [0x38, 0x01], ids=["few subnormals", "many"])
+def test_each_of_the_256_fp8_codes_has_its_exact_value(fp8, product, others):
     for code in range(256):
-        data = torch.zeros(32, 64, dtype=torch.uint8)
+        data = torch.full((32, 64), others, dtype=torch.uint8)
         data[5, 7] = code
         value = data.view(fp8)[5, 7].float()
         found = TiledMatrix(stored(data.view(fp8)), product).multiply(torch.eye(64))[7, 5]
@@ -38,14 +41,35 @@ def test_each_of_the_256_fp8_codes_has_its_exact_value(fp8, product):
 @pytest.mark.parametrize("product", PRODUCTS)
 @pytest.mark.parametrize("dtype", [*FP8, torch.float16, *PRODUCTS])
 @pytest.mark.parametrize("rows", [1, 17, 130])
-def test_tiles_with_a_ragged_end(rows, dtype, product):
-    weights, x = stored(random(2777, 1000).to(dtype), 0.37), random(rows, 1000)
+@pytest.mark.parametrize("onednn", [True, False], ids=["tuned", "plain torch"])
+def test_tiles_with_a_ragged_end(rows, dtype, product, onednn, monkeypatch):
+    if not onednn:
+        monkeypatch.setattr(tiled, "has_onednn_linear", lambda: False)
+    weights = stored(random(4777, 1000).mul(10).to(dtype), 0.37)
+    x = random(1000, rows).t() if rows == 17 else random(rows, 1000)
     expected = x @ weights.expand().t()
     tolerance = 1e-5 if product == torch.float32 else 5e-3
     assert relative_error(TiledMatrix(weights, product).multiply(x), expected) < tolerance
     assert (
         relative_error(portable.multiply(x, weights.data, weights, product), expected) < tolerance
     )
+
+
+@pytest.mark.parametrize("deviation", [0.02, 3, 50])
+def test_fp8_tiles_are_exact_however_many_subnormals_they_hold(deviation):
+    data = random(700, 512).mul(deviation).to(torch.float8_e4m3fn)
+    widener = Widener(stored(data), torch.bfloat16)
+    found = torch.cat([tile.float() for tile in widener.tiles(192)])
+    assert torch.equal(found * widener.gain, data.float())
+
+
+def test_memory_is_recycled_only_when_its_last_view_is_gone():
+    with buffers.recycling():
+        view = buffers.empty(100, 8).t()[2:]
+        address, other = view.untyped_storage().data_ptr(), buffers.empty(100, 8)
+        assert other.data_ptr() != address
+        del view
+        assert buffers.empty(90, 8).data_ptr() == address
 
 
 @needs_int8

@@ -12,9 +12,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from .. import buffers
 from ..weights import StoredTensor
-from .tiled import pad_rows
-from .widen import Widener, hides_nan
+from .tiled import linear, pad_rows
+from .widen import Widener
 
 _GROUP = 64
 _TILE_ROWS = 256
@@ -29,24 +30,27 @@ class Int8Matrix:
     def prepare(cls, stored: StoredTensor) -> "Int8Matrix":
         values = torch.empty(stored.shape, dtype=torch.int8)
         scales = torch.empty(len(values), dtype=torch.float32)
-        widen = Widener(stored, torch.float32, _TILE_ROWS)
-        for start in range(0, len(values), _TILE_ROWS):
-            stop = start + _TILE_ROWS
-            values[start:stop], scales[start:stop] = _quantize(widen(start, stop))
-        scales.mul_(math.nan if hides_nan(stored) else widen.gain)
+        widener = Widener(stored, torch.float32)
+        for index, tile in enumerate(widener.tiles(_TILE_ROWS)):
+            rows = slice(index * _TILE_ROWS, (index + 1) * _TILE_ROWS)
+            values[rows], scales[rows] = _quantize(tile)
+        scales.mul_(math.nan if widener.hides_nan else widener.gain)
         return cls(values, scales if stored.scale is None else scales * stored.scale)
 
     def multiply(self, x: Tensor) -> Tensor:
         """fp32 [rows, in] -> fp32 [rows, out]"""
         levels, row_scales = _quantize(x)
-        sums = torch._int_mm(self.values, pad_rows(levels, torch.int8).t())[:, : len(x)]
-        return sums.float().mul_(self.scales[:, None]).mul_(row_scales).t()
+        right = pad_rows(levels, torch.int8).t()
+        shape = len(self.values), right.shape[1]
+        sums = torch._int_mm(self.values, right, out=buffers.empty(*shape, dtype=torch.int32))
+        out = buffers.empty(*shape).copy_(sums).mul_(self.scales[:, None])
+        return out.t()[: len(x)].mul_(row_scales[:, None])
 
 
 def _quantize(matrix: Tensor) -> tuple[Tensor, Tensor]:
     """Rotated rows as whole numbers within +-127 (still fp32), and each row's scale."""
     group = math.gcd(matrix.shape[1], _GROUP)
-    rotated = (matrix.reshape(-1, group) @ _hadamard(group)).view(matrix.shape)
+    rotated = linear(matrix.reshape(-1, group), _hadamard(group)).view(matrix.shape)
     largest = torch.maximum(rotated.amax(dim=1), -rotated.amin(dim=1))
     scales = largest.div_(127).clamp_min_(torch.finfo(torch.float32).tiny)
     return rotated.mul_(scales.reciprocal()[:, None]).round_(), scales
@@ -54,7 +58,7 @@ def _quantize(matrix: Tensor) -> tuple[Tensor, Tensor]:
 
 @functools.cache
 def _hadamard(size: int) -> Tensor:
-    """Sylvester's construction, scaled to be its own inverse."""
+    """Sylvester's construction, scaled to be its own inverse and transpose."""
     matrix = torch.ones(1, 1)
     while len(matrix) < size:
         matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)

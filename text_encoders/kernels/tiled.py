@@ -1,65 +1,68 @@
-"""Floating-point products on the CPU, widening the weights a cache-sized tile at a time."""
+"""Floating-point products on the CPU, widening the weights a cache-sized tile at a time.
 
-import functools
+The weights are the left operand, which oneDNN reads in place, where it would repack the right one.
+So results lie in memory column by column, and nothing here turns them round without need.
+"""
+
 import math
 
 import torch
 from torch import Tensor
 
+from .. import buffers
 from ..weights import StoredTensor
 from .hardware import has_onednn_linear
-from .widen import Widener, hides_nan
+from .widen import Widener
 
-_TILE_WEIGHTS_PER_THREAD = 1 << 19
+_TILE_WEIGHTS_PER_THREAD = 1 << 20
+_MOST_TILE_WEIGHTS = 1 << 24
+_DIRECT_TILE_ROWS = 4096  # keeps temporaries small enough for the allocator to reuse
 _VECTOR_ROWS = 16  # fp32 sums in an AVX-512 register; a ragged last vector is slower than padding
 
 
 class TiledMatrix:
     def __init__(self, stored: StoredTensor, dtype: torch.dtype) -> None:
         self._stored, self._dtype = stored, dtype
-
-    @functools.cached_property
-    def _hides_nan(self) -> bool:
-        return hides_nan(self._stored)
+        self._widener = Widener(stored, dtype)
 
     def multiply(self, x: Tensor) -> Tensor:
         """fp32 [rows, in] -> fp32 [rows, out]"""
-        stored, rows = self._stored, len(x)
-        if self._hides_nan:
-            return x.new_full((rows, stored.shape[0]), math.nan)
-        x = pad_rows(x, self._dtype)
-        tile_rows = self._tile_rows(len(x))
-        widen = Widener(stored, self._dtype, tile_rows)
-        # With the weights as the left operand oneDNN reads them in place; on the right it repacks.
-        out = x.new_empty(stored.shape[0], len(x))
-        for start in range(0, len(out), tile_rows):
-            stop = start + tile_rows
-            _multiply_into(out[start:stop], widen(start, stop), x)
-        result = out.float()
+        stored, widener = self._stored, self._widener
+        if widener.hides_nan:
+            return x.new_full((len(x), stored.shape[0]), math.nan)
+        right, step = pad_rows(x, self._dtype), self._tile_rows()
+        out = buffers.empty(stored.shape[0], len(right))
+        if step < len(out) and has_onednn_linear():  # repack once, not for each tile
+            right = torch.ops.mkldnn._reorder_linear_weight(right.contiguous(), step)
+        for part, tile in zip(torch.split(out, step), widener.tiles(step), strict=True):
+            part.copy_(linear(tile, right))
         if stored.scale is not None:
-            result.mul_(stored.scale * widen.gain)
-        elif widen.gain != 1:
-            result.mul_(widen.gain)
-        return result.t()[:rows]
+            out.mul_(stored.scale * widener.gain)
+        elif widener.gain != 1:
+            out.mul_(widener.gain)
+        return out.t()[: len(x)]
 
-    def _tile_rows(self, rows: int) -> int:
-        outputs, inputs = self._stored.shape
+    def _tile_rows(self) -> int:
         if self._stored.data.dtype == self._dtype:
-            return outputs
-        # Each tile repacks all the activations, so it must outweigh them.
-        wanted = max(_TILE_WEIGHTS_PER_THREAD * torch.get_num_threads() // inputs, 2 * rows)
-        return min(outputs, math.ceil(wanted / 32) * 32)
+            return _DIRECT_TILE_ROWS
+        weights = min(_TILE_WEIGHTS_PER_THREAD * torch.get_num_threads(), _MOST_TILE_WEIGHTS)
+        return math.ceil(weights / self._stored.shape[1] / 64) * 64
+
+
+def linear(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right.T`"""
+    if right.is_mkldnn or (left.dtype == torch.float32 and has_onednn_linear()):
+        product: Tensor = torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
+        return product
+    return left @ right.t()
 
 
 def pad_rows(x: Tensor, dtype: torch.dtype) -> Tensor:
-    padded = x.new_empty(math.ceil(len(x) / _VECTOR_ROWS) * _VECTOR_ROWS, x.shape[1], dtype=dtype)
+    """`x` as `dtype` with rows of zeros below, lying in memory the same way round."""
+    rows, width = math.ceil(len(x) / _VECTOR_ROWS) * _VECTOR_ROWS, x.shape[1]
+    padded = buffers.empty(rows, width, dtype=dtype)
+    if x.stride(1) != 1:
+        padded = padded.view(width, rows).t()
     padded[: len(x)] = x
     padded[len(x) :] = 0
     return padded
-
-
-def _multiply_into(out: Tensor, weights: Tensor, x: Tensor) -> None:
-    if x.dtype == torch.float32 and has_onednn_linear():
-        out.copy_(torch.ops.mkldnn._linear_pointwise(weights, x, None, "none", [], ""))
-    else:
-        torch.mm(weights, x.t(), out=out)

@@ -1,53 +1,108 @@
-"""Turn a few rows of a stored matrix into bf16 or fp32, quickly, on the CPU."""
+"""Turn a few rows of a stored matrix into bf16 or fp32, quickly, on the CPU.
+
+torch's own casts from fp8, and from fp16 to bf16, are not vectorised: they take 4 ns and 1 ns a
+weight, where the passes here take 0.3 ns or less in all.
+"""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from .. import buffers
 from ..weights import StoredTensor
 from ..weights.gguf_blocks import dequantize
 
-# An e4m3 code, sign-extended and shifted left by 7, holds its sign in bits 15 and 14 and the rest
-# where fp16 keeps its low exponent and top mantissa bits. Clearing bit 14 leaves an fp16 of the
-# code's value / 256, subnormals included: the exponent biases are 7 and 15.
-_E4M3_SHIFT, _E4M3_MASK, _E4M3_GAIN = 7, ~0x4000, 256.0
-_E5M2_SHIFT = 8  # e5m2 is the upper half of an fp16
+_E4M3 = torch.float8_e4m3fn
+_E4M3_GAIN = 256.0  # both ways of moving its bits give a code's value / 256
+_SCAN_ROWS = 256
+_MOST_SUBNORMALS = 1 / 128  # of a matrix; listing more would cost more than it saves
+
+
+@dataclass(frozen=True)
+class _Subnormals:
+    """The e4m3 codes of a matrix whose exponent is 0. A scaled file has about one in a thousand."""
+
+    places: Tensor  # int32, ascending, in the flattened matrix
+    values: Tensor  # bf16, divided by the gain
 
 
 class Widener:
-    """Widens tiles of at most `tile_rows` rows into one buffer. Multiply results by `gain`.
+    """Multiply what is computed from its tiles by `gain`."""
 
-    torch's own casts from fp8, and from fp16 to bf16, are not vectorised: they take 4 ns and 1 ns
-    a weight, where the passes here take 0.3 ns in all.
-    """
-
-    def __init__(self, stored: StoredTensor, dtype: torch.dtype, tile_rows: int) -> None:
+    def __init__(self, stored: StoredTensor, dtype: torch.dtype) -> None:
         self._stored, self._dtype = stored, dtype
-        self.gain = _E4M3_GAIN if stored.data.dtype == torch.float8_e4m3fn else 1.0
-        shape = (tile_rows, stored.shape[1])
-        self._bits = torch.empty(shape, dtype=torch.int16)
-        self._floats = torch.empty(shape, dtype=torch.float32)
+        self.gain = _E4M3_GAIN if stored.data.dtype == _E4M3 else 1.0
 
-    def __call__(self, start: int, stop: int) -> Tensor:
-        """Rows `start` to `stop`, valid until the next call."""
-        tile = self._stored.data[start:stop]
-        if self._stored.ggml_type is not None:
-            return dequantize(tile, self._stored.ggml_type, self._dtype)
-        if tile.dtype == self._dtype:
-            return tile
-        bits, floats = self._bits[: len(tile)], self._floats[: len(tile)]
-        if tile.dtype == torch.float8_e4m3fn:
-            bits.copy_(tile.view(torch.int8)).mul_(1 << _E4M3_SHIFT).bitwise_and_(_E4M3_MASK)
+    @functools.cached_property
+    def hides_nan(self) -> bool:
+        """Whether the matrix holds e4m3's NaN (0x7F or 0xFF), which its tiles show as a number."""
+        if self._stored.data.dtype != _E4M3:
+            return False
+        signed, unsigned = self._stored.data.view(torch.int8), self._stored.data.view(torch.uint8)
+        return bool(signed.amax() == 0x7F or unsigned.amax() == 0xFF)
+
+    def tiles(self, rows: int) -> Iterator[Tensor]:
+        """`rows` rows at a time. A tile is valid until the next is asked for."""
+        stored, dtype = self._stored, self._dtype
+        tiles = torch.split(stored.data, rows)
+        if stored.data.dtype == dtype:
+            yield from tiles
+        elif self._subnormals is not None:
+            yield from _e4m3_to_bf16(tiles, self._subnormals)
+        else:
+            yield from _through_fp32(tiles, stored, dtype)
+
+    @functools.cached_property
+    def _subnormals(self) -> _Subnormals | None:
+        data = self._stored.data
+        if (data.dtype, self._dtype) != (_E4M3, torch.bfloat16) or data.shape[1] % 8:
+            return None
+        found, allowed = [], data.numel() * _MOST_SUBNORMALS
+        for start in range(0, len(data), _SCAN_ROWS):
+            codes = data[start : start + _SCAN_ROWS].view(torch.uint8)
+            # Searching eight bytes at a time is three times as fast.
+            words = (codes & 0x78).eq_(0).flatten().view(torch.int64)
+            hits = words.nonzero()[:, 0]
+            bytes_ = words[hits].view(torch.uint8).nonzero()[:, 0]
+            found.append(hits[bytes_ // 8] * 8 + bytes_ % 8 + start * data.shape[1])
+            if (allowed := allowed - len(bytes_)) < 0:
+                return None
+        places = torch.cat(found)
+        values = data.view(torch.uint8).flatten()[places].view(_E4M3).float() / _E4M3_GAIN
+        return _Subnormals(places.int(), values.bfloat16())
+
+
+def _e4m3_to_bf16(tiles: tuple[Tensor, ...], subnormals: _Subnormals) -> Iterator[Tensor]:
+    """Three times as fast as the way through fp32, since it stays in 16 bits."""
+    size = tiles[0].numel()
+    buffer = buffers.empty(size, dtype=torch.int16)
+    counts = torch.bincount(subnormals.places // size, minlength=len(tiles)).tolist()
+    places = torch.split(subnormals.places.long() % size, counts)
+    for tile, at, values in zip(tiles, places, torch.split(subnormals.values, counts), strict=True):
+        bits = buffer[: tile.numel()].copy_(tile.view(torch.int8).flatten())
+        # s eeee mmm becomes s 0111eeee mmm0000, which is right unless eeee is 0.
+        bits.mul_(1 << 4).bitwise_and_(~0x7800).bitwise_or_(0x3800)
+        yield bits.view(torch.bfloat16).index_copy_(0, at, values).view(tile.shape)
+
+
+def _through_fp32(
+    tiles: tuple[Tensor, ...], stored: StoredTensor, dtype: torch.dtype
+) -> Iterator[Tensor]:
+    shape = len(tiles[0]), stored.shape[1]
+    whole = [buffers.empty(*shape, dtype=each) for each in (torch.int16, torch.float32)]
+    for tile in tiles:
+        bits, floats = (buffer[: len(tile)] for buffer in whole)
+        if stored.ggml_type is not None:
+            tile = dequantize(tile, stored.ggml_type)
+        elif tile.dtype == _E4M3:
+            # s eeee mmm becomes the fp16 s 0eeee mmm0000000, which is right for subnormals too.
+            bits.copy_(tile.view(torch.int8)).mul_(1 << 7).bitwise_and_(~0x4000)
             tile = bits.view(torch.float16)
-        elif tile.dtype == torch.float8_e5m2:
-            tile = bits.copy_(tile.view(torch.int8)).mul_(1 << _E5M2_SHIFT).view(torch.float16)
+        elif tile.dtype == torch.float8_e5m2:  # the upper half of an fp16
+            tile = bits.copy_(tile.view(torch.int8)).mul_(1 << 8).view(torch.float16)
         if tile.dtype != torch.float32:
             tile = floats.copy_(tile)
-        return tile if self._dtype == torch.float32 else bits.view(self._dtype).copy_(tile)
-
-
-def hides_nan(stored: StoredTensor) -> bool:
-    """Whether the matrix holds e4m3's NaN (0x7F or 0xFF), which `Widener` reads as a number."""
-    if stored.data.dtype != torch.float8_e4m3fn:
-        return False
-    signed, unsigned = stored.data.view(torch.int8), stored.data.view(torch.uint8)
-    return bool(signed.amax() == 0x7F or unsigned.amax() == 0xFF)
+        yield tile if dtype == torch.float32 else bits.view(dtype).copy_(tile)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
+from .. import buffers
 from ..weights import StoredTensor
 from .layers import Operations, Parts
 
@@ -123,9 +124,10 @@ class ByT5(nn.Module):
         lengths = [len(ids) for ids in sequences]
         biases = [(length, self._bias(length).to(device)) for length in lengths]
         x = self.shared(torch.tensor([id_ for ids in sequences for id_ in ids])).to(device)
-        for block in self.encoder.block:
-            x = block(x, biases)
-            on_block()
+        with buffers.recycling():
+            for block in self.encoder.block:
+                x = block(x, biases)
+                on_block()
         return list(self.encoder.final_layer_norm(x).cpu().split(lengths))
 
     def _bias(self, length: int) -> Tensor:

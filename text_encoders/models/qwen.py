@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from .. import buffers
 from ..weights import StoredTensor
 from .layers import Operations, Parts
 
@@ -207,9 +208,10 @@ class Qwen(nn.Module):
         depth, final_norm = self.depth_of(layer)
         progressing = [_Progressing(span, self.config, device) for span in spans]
         x = torch.cat([span.embeddings for span in spans]).to(device)
-        for index, block in zip(range(depth), self.model.layers, strict=False):
-            block(x, progressing, index)
-            on_block()
+        with buffers.recycling():
+            for index, block in zip(range(depth), self.model.layers, strict=False):
+                block(x, progressing, index)
+                on_block()
         if final_norm:
             x = self.model.norm(x)
         hidden = torch.split(x.cpu(), [len(span.embeddings) for span in spans])

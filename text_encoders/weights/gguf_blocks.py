@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .. import buffers
 from ..errors import WeightFileError
 
 
@@ -33,10 +34,11 @@ def dequantize(blocks: Tensor, ggml_type: str, dtype: torch.dtype = torch.float3
     if blocks.numel() == 0:
         return blocks.new_empty((rows, columns), dtype=dtype)
     levels, steps, floors = unpack(blocks.reshape(-1, block_bytes))
-    values = levels.to(torch.float32).reshape(*steps.shape, -1).mul_(steps[..., None])
+    out = buffers.empty(rows, columns, device=blocks.device)
+    values = out.view(levels.shape).copy_(levels).view(*steps.shape, -1).mul_(steps[..., None])
     if floors is not None:
         values.sub_(floors[..., None])
-    return values.reshape(rows, columns).to(dtype)
+    return out.to(dtype)
 
 
 def packed_shape(shape: Sequence[int], ggml_type: str) -> tuple[int, int] | None:
@@ -51,13 +53,21 @@ def _half(blocks: Tensor, offset: int) -> Tensor:
     return blocks[:, offset : offset + 2].view(torch.float16).float()
 
 
+def _split(packed: Tensor, bits: int, run: int) -> Tensor:
+    """Split bytes into fields: each run of bytes gives its lowest fields first, then the next.
+
+    The result is a view, [blocks, runs, fields, run]: torch vectorises only long, contiguous loops.
+    """
+    fields = buffers.empty(8 // bits, *packed.shape, dtype=torch.uint8, device=packed.device)
+    fields[0].copy_(packed)
+    for index in range(1, len(fields)):
+        torch.bitwise_right_shift(fields[0], index * bits, out=fields[index])
+    fields[:-1].bitwise_and_(2**bits - 1)
+    return fields.view(len(fields), len(packed), -1, run).permute(1, 2, 0, 3)
+
+
 def _fields(packed: Tensor, bits: int, run: int) -> Tensor:
-    """Split bytes into fields: each run of bytes gives its lowest fields first, then the next."""
-    runs = torch.unflatten(packed, 1, (-1, run))
-    fields = packed.new_empty((*runs.shape[:2], 8 // bits, run))
-    for index in range(8 // bits):
-        torch.bitwise_right_shift(runs, index * bits, out=fields[:, :, index])
-    return fields.bitwise_and_(2**bits - 1).flatten(1)
+    return _split(packed, bits, run).flatten(1)
 
 
 def _centred(levels: Tensor, middle: int) -> Tensor:
@@ -73,10 +83,11 @@ def _five_bit_levels(blocks: Tensor, offset: int) -> Tensor:
 
 def _six_bit_steps_and_floors(blocks: Tensor) -> tuple[Tensor, Tensor]:
     """Q4_K and Q5_K: the last four of each kind keep their top bits above the first four."""
-    steps, floors, nibbles = blocks[:, 4:8], blocks[:, 8:12], blocks[:, 12:16]
-    steps = torch.cat([steps & 63, (nibbles & 15) | (steps >> 6 << 4)], dim=1)
-    floors = torch.cat([floors & 63, (nibbles >> 4) | (floors >> 6 << 4)], dim=1)
-    return _half(blocks, 0) * steps, _half(blocks, 2) * floors
+    words = blocks[:, 4:16].clone().view(torch.int32).t().contiguous()  # four bytes at a time
+    first = words[:2] & 0x3F3F3F3F
+    last = torch.stack([words[2], words[2] >> 4]) & 0x0F0F0F0F | (words[:2] >> 2) & 0x30303030
+    steps, floors = torch.stack([first, last], dim=2).view(torch.uint8).float()
+    return steps.mul_(_half(blocks, 0)), floors.mul_(_half(blocks, 2))
 
 
 def _q8_0(blocks: Tensor) -> _Groups:
@@ -112,7 +123,7 @@ def _q3_k(blocks: Tensor) -> _Groups:
 
 
 def _q4_k(blocks: Tensor) -> _Groups:
-    return _Groups(_fields(blocks[:, 16:], 4, 32), *_six_bit_steps_and_floors(blocks))
+    return _Groups(_split(blocks[:, 16:], 4, 32), *_six_bit_steps_and_floors(blocks))
 
 
 def _q5_k(blocks: Tensor) -> _Groups:
