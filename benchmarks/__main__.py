@@ -21,7 +21,7 @@ def main() -> int:
         sys.stdout.reconfigure(encoding="utf-8", line_buffering=True)
     parser = argparse.ArgumentParser(prog="python devtools/run.py benchmark", description=__doc__)
     parser.add_argument("groups", nargs="*", help=f"any of {', '.join(GROUPS)} (default: all)")
-    parser.add_argument("--runs", type=int, default=3, help="the best of this many counts")
+    parser.add_argument("--runs", type=int, default=5, help="the best of this many counts")
     parser.add_argument("--chart", type=Path, metavar="PNG", help="also draw the speed-ups")
     parser.add_argument(
         "--folder",

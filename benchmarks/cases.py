@@ -3,6 +3,7 @@
 import importlib.util
 import math
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import partial
 
 import torch
@@ -11,11 +12,10 @@ from ..devtools import trained
 from ..devtools.oracles import relative_error
 from ..devtools.standins import PUBLISHED_QWEN, qwen_recipes
 from ..text_encoders.kernels.hardware import cpu_has_bf16
-from ..text_encoders.prompt import MAX_QWEN_TOKENS, get_target
-from . import corpus_memory, in_comfyui, on_gpu, peers, waits
+from . import corpus_memory, on_gpu, peers, waits
 from .files import Files
-from .in_comfyui import Side
-from .measuring import in_own_process
+from .in_comfyui import Findings, Side
+from .measuring import Remote, in_own_process, take_turns
 from .rows import Row
 
 _HELD_TO_AVX2 = {
@@ -24,94 +24,114 @@ _HELD_TO_AVX2 = {
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
 }
 _BLOCKS_READ = 26
+_LONG_RUNS = 2  # for jobs that take about a minute
 _GB = 1e9
 
 
 def fp8(files: Files, runs: int) -> Iterator[Row]:
-    side = partial(_side, files, runs, "fp8_scaled")
-    core = side(None, "0", "62")
-    balanced = side("balanced", "0", "62")
-    case = "`balanced`, fp8 file"
-    yield Row.faster(case, balanced.seconds["62"], "core", core.seconds["62"], 16)
-    yield Row.faster(f"{case}, empty prompt", balanced.seconds["0"], "core", core.seconds["0"], 25)
-    yield from _error_and_memory(case, balanced, core, 0.03)
-    for precision, goal, tolerance in (("exact", 4, 1e-4), ("fast", 30, 0.15)):
-        ours, case = side(precision, "62"), f"`{precision}`, fp8 file"
-        if not ours.arithmetic.startswith(precision):
-            case += f", run as {ours.arithmetic}"
-        yield Row.faster(case, ours.seconds["62"], "core", core.seconds["62"], goal)
+    side = partial(_side, files, "fp8_scaled")
+    with (
+        side(None) as core,
+        side("balanced") as balanced,
+        side("exact") as exact,
+        side("fast") as fast,
+    ):
+        sides = core, balanced, exact, fast
+        core_empty, empty, core_time, *times = take_turns(
+            runs, core.timer("0"), balanced.timer("0"), *(each.timer("62") for each in sides)
+        )
+        yield Row.faster("`balanced`, fp8 file, empty prompt", empty, "core", core_empty, 25)
         # Core rounds scaled fp8 weights to bf16, so it is no yardstick for `exact` on this file.
-        yield from _error_and_memory(case, ours, core, None if precision == "exact" else tolerance)
+        aims = ("balanced", 16, 0.03), ("exact", 4, None), ("fast", 30, 0.15)
+        reference = core.call("findings")
+        for ours, seconds, (precision, goal, tolerance) in zip(sides[1:], times, aims, strict=True):
+            found, case = ours.call("findings"), f"`{precision}`, fp8 file"
+            if not found.arithmetic.startswith(precision):
+                case += f", run as {found.arithmetic}"
+            yield Row.faster(case, seconds, "core", core_time, goal)
+            yield from _error_and_memory(case, found, reference, tolerance)
 
 
 def bf16(files: Files, runs: int) -> Iterator[Row]:
-    side = partial(_side, files, runs, "bf16")
-    core = side(None, "62")
-    peer = in_own_process(partial(peers.transformers_seconds, files.qwen("bf16"), runs))
-    ours, case = side("balanced", "256", "62"), "`balanced`, bf16 file"
-    yield Row.faster(case, ours.seconds["62"], "core", core.seconds["62"], 9)
-    yield Row.faster(case, ours.seconds["62"], "transformers", peer, 1.4)
-    yield from _error_and_memory(case, ours, core, 0.03)
-    if cpu_has_bf16():
-        limit = in_own_process(peers.bf16_flops)
-        for tokens, goal in ((62, None), (256, 0.85)):
-            seconds = ours.seconds[str(tokens)]
-            rate = 2 * tokens * _weights_read() / seconds
+    # Core's copy of the weights leaves no room for the mapped file, so it cannot take turns.
+    with _side(files, "bf16", None) as core:
+        [core_time], reference = take_turns(runs, core.timer("62")), core.call("findings")
+    flops, case = 2 * 256 * _weights_read(), "`balanced`, bf16 file"
+    with (
+        _side(files, "bf16", "balanced") as ours,
+        Remote(partial(peers.Transformers, files.qwen("bf16"))) as peer,
+        Remote(partial(peers.BareProducts, flops)) if cpu_has_bf16() else nullcontext() as bare,
+    ):
+        timers = [ours.timer("256"), bare.timer()] if bare else []
+        *rated, usual, peer_time = take_turns(runs, *timers, ours.timer("62"), peer.timer())
+        yield Row.faster(case, usual, "core", core_time, 9)
+        yield Row.faster(case, usual, "transformers", peer_time, 1.4)
+        yield from _error_and_memory(case, ours.call("findings"), reference, 0.03)
+    if rated:
+        for tokens, seconds, goal in ((62, usual, None), (256, rated[0], 0.85)):
+            rate, limit = flops * tokens / 256 / seconds, flops / rated[1]
             yield Row(
                 f"{case}, {tokens} tokens: matrix rate",
                 f"{rate / _GB:.0f} GFLOP/s in {seconds:.2f} s",
-                f"the machine's best, {limit / _GB:.0f} GFLOP/s",
+                f"bare products, {limit / _GB:.0f} GFLOP/s",
                 f"{rate / limit:.0%}",
                 *((f"{goal:.0%}", rate / limit >= goal) if goal else ("", None)),
             )
-    exact = _side(files, 1, "bf16", "exact", "62")
-    yield from _error_and_memory("`exact`, bf16 file", exact, core, 1e-4)
+    with _side(files, "bf16", "exact") as exact:
+        exact.call("seconds", "62")
+        yield from _error_and_memory("`exact`, bf16 file", exact.call("findings"), reference, 1e-4)
 
 
 def gguf(files: Files, runs: int) -> Iterator[Row]:
+    if importlib.util.find_spec("llama_cpp") is None:
+        yield Row("GGUF", "not measured: llama-cpp-python is not installed")
+        return
     for storage in ("Q8_0", "Q4_K"):
-        ours = {each: _side(files, runs, storage, each, "62") for each in ("balanced", "fast")}
-        if importlib.util.find_spec("llama_cpp") is None:
-            times = ", ".join(f"{each} {side.seconds['62']:.2f} s" for each, side in ours.items())
-            yield Row(f"GGUF {storage}", times, "not measured: llama-cpp-python is not installed")
-            continue
-        peer = in_own_process(partial(peers.llama_cpp_seconds, files.qwen(storage), runs))
-        faster = min(ours, key=lambda each: ours[each].seconds["62"])
-        for each, side in ours.items():
-            goal = 1 if each == faster else None
+        with (
+            _side(files, storage, "fast") as fast,
+            _side(files, storage, "balanced") as balanced,
+            Remote(partial(peers.LlamaCpp, files.qwen(storage))) as peer,
+        ):
+            peer_time, *times = take_turns(
+                runs, peer.timer(), balanced.timer("62"), fast.timer("62")
+            )
+        for precision, seconds in zip(("balanced", "fast"), times, strict=True):
+            goal = 1 if seconds == min(times) else None
             yield Row.faster(
-                f"`{each}`, GGUF {storage}", side.seconds["62"], "llama.cpp", peer, goal
+                f"`{precision}`, GGUF {storage}", seconds, "llama.cpp", peer_time, goal
             )
 
 
 def avx2(files: Files, runs: int) -> Iterator[Row]:
-    core, ours = (
-        _side(files, runs, "fp8_scaled", precision, "62", variables=_HELD_TO_AVX2).seconds["62"]
-        for precision in (None, "balanced")
-    )
-    yield Row.faster("`balanced`, fp8 file, both held to AVX2", ours, "core", core, 3)
+    side = partial(_side, files, "fp8_scaled", variables=_HELD_TO_AVX2)
+    with side(None) as core, side("balanced") as ours:
+        core_time, seconds = take_turns(min(runs, _LONG_RUNS), core.timer("62"), ours.timer("62"))
+    yield Row.faster("`balanced`, fp8 file, both held to AVX2", seconds, "core", core_time, 3)
 
 
 def reuse(files: Files, runs: int) -> Iterator[Row]:
-    times = _side(files, runs, "fp8_scaled", "fast", "256", "edit").seconds
-    case = "`fast`, 256 tokens, last sentence edited"
-    yield Row.faster(case, times["edit"], "fresh", times["256"], 4)
+    with _side(files, "fp8_scaled", "fast") as ours:
+        edit, fresh = take_turns(runs, ours.timer("edit"), ours.timer("256"))
+    yield Row.faster("`fast`, 256 tokens, last sentence edited", edit, "fresh", fresh, 4)
     for storage in ("fp8_scaled", "bf16"):
-        times = _side(files, min(runs, 2), storage, "balanced", "batch", "one by one").seconds
-        case = f"`balanced`, {storage.removesuffix('_scaled')} file, 32 short prompts in one call"
-        yield Row.faster(case, times["batch"], "one by one", times["one by one"], 1.4)
+        with _side(files, storage, "balanced") as ours:
+            timers = ours.timer("batch"), ours.timer("one by one")
+            batch, singly = take_turns(min(runs, _LONG_RUNS), *timers)
+        case = f"`balanced`, {storage.removesuffix('_scaled')} file, 32 short prompts"
+        yield Row.faster(case, batch, "one by one", singly, 1.4)
 
 
 def length(files: Files, runs: int) -> Iterator[Row]:
-    side = _side(files, min(runs, 2), "fp8_scaled", "balanced", "100", "300", "1000")
-    for tokens, seconds in side.seconds.items():
-        rate = f"{1000 * seconds / int(tokens):.1f} ms a token"
-        yield Row(f"`balanced`, fp8 file, {tokens} tokens", f"{seconds:.2f} s", result=rate)
-    yield Row.below("Private memory, up to 1,000 tokens", side.private_bytes / _GB, 1.5, "GB")
-    longest = MAX_QWEN_TOKENS - get_target("hunyuan_image").crop
-    side = _side(files, 1, "fp8_scaled", "balanced", "longest")
-    case = f"Private memory at both limits ({longest:,} tokens, {side.seconds['longest']:.0f} s)"
-    yield Row.below(case, side.private_bytes / _GB, 4, "GB")
+    lengths = ("100", "300", "1000")
+    with _side(files, "fp8_scaled", "balanced") as ours:
+        times = take_turns(min(runs, _LONG_RUNS), *map(ours.timer, lengths))
+        for tokens, seconds in zip(lengths, times, strict=True):
+            rate = f"{1000 * seconds / int(tokens):.0f} ms a token"
+            yield Row(f"`balanced`, fp8 file, {tokens} tokens", f"{seconds:.2f} s", result=rate)
+        memory = ours.call("findings").private_bytes
+        yield Row.below("Private memory up to 1,000 tokens", memory / _GB, 1.5, "GB")
+        case = f"Private memory at both token limits ({ours.call('seconds', 'longest'):.0f} s)"
+        yield Row.below(case, ours.call("findings").private_bytes / _GB, 4, "GB")
 
 
 def waiting(files: Files, runs: int) -> Iterator[Row]:
@@ -154,18 +174,15 @@ GROUPS: dict[str, Callable[[Files, int], Iterator[Row]]] = {
 
 
 def _side(
-    files: Files,
-    runs: int,
-    storage: str,
-    precision: str | None,
-    *jobs: str,
-    variables: dict[str, str] | None = None,
-) -> Side:
-    work = partial(in_comfyui.measure, files.qwen(storage), files.byt5(), precision, jobs, runs)
-    return in_own_process(work, {"GLYPH_ENCODER_CACHE_DIR": str(files.folder), **(variables or {})})
+    files: Files, storage: str, precision: str | None, variables: dict[str, str] | None = None
+) -> Remote:
+    build = partial(Side, files.qwen(storage), files.byt5(), precision)
+    return Remote(build, {"GLYPH_ENCODER_CACHE_DIR": str(files.folder), **(variables or {})})
 
 
-def _error_and_memory(case: str, ours: Side, core: Side, tolerance: float | None) -> Iterator[Row]:
+def _error_and_memory(
+    case: str, ours: Findings, core: Findings, tolerance: float | None
+) -> Iterator[Row]:
     if tolerance is not None:
         error = relative_error(torch.from_numpy(ours.text), torch.from_numpy(core.text))
         yield Row.below(f"{case}: distance from core", error, tolerance)

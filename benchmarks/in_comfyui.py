@@ -1,11 +1,9 @@
-"""Our encoder and core's, each behind stock `CLIPTextEncode` in a real ComfyUI on the CPU.
-
-ComfyUI is imported once a process, so each function here wants one of its own.
-"""
+"""Our encoder or core's, behind stock `CLIPTextEncode` in a real ComfyUI on the CPU."""
 
 import logging
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,21 +14,23 @@ import torch
 
 from ..devtools.host import import_comfyui
 from . import prompts
-from .measuring import Peak, best_seconds, private_bytes
+from .measuring import Peak, private_bytes, seconds_of
 
 
 @dataclass(frozen=True)
-class Side:
-    seconds: dict[str, float]  # by job
+class Findings:
     private_bytes: int  # the peak above an idle ComfyUI, loading included
     text: np.ndarray[Any, Any]  # Qwen's output for the last prompt
     arithmetic: str
 
 
-def measure(qwen: Path, byt5: Path, precision: str | None, jobs: Sequence[str], runs: int) -> Side:
-    """A `precision` of None means core. A job is a number of tokens, or a name in `_job`."""
-    with tempfile.TemporaryDirectory(prefix="glyph-benchmark-") as base_dir, torch.inference_mode():
-        import_comfyui(Path(base_dir), ["--cpu"])
+class Side:
+    """ComfyUI is imported once a process, so each wants one of its own."""
+
+    def __init__(self, qwen: Path, byt5: Path, precision: str | None) -> None:
+        """A `precision` of None means core."""
+        self._base_dir = tempfile.TemporaryDirectory(prefix="glyph-benchmark-")
+        import_comfyui(Path(self._base_dir.name), ["--cpu"])
         import comfy.sd
 
         import nodes
@@ -38,46 +38,46 @@ def measure(qwen: Path, byt5: Path, precision: str | None, jobs: Sequence[str], 
         from ..nodes.adapter.loading import load_clip
 
         logging.disable(logging.WARNING)
-        last: list[Any] = []
-
-        def encode(prompt: str) -> None:
-            last[:] = nodes.CLIPTextEncode().encode(clip, prompt)[0][0]
-
-        def forget() -> None:
-            if precision:
-                clip.cond_stage_model.combined.runner.recent.clear()
-
+        self._node, self._precision, self._arithmetic = nodes.CLIPTextEncode(), precision, ""
+        self._watched: set[str] = set()
         process = psutil.Process()
-        with Peak(lambda: private_bytes(process)) as memory:
+        with Peak(lambda: private_bytes(process)) as self._memory, torch.inference_mode():
             if precision:
                 clip = load_clip([qwen, byt5], "hunyuan_image", "standard", precision, "cpu", False)
-                [(_, first)] = clip.encode_together([clip.tokenize("the template")])
+                [(_, first)] = clip.encode_together([clip.tokenize("a first prompt")])
+                self._arithmetic = first.arithmetic
             else:
                 kind = comfy.sd.CLIPType.HUNYUAN_IMAGE
                 clip = comfy.sd.load_clip([str(qwen), str(byt5)], clip_type=kind)
-            seconds = {job: best_seconds(*_job(job, clip, encode, forget, runs)) for job in jobs}
-        return Side(seconds, memory.rise, last[0].numpy(), first.arithmetic if precision else "")
+        self._clip = clip
 
+    def seconds(self, job: str) -> float:
+        """A job is a number of tokens, or a name in `_prepare`."""
+        # Watching memory takes a little time, so only a job's first run is watched.
+        watch = nullcontext() if job in self._watched else self._memory
+        self._watched.add(job)
+        with watch, torch.inference_mode():
+            return seconds_of(self._prepare(job))
 
-def _job(
-    name: str, clip: Any, encode: Callable[[str], None], forget: Callable[[], None], runs: int
-) -> tuple[Callable[[], object], int, Callable[[], object]]:
-    """The work, how often to run it, and what to do before each run."""
-    if name == "edit":
-        before, after = prompts.before_and_after_an_edit()
+    def findings(self) -> Findings:
+        return Findings(self._memory.rise, self._text.numpy(), self._arithmetic)
 
-        def start_over() -> None:
-            forget()
-            encode(before)
+    def _prepare(self, job: str) -> Callable[[], object]:
+        clip = self._clip
+        if self._precision:
+            clip.cond_stage_model.combined.runner.recent.clear()
+        if job == "batch":
+            return lambda: clip.encode_together(list(map(clip.tokenize, prompts.short_ones())))
+        if job == "one by one":
+            return lambda: list(map(self._encode, prompts.short_ones()))
+        if job == "edit":
+            before, prompt = prompts.before_and_after_an_edit()
+            self._encode(before)
+        elif job == "longest":
+            prompt = prompts.longest()
+        else:
+            prompt = prompts.of_length(int(job)) if int(job) else ""
+        return lambda: self._encode(prompt)
 
-        return lambda: encode(after), runs, start_over
-    if name == "batch":
-        short = prompts.short_ones()
-        return lambda: clip.encode_together(list(map(clip.tokenize, short))), runs, forget
-    if name == "one by one":
-        return lambda: list(map(encode, prompts.short_ones())), runs, forget
-    if name == "longest":
-        prompt = prompts.longest()
-    else:
-        prompt = prompts.of_length(int(name)) if int(name) else ""
-    return lambda: encode(prompt), runs, forget
+    def _encode(self, prompt: str) -> None:
+        [[[self._text, _]]] = self._node.encode(self._clip, prompt)

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 from unittest import mock
 
 import psutil
@@ -15,25 +15,53 @@ import psutil
 Result = TypeVar("Result")
 
 
-def best_seconds(
-    work: Callable[[], object], runs: int, before_each: Callable[[], object] = lambda: None
-) -> float:
-    """Noise only ever adds time, so the shortest run is the one to compare. It is also warm."""
-    seconds = []
-    for _ in range(runs):
-        before_each()
-        start = time.perf_counter()
-        work()
-        seconds.append(time.perf_counter() - start)
-    return min(seconds)
+def seconds_of(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
 
 
-def in_own_process(
-    work: Callable[[], Result], variables: Mapping[str, str] | None = None
-) -> Result:
-    """`work` and its result must be picklable."""
-    context = multiprocessing.get_context("spawn")
-    with mock.patch.dict(os.environ, variables or {}), ProcessPoolExecutor(1, context) as pool:
+def take_turns(runs: int, *timers: Callable[[], float]) -> list[float]:
+    """The least that each timer gave. Noise only adds time, and by turns all meet the same noise."""
+    rounds = [[timer() for timer in timers] for _ in range(runs)]
+    return [min(seconds) for seconds in zip(*rounds, strict=True)]
+
+
+class Remote:
+    """What `build` returns, living in a process of its own until the `with` block ends."""
+
+    _built: Any = None  # in that process
+
+    def __init__(
+        self, build: Callable[[], object], variables: Mapping[str, str] | None = None
+    ) -> None:
+        self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        with mock.patch.dict(os.environ, variables or {}):
+            self._pool.submit(Remote._build, build).result()
+
+    def __enter__(self) -> "Remote":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._pool.shutdown()
+
+    def call(self, method: str, *arguments: object) -> Any:
+        return self._pool.submit(Remote._call, method, arguments).result()
+
+    def timer(self, *job: str) -> Callable[[], float]:
+        return lambda: float(self.call("seconds", *job))
+
+    @staticmethod
+    def _build(build: Callable[[], object]) -> None:
+        Remote._built = build()
+
+    @staticmethod
+    def _call(method: str, arguments: tuple[object, ...]) -> Any:
+        return getattr(Remote._built, method)(*arguments)
+
+
+def in_own_process(work: Callable[[], Result]) -> Result:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(work).result()
 
 
@@ -46,16 +74,16 @@ def private_bytes(process: psutil.Process) -> int:
 
 
 class Peak:
-    """While entered, watches how far a reading rises above its first value."""
+    """While entered, watches how far a reading rises above its value at construction."""
 
     def __init__(self, read: Callable[[], int]) -> None:
         self._read = read
-        self._stop = threading.Event()
-        self._thread = threading.Thread(target=self._watch, daemon=True)
         self._start = read()
         self.rise = 0
 
     def __enter__(self) -> "Peak":
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._watch, daemon=True)
         self._thread.start()
         return self
 

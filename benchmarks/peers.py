@@ -1,5 +1,7 @@
 """What else can run this Qwen on a CPU, and what the CPU can do at best."""
 
+import math
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -10,41 +12,58 @@ from ..devtools.oracles import hidden_states, reference_qwen
 from ..devtools.standins import PUBLISHED_QWEN
 from ..text_encoders.prompt import tokenize
 from . import prompts
-from .measuring import best_seconds
+from .measuring import seconds_of
 
 # rows, inner size, columns: squares, and Qwen's largest matrix as either operand
 _RATE_SHAPES = ((2048, 2048, 2048), (4096, 4096, 4096), (18944, 3584, 256), (256, 3584, 18944))
 
 
-def transformers_seconds(qwen: Path, runs: int) -> float:
+class Transformers:
     """Unpadded bf16, as the vendor calls it, without ByT5."""
-    model = reference_qwen(safetensors.torch.load_file(qwen), PUBLISHED_QWEN)
-    ids = tokenize(prompts.usual()).qwen_ids
-    return best_seconds(lambda: hidden_states(model, ids, -3), runs)
+
+    def __init__(self, qwen: Path) -> None:
+        self._model = reference_qwen(safetensors.torch.load_file(qwen), PUBLISHED_QWEN)
+        self._ids = tokenize(prompts.usual()).qwen_ids
+
+    def seconds(self) -> float:
+        return seconds_of(lambda: hidden_states(self._model, self._ids, -3))
 
 
-def llama_cpp_seconds(qwen: Path, runs: int) -> float:
+class LlamaCpp:
     """At its best: the template's keys stay cached, only the last row is output, and no ByT5."""
-    import llama_cpp
 
-    tokens, threads = tokenize(prompts.usual()), torch.get_num_threads()
-    model = llama_cpp.Llama(str(qwen), n_threads=threads, n_threads_batch=threads, verbose=False)
-    model.eval(tokens.qwen_ids[: tokens.crop])
+    def __init__(self, qwen: Path) -> None:
+        import llama_cpp
 
-    def back_to_the_template() -> None:
-        model.n_tokens = tokens.crop
+        self._tokens, threads = tokenize(prompts.usual()), torch.get_num_threads()
+        self._model = llama_cpp.Llama(
+            str(qwen), n_threads=threads, n_threads_batch=threads, verbose=False
+        )
+        self._model.eval(self._tokens.qwen_ids[: self._tokens.crop])
 
-    return best_seconds(
-        lambda: model.eval(tokens.qwen_ids[tokens.crop :]), runs, back_to_the_template
-    )
+    def seconds(self) -> float:
+        self._model.n_tokens = self._tokens.crop
+        return seconds_of(lambda: self._model.eval(self._tokens.qwen_ids[self._tokens.crop :]))
 
 
-def bf16_flops() -> float:
-    """The highest rate of torch's bf16 products on any of several shapes."""
-    rates = []
-    for rows, inner, columns in _RATE_SHAPES:
-        left, right = torch.randn(rows, inner).bfloat16(), torch.randn(columns, inner).bfloat16()
-        out = left.new_empty(rows, columns)
-        seconds = best_seconds(partial(torch.mm, left, right.t(), out=out), runs=5)
-        rates.append(2 * rows * inner * columns / seconds)
-    return max(rates)
+class BareProducts:
+    """Nothing but bf16 products, of the shape that this CPU is best at."""
+
+    def __init__(self, flops: float) -> None:
+        self._flops = flops
+        products = {_product(*shape): 2 * math.prod(shape) for shape in _RATE_SHAPES}
+        self._product = min(
+            products, key=lambda each: min(seconds_of(each) for _ in range(5)) / products[each]
+        )
+        self._flops_each = products[self._product]
+
+    def seconds(self) -> float:
+        """For that many operations, so that it runs about as long as what it is compared with."""
+        count = math.ceil(self._flops / self._flops_each)
+        total = sum(seconds_of(self._product) for _ in range(count))
+        return total * self._flops / (count * self._flops_each)
+
+
+def _product(rows: int, inner: int, columns: int) -> Callable[[], object]:
+    left, right = torch.randn(rows, inner).bfloat16(), torch.randn(columns, inner).bfloat16()
+    return partial(torch.mm, left, right.t(), out=left.new_empty(rows, columns))

@@ -13,7 +13,7 @@ from ..devtools.host import import_comfyui
 from ..devtools.links import link_pack
 from ..devtools.server import model_folder_flags, start_server
 from . import prompts
-from .measuring import best_seconds
+from .measuring import seconds_of
 
 
 def start_seconds() -> float:
@@ -46,7 +46,9 @@ def hit_seconds(qwen: Path, byt5: Path, runs: int) -> float:
         clip = load_clip([qwen, byt5], "hunyuan_image", "standard", "balanced", "auto", True)
         prompt = prompts.usual()
         nodes.CLIPTextEncode().encode(clip, prompt)
-        return best_seconds(lambda: nodes.CLIPTextEncode().encode(clip, prompt), runs)
+        return min(
+            seconds_of(lambda: nodes.CLIPTextEncode().encode(clip, prompt)) for _ in range(runs)
+        )
 
 
 def first_hit_seconds(qwen: Path, byt5: Path, runs: int) -> float:

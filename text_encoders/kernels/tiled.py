@@ -32,7 +32,7 @@ class TiledMatrix:
             return x.new_full((len(x), stored.shape[0]), math.nan)
         right, step = pad_rows(x, self._dtype), self._tile_rows()
         out = buffers.empty(stored.shape[0], len(right))
-        if step < len(out) and has_onednn_linear():  # repack once, not for each tile
+        if step < len(out) and len(x) > 1 and has_onednn_linear():  # repack once, not per tile
             right = torch.ops.mkldnn._reorder_linear_weight(right.contiguous(), step)
         for part, tile in zip(torch.split(out, step), widener.tiles(step), strict=True):
             part.copy_(linear(tile, right))
@@ -59,6 +59,8 @@ def linear(left: Tensor, right: Tensor) -> Tensor:
 
 def pad_rows(x: Tensor, dtype: torch.dtype) -> Tensor:
     """`x` as `dtype` with rows of zeros below, lying in memory the same way round."""
+    if len(x) == 1:  # the empty prompt, for which a matrix-vector product is quicker
+        return x.to(dtype).reshape(-1).contiguous()[None]
     rows, width = math.ceil(len(x) / _VECTOR_ROWS) * _VECTOR_ROWS, x.shape[1]
     padded = buffers.empty(rows, width, dtype=dtype)
     if x.stride(1) != 1:

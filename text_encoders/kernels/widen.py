@@ -47,13 +47,14 @@ class Widener:
     def tiles(self, rows: int) -> Iterator[Tensor]:
         """`rows` rows at a time. A tile is valid until the next is asked for."""
         stored, dtype = self._stored, self._dtype
-        tiles = torch.split(stored.data, rows)
         if stored.data.dtype == dtype:
-            yield from tiles
+            yield from torch.split(stored.data, rows)
         elif self._subnormals is not None:
-            yield from _e4m3_to_bf16(tiles, self._subnormals)
+            yield from _e4m3_to_bf16(
+                torch.split(stored.data.view(torch.int8), rows), self._subnormals
+            )
         else:
-            yield from _through_fp32(tiles, stored, dtype)
+            yield from _through_fp32(torch.split(stored.data, rows), stored, dtype)
 
     @functools.cached_property
     def _subnormals(self) -> _Subnormals | None:
@@ -78,14 +79,18 @@ class Widener:
 def _e4m3_to_bf16(tiles: tuple[Tensor, ...], subnormals: _Subnormals) -> Iterator[Tensor]:
     """Three times as fast as the way through fp32, since it stays in 16 bits."""
     size = tiles[0].numel()
-    buffer = buffers.empty(size, dtype=torch.int16)
+    bits = buffers.empty(*tiles[0].shape, dtype=torch.int16)
+    floats = bits.view(torch.bfloat16)
+    sign_and_digits, exponent_bias = torch.tensor([0x087F, 0x3800], dtype=torch.int16)
     counts = torch.bincount(subnormals.places // size, minlength=len(tiles)).tolist()
     places = torch.split(subnormals.places.long() % size, counts)
     for tile, at, values in zip(tiles, places, torch.split(subnormals.values, counts), strict=True):
-        bits = buffer[: tile.numel()].copy_(tile.view(torch.int8).flatten())
+        if len(tile) < len(bits):
+            bits, floats = bits[: len(tile)], floats[: len(tile)]
         # s eeee mmm becomes s 0111eeee mmm0000, which is right unless eeee is 0.
-        bits.mul_(1 << 4).bitwise_and_(~0x7800).bitwise_or_(0x3800)
-        yield bits.view(torch.bfloat16).index_copy_(0, at, values).view(tile.shape)
+        bits.copy_(tile).bitwise_and_(sign_and_digits)
+        torch.add(exponent_bias, bits, alpha=1 << 4, out=bits)
+        yield floats.put_(at, values)
 
 
 def _through_fp32(
