@@ -22,7 +22,7 @@ def seconds_of(work: Callable[[], object]) -> float:
 
 
 def take_turns(runs: int, *timers: Callable[[], float]) -> list[float]:
-    """The least that each timer gave. Noise only adds time, and by turns all meet the same noise."""
+    """The least that each timer gave. Noise only adds time, and by turns they meet it alike."""
     rounds = [[timer() for timer in timers] for _ in range(runs)]
     return [min(seconds) for seconds in zip(*rounds, strict=True)]
 
