@@ -10,7 +10,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset, Sampler
 
-from ..text_encoders.conditioning_file import load_conditioning
+from ..text_encoders.conditioning_file import GLYPHS_KEY, load_conditioning
 from ..text_encoders.errors import GlyphEncoderError
 from .errors import OutputError
 from .manifest import Entry, find_manifest, locate_entries, parse_entry
@@ -50,7 +50,7 @@ class ConditioningDataset(Dataset[Item]):
     def __getitem__(self, index: int) -> Item:
         entry = self.entry(index)
         text, options = load_conditioning(self._manifest.parent / entry["file"])[0]
-        glyphs = options.get("conditioning_byt5small")
+        glyphs = options.get(GLYPHS_KEY)
         return {**entry, "text": text[0], "glyphs": None if glyphs is None else glyphs[0]}
 
     def entry(self, index: int) -> Entry:

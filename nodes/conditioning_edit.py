@@ -5,11 +5,10 @@ from typing import Any
 import torch
 from comfy_api.latest import io
 
-from ..text_encoders.conditioning_file import Conditioning
+from ..text_encoders.conditioning_file import GLYPHS_KEY, Conditioning
 from ..text_encoders.errors import GlyphEncoderError
 from ..text_encoders.options import check_option
 
-GLYPHS = "conditioning_byt5small"
 MODES = ("concatenate", "average")
 # Set by ConditioningSetTimestepRange, and by scheduled CLIP hooks.
 _STEP_RANGES = (("start_percent", "end_percent"), ("clip_start_percent", "clip_end_percent"))
@@ -97,7 +96,7 @@ class GlyphRemoveLettering(io.ComfyNode):
         # The key goes altogether: to the diffusion model, zeros are not the same as no lettering.
         return io.NodeOutput(
             [
-                [text, {key: value for key, value in options.items() if key != GLYPHS}]
+                [text, {key: value for key, value in options.items() if key != GLYPHS_KEY}]
                 for text, options in conditioning
             ]
         )
@@ -109,14 +108,14 @@ def _merge(entry_a: list[Any], entry_b: list[Any], blend: float | None) -> list[
     text_a, text_b = _matched(text_a, text_b)
     options = {**b, **a}
 
-    glyphs = [side[GLYPHS] for side in (a, b) if side.get(GLYPHS) is not None]
+    glyphs = [side[GLYPHS_KEY] for side in (a, b) if side.get(GLYPHS_KEY) is not None]
     if len(glyphs) == 2:
         glyphs = _matched(*glyphs)
         if blend is not None and torch.equal(*glyphs):
             glyphs.pop()
     if glyphs:
         # Never blended: a row stands for one byte, and a mix of two bytes spells neither.
-        options[GLYPHS] = torch.cat(glyphs, dim=1)
+        options[GLYPHS_KEY] = torch.cat(glyphs, dim=1)
 
     pooled = [side["pooled_output"] for side in (a, b) if side.get("pooled_output") is not None]
     if len(pooled) == 2 and blend is not None:

@@ -27,6 +27,11 @@ def recycling() -> Iterator[None]:
         _free_blocks.reset(token)
 
 
+def like(tensor: Tensor) -> Tensor:
+    """Contiguous, whatever the layout of `tensor`."""
+    return empty(*tensor.shape, dtype=tensor.dtype, device=tensor.device)
+
+
 def empty(*shape: int, dtype: torch.dtype = torch.float32, device: torch.device = _CPU) -> Tensor:
     free, size = _free_blocks.get(), math.prod(shape) * dtype.itemsize
     if free is None or device != _CPU or not size:

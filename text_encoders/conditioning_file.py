@@ -13,6 +13,7 @@ from .errors import GlyphEncoderError
 from .tensor_file import TensorFileError, TensorFormat, write_atomically
 
 Conditioning = list[Any]  # ComfyUI's: one [tensor, options] pair for each entry.
+GLYPHS_KEY = "conditioning_byt5small"  # ByT5's output among the options.
 
 FORMAT = TensorFormat("glyph-encoder conditioning", version=1)
 MAX_NESTING = 32

@@ -2,14 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor
 
+from .conditioning_file import GLYPHS_KEY, Conditioning
 from .placement import Placement
 from .prompt import Tokens, report
-
-GLYPHS_KEY = "conditioning_byt5small"
 
 
 @dataclass(frozen=True)
@@ -37,7 +35,7 @@ class Encoding:
     def notices(self) -> list[str]:
         return self.tokens.notices
 
-    def conditioning(self) -> list[list[Any]]:
+    def conditioning(self) -> Conditioning:
         """ComfyUI's form. Zeros, padding or a mask would each change or break the picture."""
         glyphs = {} if self.glyphs is None else {GLYPHS_KEY: self.glyphs}
         return [[self.text, {"pooled_output": None, **glyphs}]]

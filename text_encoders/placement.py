@@ -41,7 +41,7 @@ def step_down(placement: Placement) -> Placement:
 
 
 def working_bytes(rows: int) -> int:
-    """VRAM that a pass over `rows` tokens takes beside resident weights, at the published size.
+    """An estimate of a pass's VRAM beside resident weights, at the published size.
 
     The constant is two copy buffers of the largest matrix (136 MB each as bf16), a tile being
     expanded, and a piece of the feed-forward layer. A row is about a dozen fp32 vectors of 3584.

@@ -9,14 +9,13 @@ import comfy.sd
 import torch
 from torch import Tensor
 
+from ...text_encoders.conditioning_file import Conditioning
 from ...text_encoders.encoding import Encoding
 from ...text_encoders.models.layers import CPU
 from ...text_encoders.weights import StoredTensor, saved_entries
 from .model import PREFIXES, GlyphTextModel, for_sampler
 from .patcher import GlyphPatcher
 from .tokenizer import TokenPairs
-
-Conditioning = list[list[Any]]
 
 
 class GlyphCLIP(comfy.sd.CLIP):

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from ...text_encoders.combined import CombinedEncoder, Settings
-from ...text_encoders.encoding import GLYPHS_KEY, Encoding
+from ...text_encoders.conditioning_file import GLYPHS_KEY
+from ...text_encoders.encoding import Encoding
 from ...text_encoders.errors import GlyphEncoderError
 from ...text_encoders.models.layers import CPU
 from ...text_encoders.prompt import get_target

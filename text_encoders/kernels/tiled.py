@@ -54,7 +54,7 @@ def linear(left: Tensor, right: Tensor) -> Tensor:
     if right.is_mkldnn or (left.dtype == torch.float32 and has_onednn_linear()):
         product: Tensor = torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
         return product
-    return left @ right.t()
+    return torch.mm(left, right.t(), out=buffers.empty(len(left), len(right), dtype=left.dtype))
 
 
 def pad_rows(x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from .. import buffers
 from ..kernels import portable
 from ..kernels.hardware import product_dtype
 from ..kernels.int8 import Int8Matrix
@@ -116,8 +117,9 @@ class RMSNorm(StoredLayer):
     epsilon = 1e-6
 
     def forward(self, x: Tensor) -> Tensor:
-        scale = torch.rsqrt(x.square().mean(dim=-1, keepdim=True) + self.epsilon)
-        return (x * scale).mul_(self.value("weight", x.device))
+        out = torch.mul(x, x, out=buffers.like(x))
+        scale = torch.rsqrt(out.mean(dim=-1, keepdim=True) + self.epsilon)
+        return torch.mul(x, scale, out=out).mul_(self.value("weight", x.device))
 
 
 # queries, keys, values [1, heads, n, size] and an additive mask [1, heads or 1, n, keys]

@@ -71,8 +71,11 @@ class _Progressing:
 
     def rotate(self, heads: Tensor) -> Tensor:
         low, high = heads.chunk(2, dim=-1)
-        cos, sin = self._cos, self._sin
-        return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+        rotated = buffers.like(heads)
+        new_low, new_high = rotated.chunk(2, dim=-1)
+        torch.mul(low, self._cos, out=new_low).addcmul_(high, self._sin, value=-1)
+        torch.mul(high, self._cos, out=new_high).addcmul_(low, self._sin)
+        return rotated
 
     def extend(self, block: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """This block's keys and values for the prefix and the span together."""
@@ -104,24 +107,26 @@ class _SelfAttention(nn.Module):
 
     def forward(self, x: Tensor, spans: Sequence[_Progressing], block: int) -> Tensor:
         lengths = [len(span.span.embeddings) for span in spans]
-        projected = [
-            layer(x).contiguous().unflatten(1, (-1, self._head_size)).transpose(0, 1)
-            for layer in (self.q_proj, self.k_proj, self.v_proj)
-        ]  # each [heads, rows, head size]
-        mixed: list[Tensor] = []
+        projected = [self._heads(layer(x)) for layer in (self.q_proj, self.k_proj, self.v_proj)]
+        mixed, done = buffers.like(projected[0].transpose(0, 1)), 0  # [rows, heads, head size]
         for span, queries, keys, values in zip(
             spans, *(heads.split(lengths, dim=1) for heads in projected), strict=True
         ):
             keys, values = span.extend(block, span.rotate(keys), values)
             seen = keys.shape[1] - queries.shape[1]
             for piece in span.rotate(queries).split(_QUERY_ROWS, dim=1):
-                seen += piece.shape[1]
-                mixed.append(self._attend(piece, keys[:, :seen], values[:, :seen]))
-        result: Tensor = self.o_proj(torch.cat(mixed))
+                rows = piece.shape[1]
+                seen, done = seen + rows, done + rows
+                mixed[done - rows : done] = self._attend(piece, keys[:, :seen], values[:, :seen])
+        result: Tensor = self.o_proj(mixed.flatten(1))
         return result
 
+    def _heads(self, rows: Tensor) -> Tensor:
+        """[rows, width] -> [heads, rows, head size]"""
+        return buffers.like(rows).copy_(rows).view(len(rows), -1, self._head_size).transpose(0, 1)
+
     def _attend(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        """Causal attention of the last rows of a sequence. Returns [rows, width]."""
+        """Causal attention of the last rows of a sequence. Returns [rows, heads, head size]."""
         heads, rows, size = queries.shape
         kv_heads, seen, _ = keys.shape
         mask = queries.new_full((rows, seen), -math.inf).triu_(seen - rows + 1)
@@ -129,7 +134,7 @@ class _SelfAttention(nn.Module):
         mask = mask.repeat(heads // kv_heads, 1)
         grouped = queries.reshape(1, kv_heads, -1, size)
         mixed = self._attention(grouped, keys[None], values[None], mask[None, None])
-        return mixed.reshape(heads, rows, size).transpose(0, 1).flatten(1)
+        return mixed.reshape(heads, rows, size).transpose(0, 1)
 
 
 class _FeedForward(nn.Module):
