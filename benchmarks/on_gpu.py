@@ -29,21 +29,22 @@ def rows(files: Files, runs: int) -> Iterator[Row]:
         yield Row("GPU", "not measured: this machine has no CUDA GPU")
         return
     diffusion = files.kept(
-        "diffusion.safetensors", lambda path: in_own_process(partial(_write_diffusion, path))
+        "diffusion.safetensors",
+        lambda path: in_own_process(partial(_write_published_diffusion, path)),
     )
     excess = max(0, torch.cuda.mem_get_info()[0] - _BUDGET_BYTES)
     ballast = torch.empty(excess, dtype=torch.uint8, device="cuda")
-    yield from compare(files.qwen("fp8_scaled"), files.byt5(), diffusion, runs)
+    yield from _compare(files.qwen("fp8_scaled"), files.byt5(), diffusion, runs)
     del ballast
 
 
-def compare(qwen: Path, byt5: Path, diffusion: Path, runs: int) -> Iterator[Row]:
+def _compare(qwen: Path, byt5: Path, diffusion: Path, runs: int) -> Iterator[Row]:
     names = {"clip_name1": qwen.name, "clip_name2": byt5.name}
-    core = _measure(node("DualCLIPLoader", **names, type="hunyuan_image"), diffusion, runs)
+    core = measure(node("DualCLIPLoader", **names, type="hunyuan_image"), diffusion, runs)
     for device in ("auto", "gpu", "gpu_streamed"):
         options = {"target": "hunyuan_image", "device": device, "cache": False}
         loader = node("GlyphCLIPLoader", qwen_name=qwen.name, byt5_name=byt5.name, **options)
-        encode, vram, edit = _measure(loader, diffusion, runs)
+        encode, vram, edit = measure(loader, diffusion, runs)
         yield Row.faster(f"GPU, `{device}`: encode on an empty card", encode, "core", core[0])
         yield Row(
             f"GPU, `{device}`: peak VRAM", f"{vram / 1e9:.2f} GB", f"core, {core[1] / 1e9:.2f} GB"
@@ -51,7 +52,7 @@ def compare(qwen: Path, byt5: Path, diffusion: Path, runs: int) -> Iterator[Row]
         yield Row.faster(f"GPU, `{device}`: prompt edit to first step", edit, "core", core[2])
 
 
-def _measure(loader: dict[str, Any], diffusion: Path, runs: int) -> tuple[float, int, float]:
+def measure(loader: dict[str, Any], diffusion: Path, runs: int) -> tuple[float, int, float]:
     """The time of an encode, its VRAM, and the time from an edit to the end of one small step."""
     alone = {"save": node("GlyphSaveConditioning", conditioning=["text", 0], filename_prefix="a")}
     one_step = sampling(diffusion.name, "text", "text", steps=1)
@@ -81,10 +82,15 @@ def _used_vram() -> int:
     return total - free
 
 
-def _write_diffusion(path: Path) -> None:
+def _write_published_diffusion(path: Path) -> None:
     with tempfile.TemporaryDirectory(prefix="glyph-benchmark-") as name:
         import_comfyui(Path(name), ["--cpu"])
-        model = tiny_diffusion.empty_hunyuan_image(**_PUBLISHED_DIFFUSION)
+        write_diffusion(path, **_PUBLISHED_DIFFUSION)
+
+
+def write_diffusion(path: Path, **sizes: int) -> None:
+    """A random HunyuanImage as scaled fp8, written a tensor at a time."""
+    model = tiny_diffusion.empty_hunyuan_image(**sizes)
     recipes = [
         standins.Recipe(key, tuple(empty.shape), empty[0].numel() ** -0.5)
         if empty.ndim > 1

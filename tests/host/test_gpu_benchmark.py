@@ -1,0 +1,16 @@
+"""The GPU benchmark's graphs and diffusion stand-in, at a size that runs anywhere."""
+
+from glyph_encoder.benchmarks import on_gpu
+from glyph_encoder.devtools import standins
+from glyph_encoder.devtools.graphs import encoding
+
+
+def test_a_side_is_measured_through_a_server(tmp_path):
+    qwen, byt5 = (tmp_path / f"{name}.safetensors" for name in ("qwen", "byt5"))
+    standins.write_qwen(qwen)
+    standins.write_byt5(byt5)
+    diffusion = tmp_path / "diffusion.safetensors"
+    on_gpu.write_diffusion(diffusion, text_width=standins.SMALL_QWEN.width)
+    loader = encoding(qwen.name, byt5.name, "")["clip"]
+    encode, _, edit = on_gpu.measure(loader, diffusion, runs=1)
+    assert encode > 0 and edit > 0
