@@ -101,3 +101,14 @@ def test_tokenizing_imports_nothing_heavy(tmp_path):
     modules = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True).split()
     assert "tokenizers" in modules
     assert not {"torch", "transformers", "comfy"} & set(modules)
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["", " " * 300, "=" * 300, "\n \n\t", "门上写着“出口”，很长的招牌", "it's 12:30 🙂 naïve"],
+)
+def test_the_model_for_one_text_equals_the_whole_one(text, merges):
+    assert max(map(len, merges)) - 1 <= vocabulary._LONGEST_TOKEN
+    for each in (text, f"{text} a theatre poster {text}"):
+        expected = vocabulary.whole_tokenizer().encode(each).ids
+        assert vocabulary.tokenizer_for(each).encode(each).ids == expected
