@@ -55,7 +55,8 @@ def draw(rows: Sequence[Row], path: Path) -> None:
     axes.set_yticks(range(len(rows)), labels)
     axes.set_xscale("log")
     axes.set_xticks([1, 2, 5, 10, 20, 50], ["1", "2", "5", "10", "20", "50"])
-    axes.set_xlim(left=0.8, right=1.5 * max(row.speed_up or 0 for row in rows))
+    ratios = [1, *(row.speed_up or 1 for row in rows)]
+    axes.set_xlim(0.7 * min(ratios), 1.5 * max(ratios))
     axes.set_xlabel("times as fast (black ticks are the goals)")
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=100)

@@ -114,7 +114,7 @@ class _SelfAttention(nn.Module):
         ):
             keys, values = span.extend(block, span.rotate(keys), values)
             seen = keys.shape[1] - queries.shape[1]
-            for piece in span.rotate(queries).split(_QUERY_ROWS, dim=1):
+            for piece in torch.split(span.rotate(queries), _QUERY_ROWS, dim=1):
                 rows = piece.shape[1]
                 seen, done = seen + rows, done + rows
                 mixed[done - rows : done] = self._attend(piece, keys[:, :seen], values[:, :seen])
