@@ -110,7 +110,7 @@ class _SelfAttention(nn.Module):
         projected = [self._heads(layer(x)) for layer in (self.q_proj, self.k_proj, self.v_proj)]
         mixed, done = buffers.like(projected[0].transpose(0, 1)), 0  # [rows, heads, head size]
         for span, queries, keys, values in zip(
-            spans, *(heads.split(lengths, dim=1) for heads in projected), strict=True
+            spans, *(torch.split(heads, lengths, dim=1) for heads in projected), strict=True
         ):
             keys, values = span.extend(block, span.rotate(keys), values)
             seen = keys.shape[1] - queries.shape[1]
