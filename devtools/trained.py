@@ -12,9 +12,10 @@ import torch
 import transformers
 from torch import Tensor
 
+from ..text_encoders.kernels.hardware import CPU
 from ..text_encoders.kernels.int8 import Int8Matrix
 from ..text_encoders.models.byt5 import ByT5
-from ..text_encoders.models.layers import CPU, Linear
+from ..text_encoders.models.layers import Linear
 from ..text_encoders.models.qwen import Qwen, QwenConfig
 from ..text_encoders.weights import StoredTensor
 from .oracles import hidden_states, relative_error

@@ -13,7 +13,8 @@ from contextvars import ContextVar
 import torch
 from torch import Tensor
 
-_CPU = torch.device("cpu")
+from .kernels.hardware import CPU
+
 _free_blocks: ContextVar[list[Tensor] | None] = ContextVar("free_blocks", default=None)
 
 
@@ -32,12 +33,16 @@ def like(tensor: Tensor) -> Tensor:
     return empty(*tensor.shape, dtype=tensor.dtype, device=tensor.device)
 
 
-def empty(*shape: int, dtype: torch.dtype = torch.float32, device: torch.device = _CPU) -> Tensor:
+def contiguous(tensor: Tensor) -> Tensor:
+    return tensor if tensor.is_contiguous() else like(tensor).copy_(tensor)
+
+
+def empty(*shape: int, dtype: torch.dtype = torch.float32, device: torch.device = CPU) -> Tensor:
     free, size = _free_blocks.get(), math.prod(shape) * dtype.itemsize
-    if free is None or device != _CPU or not size:
+    if free is None or device != CPU or not size:
         return torch.empty(shape, dtype=dtype, device=device)
     fitting = [at for at, block in enumerate(free) if size <= len(block) <= 2 * size]
-    block = free.pop(fitting[0]) if fitting else torch.empty(size, dtype=torch.uint8)
+    block = free.pop(fitting[0]) if fitting else torch.empty(size, dtype=torch.uint8, device=CPU)
     # torch keeps this array alive for exactly as long as any tensor shares its memory.
     lease = block.numpy()[:size]
     weakref.finalize(lease, free.append, block)

@@ -15,9 +15,10 @@ from .cache.results import Results, Slot
 from .cache.store import DiskStore
 from .encoding import Encoding, Request
 from .errors import WeightFileError
-from .kernels import hardware
+from .kernels import compiled, hardware
+from .kernels.hardware import CPU
 from .models.byt5 import ByT5
-from .models.layers import CPU, Embedding, Linear, Operations, StoredLayer
+from .models.layers import Embedding, Linear, Operations, StoredLayer
 from .models.qwen import Qwen
 from .placement import Placement, choose, step_down, working_bytes
 from .prompt import without_byt5
@@ -153,7 +154,8 @@ class CombinedEncoder:
         text_passes, glyph_passes = call.texts.passes(), call.glyphs.passes()
         call.arithmetic = self._choose_arithmetic(call, device) if text_passes else "fp32 products"
         qwen_key = self._qwen_key(call)
-        context = qwen_key and digest(qwen_key, call.arithmetic, hardware.fingerprint(device))
+        machine = hardware.fingerprint(device), device == CPU and compiled.why_not() is None
+        context = qwen_key and digest(qwen_key, call.arithmetic, machine)
         device_key = _device_key(call.runtime.device, on_gpu=device != CPU)
         steps = len(text_passes) * self.qwen.depth_of(call.layer)[0]
         steps += len(glyph_passes) * (self.byt5.blocks if self.byt5 else 0)

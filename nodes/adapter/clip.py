@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...text_encoders.conditioning_file import Conditioning
 from ...text_encoders.encoding import Encoding
-from ...text_encoders.models.layers import CPU
+from ...text_encoders.kernels.hardware import CPU
 from ...text_encoders.weights import StoredTensor, saved_entries
 from .model import PREFIXES, GlyphTextModel, for_sampler
 from .patcher import GlyphPatcher

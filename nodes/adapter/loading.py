@@ -11,7 +11,7 @@ from comfy.cli_args import args as flags
 from ...text_encoders.cache.location import cache_folder
 from ...text_encoders.cache.store import DiskStore
 from ...text_encoders.combined import Settings
-from ...text_encoders.models.layers import CPU
+from ...text_encoders.kernels.hardware import CPU
 from ...text_encoders.options import DEVICES, PRECISIONS, check_option
 from ...text_encoders.prompt import RULES, get_target
 from ...text_encoders.weights import open_encoders

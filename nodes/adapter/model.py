@@ -17,7 +17,7 @@ from ...text_encoders.combined import CombinedEncoder, Settings
 from ...text_encoders.conditioning_file import GLYPHS_KEY
 from ...text_encoders.encoding import Encoding
 from ...text_encoders.errors import GlyphEncoderError
-from ...text_encoders.models.layers import CPU
+from ...text_encoders.kernels.hardware import CPU
 from ...text_encoders.prompt import get_target
 from ...text_encoders.weights import EncoderWeights, vision_identity, weights_from_state_dict
 from .operations import check_formats

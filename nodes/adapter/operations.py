@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ...text_encoders.errors import WeightFileError
 from ...text_encoders.kernels import portable
-from ...text_encoders.kernels.hardware import product_dtype
+from ...text_encoders.kernels.hardware import CPU, product_dtype
 from ...text_encoders.models import layers
 from ...text_encoders.weights import EncoderWeights, StoredTensor
 from .patches import Patch
@@ -85,9 +85,9 @@ class Linear(HostLayer, layers.Linear, comfy.ops.manual_cast.Linear):
 class Embedding(HostLayer, layers.Embedding):
     def forward(self, ids: Tensor) -> Tensor:
         patch = self.patches.get("weight")
-        pairs = patch.low_rank(self.stored.shape, layers.CPU) if patch else []
+        pairs = patch.low_rank(self.stored.shape, CPU) if patch else []
         if pairs is None:
-            return self.value("weight", layers.CPU)[ids]
+            return self.value("weight", CPU)[ids]
         rows = (
             super().forward(ids) if self.stored.host_state is None else self._look_up_in_host(ids)
         )
@@ -97,7 +97,7 @@ class Embedding(HostLayer, layers.Embedding):
 
     def _look_up_in_host(self, ids: Tensor) -> Tensor:
         if self.stored.storage != "int8_tensorwise":  # block formats cannot be read by the row
-            return self.unpatched("weight", layers.CPU)[ids]
+            return self.unpatched("weight", CPU)[ids]
         table = _host_formats(torch.float32).Embedding(*self.stored.shape, device="meta")
         table.load_state_dict(dict(self.stored.host_state or {}), strict=False)
         rows: Tensor = table(ids, out_dtype=torch.float32)
@@ -109,7 +109,7 @@ class RMSNorm(HostLayer, layers.RMSNorm):
 
 
 def attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
-    if queries.device == layers.CPU:
+    if queries.device == CPU:
         return layers.Operations().attention(queries, keys, values, mask)
     function = comfy.ldm.modules.attention.optimized_attention_for_device(
         queries.device, mask=True, small_input=True

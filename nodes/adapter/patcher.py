@@ -9,7 +9,8 @@ import comfy.model_patcher
 import torch
 from torch import Tensor, nn
 
-from ...text_encoders.models.layers import CPU, StoredLayer
+from ...text_encoders.kernels.hardware import CPU
+from ...text_encoders.models.layers import StoredLayer
 from .operations import HostLayer
 from .patches import Patch
 

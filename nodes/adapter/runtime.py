@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from ...text_encoders.cache.keys import digest, tensor_digest
-from ...text_encoders.models.layers import CPU, StoredLayer
+from ...text_encoders.kernels.hardware import CPU
+from ...text_encoders.models.layers import StoredLayer
 from ...text_encoders.placement import Vram
 from ...text_encoders.runtime import Advance, Runtime
 from ...text_encoders.weights import vision_identity

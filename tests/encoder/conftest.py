@@ -4,6 +4,8 @@ import pytest
 
 import glyph_encoder as ge
 from glyph_encoder.devtools import standins
+from glyph_encoder.text_encoders.kernels import compiled, hardware
+from glyph_encoder.text_encoders.kernels.compiled.availability import SWITCH
 from glyph_encoder.text_encoders.models.byt5 import ByT5
 from glyph_encoder.text_encoders.models.qwen import Qwen
 
@@ -48,3 +50,15 @@ def passes(monkeypatch):
     watch("qwen", Qwen, lambda span: len(span.embeddings))
     watch("byt5", ByT5, len)
     return seen
+
+
+@pytest.fixture(params=["compiled", "plain torch"])
+def kernels(request, monkeypatch):
+    """Runs a test on each of the CPU's two sets of kernels."""
+    if request.param == "compiled" and not hardware.vector_lanes():
+        pytest.skip("the compiled kernels need an x86 CPU with AVX2")
+    monkeypatch.setenv(SWITCH, "auto" if request.param == "compiled" else "torch")
+    compiled.why_not.cache_clear()
+    assert (compiled.why_not() is None) == (request.param == "compiled"), compiled.why_not()
+    yield
+    compiled.why_not.cache_clear()

@@ -14,6 +14,8 @@ from glyph_encoder.devtools.oracles import (
 from glyph_encoder.text_encoders.kernels import hardware
 from glyph_encoder.text_encoders.weights import open_encoders
 
+pytestmark = pytest.mark.usefixtures("kernels")
+
 PROMPT = 'A poster headed “夜市” that says "Doors open (7:30)"'
 # facts from the makers' code: (hidden state, rows cropped)
 TARGETS = {

@@ -29,7 +29,7 @@ def random(*shape):
 @pytest.mark.parametrize("product", PRODUCTS)
 @pytest.mark.parametrize("fp8", FP8)
 @pytest.mark.parametrize("others", [0x38, 0x01], ids=["few subnormals", "many"])
-def test_each_of_the_256_fp8_codes_has_its_exact_value(fp8, product, others):
+def test_each_of_the_256_fp8_codes_has_its_exact_value(fp8, product, others, kernels):
     for code in range(256):
         data = torch.full((32, 64), others, dtype=torch.uint8)
         data[5, 7] = code
@@ -74,8 +74,8 @@ def test_memory_is_recycled_only_when_its_last_view_is_gone():
 
 @needs_int8
 @pytest.mark.parametrize("rows", [1, 17, 130])
-def test_int8_survives_an_outlying_channel_and_rows_of_zeros(rows):
-    weights, x = random(300, 1024), random(rows + 1, 1024)
+def test_int8_survives_an_outlying_channel_and_rows_of_zeros(rows, kernels):
+    weights, x = random(304, 1024), random(rows + 1, 1024)
     weights[3], x[-1], x[:-1, 9] = 0, 0, 100
     found = Int8Matrix.prepare(stored(weights, 0.5)).multiply(x)
     assert relative_error(found, x @ weights.t() * 0.5) < 0.015

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 # Raise this with any change to the models or kernels that changes the bits of a result.
-ARITHMETIC_VERSION = 1
+ARITHMETIC_VERSION = 2
 
 
 def digest(*parts: object) -> str:

@@ -9,6 +9,8 @@ import platform
 
 import torch
 
+CPU = torch.device("cpu")
+
 
 def product_dtype(precision: str, device: torch.device) -> torch.dtype:
     """The type in which floating-point matrices are multiplied."""
@@ -41,10 +43,28 @@ def why_no_int8() -> str | None:
 
 
 @functools.cache
+def cpu_has_amx() -> bool:
+    return _avx512_with("amx_tile", "_is_amx_tile_supported")
+
+
+def cpu_multiplies(dtype: torch.dtype) -> bool:
+    """Whether the CPU has instructions for products of fp32, bf16 or int8."""
+    if dtype == torch.int8:
+        return why_no_int8() is None
+    return dtype == torch.float32 or (dtype == torch.bfloat16 and cpu_has_bf16())
+
+
+@functools.cache
+def vector_lanes() -> int:
+    """How many fp32 an x86 vector holds, or 0 before AVX2 and on other architectures."""
+    return {"AVX512": 16, "AVX2": 8}.get(torch.backends.cpu.get_cpu_capability(), 0)
+
+
+@functools.cache
 def has_onednn_linear() -> bool:
     """Whether fp32 products can go to oneDNN, which on AMD is about 1.5 times as fast as MKL."""
     return (
-        torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+        vector_lanes() > 0
         and torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
         and hasattr(torch.ops.mkldnn, "_linear_pointwise")
     )

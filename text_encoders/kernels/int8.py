@@ -14,10 +14,11 @@ from torch import Tensor
 
 from .. import buffers
 from ..weights import StoredTensor
+from . import compiled
+from .compiled.layout import ROTATION_GROUP
 from .tiled import linear, pad_rows
 from .widen import Widener
 
-_GROUP = 64
 _TILE_ROWS = 256
 
 
@@ -39,6 +40,8 @@ class Int8Matrix:
 
     def multiply(self, x: Tensor) -> Tensor:
         """fp32 [rows, in] -> fp32 [rows, out]"""
+        if compiled.suits(self.values, x.shape[1], "int8", torch.int8):
+            return compiled.multiply(x, self.values, "int8", torch.int8, self.scales)
         levels, row_scales = _quantize(x)
         right = pad_rows(levels, torch.int8).t()
         shape = len(self.values), right.shape[1]
@@ -49,7 +52,7 @@ class Int8Matrix:
 
 def _quantize(matrix: Tensor) -> tuple[Tensor, Tensor]:
     """Rotated rows as whole numbers within +-127 (still fp32), and each row's scale."""
-    group = math.gcd(matrix.shape[1], _GROUP)
+    group = math.gcd(matrix.shape[1], ROTATION_GROUP)
     rotated = linear(matrix.reshape(-1, group), _hadamard(group)).view(matrix.shape)
     largest = torch.maximum(rotated.amax(dim=1), -rotated.amin(dim=1))
     scales = largest.div_(127).clamp_min_(torch.finfo(torch.float32).tiny)

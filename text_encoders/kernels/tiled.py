@@ -1,7 +1,7 @@
 """Floating-point products on the CPU, widening the weights a cache-sized tile at a time.
 
-The weights are the left operand, which oneDNN reads in place, where it would repack the right one.
-So results lie in memory column by column, and nothing here turns them round without need.
+Without the compiled kernels, the weights are the left operand, which oneDNN reads in place where it
+would repack the right one. Results then lie in memory column by column, and stay that way.
 """
 
 import math
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .. import buffers
 from ..weights import StoredTensor
+from . import compiled
 from .hardware import has_onednn_linear
 from .widen import Widener
 
@@ -30,6 +31,10 @@ class TiledMatrix:
         stored, widener = self._stored, self._widener
         if widener.hides_nan:
             return x.new_full((len(x), stored.shape[0]), math.nan)
+        storage = stored.ggml_type or str(stored.data.dtype).removeprefix("torch.")
+        if compiled.suits(stored.data, stored.shape[1], storage, self._dtype):
+            scale = widener.gain if stored.scale is None else stored.scale * widener.gain
+            return compiled.multiply(x, stored.data, storage, self._dtype, scale)
         right, step = pad_rows(x, self._dtype), self._tile_rows()
         out = buffers.empty(stored.shape[0], len(right))
         if step < len(out) and len(x) > 1 and has_onednn_linear():  # repack once, not per tile

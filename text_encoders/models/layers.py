@@ -9,13 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from .. import buffers
-from ..kernels import portable
-from ..kernels.hardware import product_dtype
+from ..kernels import compiled, portable
+from ..kernels.hardware import CPU, product_dtype
 from ..kernels.int8 import Int8Matrix
 from ..kernels.tiled import TiledMatrix
 from ..weights import StoredTensor
-
-CPU = torch.device("cpu")
 
 # Copies on a GPU by the address of their source, so that two models on one file share them. A
 # layer that holds a copy also holds the source, so an address cannot be reused while it is listed.
@@ -133,7 +131,7 @@ class Operations:
     linear: Callable[[StoredTensor, StoredTensor | None, str], Linear] = Linear
     embedding: Callable[[StoredTensor], Embedding] = Embedding
     norm: Callable[[StoredTensor], RMSNorm] = RMSNorm
-    attention: Attention = torch.nn.functional.scaled_dot_product_attention
+    attention: Attention = compiled.attend
 
 
 @dataclass(frozen=True)

@@ -67,14 +67,15 @@ class _Progressing:
             torch.arange(len(exponents)), torch.tensor(config.rope_sections).cumsum(0), right=True
         )
         angles = span.positions[axis].t() * (1.0 / config.rope_base**exponents)  # [n, size / 2]
-        self._cos, self._sin = angles.cos().to(device), angles.sin().to(device)
+        self._cos = angles.cos().repeat(1, 2)[:, None].to(device)
+        self._sin = angles.sin()[:, None].to(device)
 
     def rotate(self, heads: Tensor) -> Tensor:
-        low, high = heads.chunk(2, dim=-1)
-        rotated = buffers.like(heads)
-        new_low, new_high = rotated.chunk(2, dim=-1)
-        torch.mul(low, self._cos, out=new_low).addcmul_(high, self._sin, value=-1)
-        torch.mul(high, self._cos, out=new_high).addcmul_(low, self._sin)
+        """[rows, heads, head size]"""
+        rotated = torch.mul(heads, self._cos, out=buffers.like(heads))
+        (low, high), (new_low, new_high) = heads.chunk(2, dim=-1), rotated.chunk(2, dim=-1)
+        new_low.addcmul_(high, self._sin, value=-1)
+        new_high.addcmul_(low, self._sin)
         return rotated
 
     def extend(self, block: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
@@ -108,31 +109,33 @@ class _SelfAttention(nn.Module):
     def forward(self, x: Tensor, spans: Sequence[_Progressing], block: int) -> Tensor:
         lengths = [len(span.span.embeddings) for span in spans]
         projected = [self._heads(layer(x)) for layer in (self.q_proj, self.k_proj, self.v_proj)]
-        mixed, done = buffers.like(projected[0].transpose(0, 1)), 0  # [rows, heads, head size]
+        mixed, done = buffers.like(projected[0]), 0  # [rows, heads, head size]
         for span, queries, keys, values in zip(
-            spans, *(torch.split(heads, lengths, dim=1) for heads in projected), strict=True
+            spans, *(torch.split(heads, lengths) for heads in projected), strict=True
         ):
-            keys, values = span.extend(block, span.rotate(keys), values)
-            seen = keys.shape[1] - queries.shape[1]
-            for piece in torch.split(span.rotate(queries), _QUERY_ROWS, dim=1):
-                rows = piece.shape[1]
+            keys, values = span.extend(
+                block, span.rotate(keys).transpose(0, 1), values.transpose(0, 1)
+            )
+            seen = keys.shape[1] - len(queries)
+            for piece in torch.split(span.rotate(queries), _QUERY_ROWS):
+                rows = len(piece)
                 seen, done = seen + rows, done + rows
                 mixed[done - rows : done] = self._attend(piece, keys[:, :seen], values[:, :seen])
         result: Tensor = self.o_proj(mixed.flatten(1))
         return result
 
     def _heads(self, rows: Tensor) -> Tensor:
-        """[rows, width] -> [heads, rows, head size]"""
-        return buffers.like(rows).copy_(rows).view(len(rows), -1, self._head_size).transpose(0, 1)
+        """[rows, width] -> [rows, heads, head size]"""
+        return buffers.contiguous(rows).view(len(rows), -1, self._head_size)
 
     def _attend(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        """Causal attention of the last rows of a sequence. Returns [rows, heads, head size]."""
-        heads, rows, size = queries.shape
+        """Causal attention of the last rows of a sequence, as [rows, heads, head size]."""
+        rows, heads, size = queries.shape
         kv_heads, seen, _ = keys.shape
-        mask = queries.new_full((rows, seen), -math.inf).triu_(seen - rows + 1)
+        causal = queries.new_full((rows, seen), -math.inf).triu_(seen - rows + 1)
         # Heads that share keys become more rows of one head, so that no key is copied.
-        mask = mask.repeat(heads // kv_heads, 1)
-        grouped = queries.reshape(1, kv_heads, -1, size)
+        mask = buffers.contiguous(causal.expand(heads // kv_heads, -1, -1)).view(-1, seen)
+        grouped = buffers.contiguous(queries.transpose(0, 1)).view(1, kv_heads, -1, size)
         mixed = self._attention(grouped, keys[None], values[None], mask[None, None])
         return mixed.reshape(heads, rows, size).transpose(0, 1)
 

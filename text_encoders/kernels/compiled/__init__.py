@@ -1,0 +1,11 @@
+"""Optional x86 kernels, which `llvmlite` compiles at first use.
+
+They do two things that torch's cannot: fetch the next weights from memory while multiplying, and
+widen weights without leaving the first-level cache. Importing this package needs no `llvmlite`.
+"""
+
+from .attention import attend
+from .availability import why_not
+from .products import multiply, suits
+
+__all__ = ["attend", "multiply", "suits", "why_not"]

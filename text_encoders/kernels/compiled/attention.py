@@ -1,0 +1,63 @@
+"""Attention through the compiled kernel where it may run, and through torch's elsewhere."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ... import buffers
+from .. import hardware
+from .availability import why_not
+from .layout import COLUMN_MULTIPLE, GROUP_ROWS, Arithmetic, AttentionJob
+from .products import pack
+
+
+def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+    """Queries, keys and values [1, heads, n, size], and an additive [1, heads or 1, n, keys]."""
+    if not _suits(queries, keys, values):
+        return torch.nn.functional.scaled_dot_product_attention(queries, keys, values, mask)
+    from . import engine
+
+    (_, heads, rows, size), seen = queries.shape, keys.shape[2]
+    arithmetic, workers = (
+        Arithmetic(torch.float32, hardware.vector_lanes()),
+        torch.get_num_threads(),
+    )
+    padded = math.ceil(seen / arithmetic.panel_tokens) * arithmetic.panel_tokens
+    scaled = torch.mul(keys[0].transpose(0, 1), size**-0.5, out=buffers.empty(seen, heads, size))
+    padded_mask = buffers.empty(mask.shape[1], rows, padded)
+    padded_mask[..., :seen], padded_mask[..., seen:] = mask[0], -math.inf
+    values = values if values.stride(3) == 1 else buffers.contiguous(values)
+    out = buffers.like(queries)
+    job = AttentionJob(
+        queries=buffers.contiguous(queries),
+        packed_keys=pack(scaled.flatten(1), padded, arithmetic),
+        values=values,
+        mask=padded_mask,
+        out=out,
+        scratch=buffers.empty(workers, GROUP_ROWS, padded),
+        counter=out.new_zeros(1, dtype=torch.int64),
+        heads=heads,
+        mask_heads=len(padded_mask),
+        rows=rows,
+        keys=seen,
+        padded_keys=padded,
+        size=size,
+        head_stride=values.stride(1),
+        value_stride=values.stride(2),
+    )
+    engine.attention(arithmetic).run(workers, job)
+    return out
+
+
+def _suits(queries: Tensor, keys: Tensor, values: Tensor) -> bool:
+    batch, heads, _, size = queries.shape
+    return (
+        all(
+            each.device == hardware.CPU and each.dtype == torch.float32 and each.numel()
+            for each in (queries, keys, values)
+        )
+        and keys.shape == values.shape == (batch, heads, keys.shape[2], size)
+        and (batch, size % COLUMN_MULTIPLE) == (1, 0)
+        and why_not() is None
+    )

@@ -1,0 +1,83 @@
+"""The kernel for fp32 attention. A task is a group of one head's queries."""
+
+import math
+import operator
+
+from .code import F32, Code, Value, vector
+from .layout import GROUP_ROWS, WORD, Arithmetic, AttentionJob
+from .vectors import add_products, folded, rounded
+
+_LEAST_EXPONENT = -100  # smaller weights count as 0: subnormal products are slow
+_SERIES = [math.log(2) ** power / math.factorial(power) for power in range(8)]  # of 2 ** x
+
+
+def write_attention(code: Code, arithmetic: Arithmetic) -> None:
+    """Each step of the range is a worker."""
+    job, lanes, panel = code.job(AttentionJob), arithmetic.lanes, arithmetic.panel_tokens
+    floats, across = vector(F32, lanes), range(0, panel, lanes)
+    scores = [
+        job.scratch + (code.begin * GROUP_ROWS + row) * job.padded_keys * WORD
+        for row in range(GROUP_ROWS)
+    ]
+
+    def panel_of(rows: list[Value], column: Value) -> list[Value]:
+        return [row + (column + at) * WORD for row in rows for at in across]
+
+    groups = (job.rows + (GROUP_ROWS - 1)) // GROUP_ROWS
+    with code.each_unclaimed(job.counter, job.heads * groups) as task:
+        head, first = task // groups, task % groups * GROUP_ROWS
+        # Past the end, the group repeats the last row.
+        rows = [(first + row).at_most(job.rows - 1) for row in range(GROUP_ROWS)]
+        places = [(head * job.rows + row) * job.size * WORD for row in rows]
+        masks = [
+            job.mask + (head % job.mask_heads * job.rows + row) * job.padded_keys * WORD
+            for row in rows
+        ]
+        with code.loop(0, job.padded_keys, panel) as key:
+            keys = job.packed_keys + (key * job.heads + head * panel) * job.size * WORD
+            sums = [address.load(floats) for address in panel_of(masks, key)]
+            queries = [job.queries + place for place in places]
+            with code.loop(0, job.size * WORD, WORD, sums) as at:
+                add_products(sums, [row + at for row in queries], keys + at * panel, arithmetic)
+            for address, total in zip(panel_of(scores, key), sums, strict=True):
+                address.store(total)
+
+        with code.loop(0, GROUP_ROWS) as row:
+            _softmax(scores[0] + row * job.padded_keys * WORD, job.padded_keys, lanes)
+
+        with code.loop(0, job.size, panel) as column:
+            values = job.values + (head * job.head_stride + column) * WORD
+            sums = [code.value(0, floats)] * (GROUP_ROWS * len(across))
+            with code.loop(0, job.keys * WORD, WORD, sums) as at:
+                weights = [row + at for row in scores]
+                add_products(sums, weights, values + at * job.value_stride, arithmetic)
+            out = panel_of([job.out + place for place in places], column)
+            for address, total in zip(out, sums, strict=True):
+                address.store(total)
+
+
+def _softmax(row: Value, count: Value, lanes: int) -> None:
+    code, floats = row.code, vector(F32, lanes)
+    bounds = row, row + count * WORD, lanes * WORD
+    largest, total = [row.load(floats)], [code.value(0, floats)]
+    with code.loop(*bounds, largest) as address:
+        largest[0] = largest[0].at_least(address.load(floats))
+    peak = code.value(folded(largest[0], Value.at_least), floats)
+    with code.loop(*bounds, total) as address:
+        weights = _power_of_two((address.load(floats) - peak) * math.log2(math.e))
+        address.store(weights)
+        total[0] += weights
+    inverse = code.value(1, F32) / folded(total[0], operator.add)
+    with code.loop(*bounds) as address:
+        address.store(address.load(floats) * inverse)
+
+
+def _power_of_two(exponents: Value) -> Value:
+    """To fp32's precision, for exponents of 0 or less. NaN stays NaN."""
+    code = exponents.code
+    whole = rounded(exponents)
+    rest, power = exponents - whole.cast("sitofp", F32), code.value(_SERIES[-1], exponents.type)
+    for coefficient in reversed(_SERIES[:-1]):
+        power = power * rest + coefficient
+    power *= (whole + 127 << 23).cast("bitcast", F32)
+    return exponents.below(_LEAST_EXPONENT).choose(code.value(0, power.type), power)

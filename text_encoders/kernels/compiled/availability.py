@@ -1,0 +1,34 @@
+"""Whether the compiled kernels can run in this process."""
+
+import functools
+import logging
+import os
+
+from ...options import check_option
+from .. import hardware
+
+SWITCH = "GLYPH_ENCODER_KERNELS"
+
+_log = logging.getLogger(__name__)
+
+
+@functools.cache
+def why_not() -> str | None:
+    """What stands in their way, or None. The reason is logged once."""
+    if (obstacle := _obstacle()) is not None:
+        _log.info("Glyph Encoder: the CPU runs plain torch, not the faster kernels: %s.", obstacle)
+    return obstacle
+
+
+def _obstacle() -> str | None:
+    if check_option(SWITCH, os.environ.get(SWITCH) or "auto", ("auto", "torch")) == "torch":
+        return f"{SWITCH} is torch"
+    if not hardware.vector_lanes():
+        return "they need an x86 CPU with AVX2"
+    try:
+        from . import engine
+    except ModuleNotFoundError:
+        return "they need llvmlite (python -m pip install llvmlite)"
+    except (ImportError, OSError, RuntimeError) as error:
+        return f"llvmlite does not load ({error})"
+    return engine.obstacle()

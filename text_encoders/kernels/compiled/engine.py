@@ -1,0 +1,102 @@
+"""Compiles kernels, and runs them on torch's own threads."""
+
+import ctypes
+import functools
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from llvmlite import binding, ir
+from torch import Tensor
+
+from .attention_kernel import write_attention
+from .code import Code
+from .layout import Arithmetic
+from .product_kernel import write_product
+from .token_kernels import write_pack, write_quantize
+from .vector_kernel import write_vector_product
+
+_FEATURES = {torch.float32: "", torch.bfloat16: "+avx512bf16", torch.int8: "+avx512vnni"}
+_LIBRARY = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}
+_OLDEST_LLVM = (20,)
+_compiling = threading.Lock()
+
+
+class Kernel:
+    def __init__(self, write: Callable[[Code], None], arithmetic: Arithmetic) -> None:
+        module = ir.Module()
+        code = Code(module, "kernel")
+        write(code)
+        code.emit("ret_void")
+        with _compiling:
+            binding.initialize_native_target()
+            binding.initialize_native_asmprinter()
+            binding.initialize_native_asmparser()
+            machine = binding.Target.from_triple(
+                binding.get_process_triple()
+            ).create_target_machine(
+                cpu="x86-64-v4" if arithmetic.lanes == 16 else "x86-64-v3",
+                features=_FEATURES[arithmetic.dtype],
+                jit=True,
+            )
+            parsed = binding.parse_assembly(str(module))
+            parsed.verify()
+            self._engine = binding.create_mcjit_compiler(parsed, machine)  # owns the machine code
+            self._engine.finalize_object()
+            self._address = self._engine.get_function_address("kernel")
+
+    def run(self, steps: int, job: object) -> None:
+        """Share `range(steps)` among the threads."""
+        numbers = [n.data_ptr() if isinstance(n, Tensor) else n for n in vars(job).values()]
+        if _parallel_for()(0, steps, 1, self._address, (ctypes.c_int64 * len(numbers))(*numbers)):
+            raise RuntimeError("torch could not run a kernel on its threads.")
+
+
+def obstacle() -> str | None:
+    if binding.llvm_version_info < _OLDEST_LLVM:
+        return "they need llvmlite 0.45 or later"
+    try:
+        _parallel_for()
+    except (AttributeError, OSError):
+        return "they need torch 2.10 or later"
+    try:
+        binding.check_jit_execution()
+    except OSError:
+        return "this system forbids compiling at run time"
+    return None
+
+
+@functools.cache
+def quantizer(arithmetic: Arithmetic) -> Kernel:
+    return Kernel(lambda code: write_quantize(code, arithmetic), arithmetic)
+
+
+@functools.cache
+def packer(arithmetic: Arithmetic) -> Kernel:
+    return Kernel(lambda code: write_pack(code, arithmetic), arithmetic)
+
+
+@functools.cache
+def multiplier(arithmetic: Arithmetic, storage: str) -> Kernel:
+    return Kernel(lambda code: write_product(code, arithmetic, storage), arithmetic)
+
+
+@functools.cache
+def vector_multiplier(arithmetic: Arithmetic, storage: str) -> Kernel:
+    return Kernel(lambda code: write_vector_product(code, storage), arithmetic)
+
+
+@functools.cache
+def attention(arithmetic: Arithmetic) -> Kernel:
+    return Kernel(lambda code: write_attention(code, arithmetic), arithmetic)
+
+
+@functools.cache
+def _parallel_for() -> Callable[..., int]:
+    """From torch's stable C interface, since 2.10. Threads of our own would compete with its."""
+    path = Path(torch.__file__).parent / "lib" / _LIBRARY.get(sys.platform, "libtorch_cpu.so")
+    function = ctypes.CDLL(str(path)).torch_parallel_for
+    function.argtypes = [ctypes.c_int64] * 3 + [ctypes.c_void_p] * 2
+    return function

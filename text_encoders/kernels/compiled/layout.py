@@ -1,0 +1,103 @@
+"""What the kernels and their caller must agree on.
+
+A word is 32 bits: one fp32, two bf16 or four int8 that are neighbours in a row. A vector holds the
+same word of `lanes` tokens, so a token's sums are added in one order, whatever stands beside it.
+"""
+
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import torch
+
+WORD = 4  # bytes
+ROW_MULTIPLE, COLUMN_MULTIPLE = 16, 64  # of a matrix, so that its vectors are all full
+GROUP_ROWS = 6  # times four vectors are 24 of AVX-512's 32 registers; times two, 12 of AVX2's 16
+LEAST_TASK_ROWS = 48  # a multiple of the group and of the lanes
+MOST_TASK_ROWS = 8 * LEAST_TASK_ROWS
+TASK_TOKENS = 256
+MOST_WORDS = 1024  # of a row at a time, so that a group takes 24 kB of the first-level cache
+GROUP_STRIDE = MOST_WORDS * WORD + 64  # rows 4,096 bytes apart would share a set of that cache
+GROUP_BYTES = GROUP_ROWS * GROUP_STRIDE
+WORKER_BYTES = GROUP_BYTES + MOST_TASK_ROWS * TASK_TOKENS * WORD  # a group, and a task's sums
+ROTATION_GROUP = 64  # channels that int8 mixes
+INT8_OFFSET = 128  # added to the weights, as the instruction wants one side unsigned
+
+Number = TypeVar("Number")  # a tensor or an int to the caller, a `Value` in a kernel
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    dtype: torch.dtype
+    lanes: int  # 16 with AVX-512, 8 with AVX2
+
+    @property
+    def per_word(self) -> int:
+        return WORD // self.dtype.itemsize
+
+    @property
+    def panel_tokens(self) -> int:
+        """How many tokens are multiplied at once."""
+        return 64 if self.lanes == 16 else 16
+
+
+@dataclass(frozen=True)
+class QuantizeJob(Generic[Number]):
+    source: Number  # fp32 [tokens, columns]
+    levels: Number  # int8 [tokens, columns]
+    scales: Number  # fp32 [tokens]
+    starts: Number  # int32 [tokens], which undo INT8_OFFSET
+    columns: Number
+
+
+@dataclass(frozen=True)
+class PackJob(Generic[Number]):
+    source: Number  # fp32 or int8 [tokens, columns]
+    packed: Number  # for each panel, words [columns / per word, its tokens]
+    tokens: Number
+    padded_tokens: Number  # a multiple of the lanes
+    columns: Number
+
+
+@dataclass(frozen=True)
+class ProductJob(Generic[Number]):
+    weights: Number  # [rows, columns] as stored
+    packed: Number
+    out: Number  # fp32 [padded tokens, rows]
+    starts: Number  # words [padded tokens] from which each sum begins
+    token_scales: Number  # fp32 [padded tokens]
+    row_scales: Number  # fp32 [rows]
+    scratch: Number  # WORKER_BYTES for each worker
+    counter: Number  # an int64 of 0, by which workers share the tasks
+    bounds: Number  # int64 [row tasks + 1]: the rows at which tasks begin
+    row_tasks: Number
+    rows: Number
+    columns: Number
+    padded_tokens: Number
+    slice_columns: Number  # how many are multiplied before the next rows get their turn
+
+
+@dataclass(frozen=True)
+class VectorJob(Generic[Number]):
+    weights: Number  # [rows, columns] as stored
+    token: Number  # fp32 [columns]
+    out: Number  # fp32 [rows]
+    columns: Number
+
+
+@dataclass(frozen=True)
+class AttentionJob(Generic[Number]):
+    queries: Number  # fp32 [heads, rows, size]
+    packed_keys: Number  # scaled, and packed as tokens of heads * size columns
+    values: Number  # fp32 [heads, keys, size], with the strides below
+    mask: Number  # fp32 [mask heads, rows, padded keys]
+    out: Number  # like the queries
+    scratch: Number  # fp32 [workers, GROUP_ROWS, padded keys]
+    counter: Number
+    heads: Number
+    mask_heads: Number
+    rows: Number
+    keys: Number
+    padded_keys: Number  # a multiple of the panel
+    size: Number
+    head_stride: Number
+    value_stride: Number

@@ -1,0 +1,153 @@
+"""The kernel that multiplies stored weights by packed tokens.
+
+A task is some rows by some tokens. It goes through the columns a slice at a time, and through each
+slice a group of rows at a time: the group is widened, then multiplied while the next is fetched.
+"""
+
+import math
+
+import torch
+
+from .code import F32, I32, I64, Code, Value, vector
+from .formats import FORMATS
+from .layout import (
+    GROUP_BYTES,
+    GROUP_ROWS,
+    GROUP_STRIDE,
+    TASK_TOKENS,
+    WORD,
+    WORKER_BYTES,
+    Arithmetic,
+    ProductJob,
+)
+from .vectors import add_products, bf16_pairs, transposed
+
+_LINE = 64  # bytes of a cache line
+_LINE_WORDS = _LINE // WORD
+_UNROLL = 2
+
+
+def write_product(code: Code, arithmetic: Arithmetic, storage: str) -> None:
+    """Each step of the range is a worker."""
+    _Product(code, arithmetic, storage).write()
+
+
+class _Product:
+    def __init__(self, code: Code, arithmetic: Arithmetic, storage: str) -> None:
+        self._code, self._arithmetic = code, arithmetic
+        self._storage, self._format = storage, FORMATS[storage]
+        self._words = vector(I32, arithmetic.lanes)
+        self._job: ProductJob[Value] = code.job(ProductJob)
+        self._group = self._job.scratch + code.begin * WORKER_BYTES
+        self._sums = self._group + GROUP_BYTES  # words [task's rows, task's tokens]
+        self._row_bytes = self._bytes_of(self._job.columns)
+
+    def write(self) -> None:
+        code, job = self._code, self._job
+        tasks = (job.padded_tokens + (TASK_TOKENS - 1)) // TASK_TOKENS * job.row_tasks
+        with code.each_unclaimed(job.counter, tasks) as task:
+            bound = job.bounds + task % job.row_tasks * 8
+            row, token = bound.load(I64), task // job.row_tasks * TASK_TOKENS
+            rows = (bound + 8).load(I64) - row
+            tokens = (job.padded_tokens - token).at_most(TASK_TOKENS)
+            with (
+                code.loop(0, job.columns, job.slice_columns) as column,
+                code.loop(0, rows, GROUP_ROWS) as done,
+            ):
+                columns = (job.columns - column).at_most(job.slice_columns)
+                self._widen(row + done, column, columns)
+                goes_down = (done + GROUP_ROWS).below(rows)
+                upcoming = self._address(
+                    goes_down.choose(row + done + GROUP_ROWS, row),
+                    goes_down.choose(column, column + columns),
+                )
+                self._multiply_group(done, token, tokens, column, columns, upcoming)
+            self._store(row, rows, token, tokens)
+
+    def _bytes_of(self, columns: Value) -> Value:
+        return columns // self._format.values * self._format.size
+
+    def _address(self, row: Value, column: Value) -> Value:
+        return self._job.weights + row * self._row_bytes + self._bytes_of(column)
+
+    def _widen(self, row: Value, column: Value, columns: Value) -> None:
+        """Fill the group. Past the end of the matrix it repeats the last row."""
+        code, (values, size, read) = self._code, self._format
+        with code.loop(0, GROUP_ROWS) as offset:
+            source = self._address((row + offset).at_most(self._job.rows - 1), column)
+            target = self._group + offset * GROUP_STRIDE
+            with code.loop(0, columns // values) as index:
+                block = source + index * size
+                if self._arithmetic.dtype != torch.bfloat16:
+                    lines = read(block)
+                elif self._storage == "bfloat16":
+                    lines = [block.load(self._words)]
+                else:
+                    lines = bf16_pairs(read(block))
+                for at, line in enumerate(lines):
+                    (target + index * (len(lines) * _LINE) + at * _LINE).store(line)
+
+    def _multiply_group(
+        self,
+        done: Value,
+        token: Value,
+        tokens: Value,
+        column: Value,
+        columns: Value,
+        upcoming: Value,
+    ) -> None:
+        code, job, arithmetic = self._code, self._job, self._arithmetic
+        lanes, per_word, panel = arithmetic.lanes, arithmetic.per_word, arithmetic.panel_tokens
+        with code.loop(0, tokens, panel) as start:
+            width = (tokens - start).at_most(panel)
+            packed = (
+                job.packed + ((token + start) * job.columns + column * width) // per_word * WORD
+            )
+            kept, stride = self._sums + (done * tokens + start) * WORD, tokens * WORD
+            is_first = column.equals(0)
+            source = is_first.choose(job.starts + (token + start) * WORD, kept)
+            source_stride = is_first.choose(code.value(0), stride)
+            for vectors in range(1, panel // lanes + 1):
+                with code.when(width.equals(vectors * lanes)):
+                    places = [
+                        (r, v * lanes * WORD) for r in range(GROUP_ROWS) for v in range(vectors)
+                    ]
+                    sums = [(source + source_stride * r + at).load(self._words) for r, at in places]
+                    self._accumulate(sums, packed, columns // per_word, upcoming)
+                    for (r, at), total in zip(places, sums, strict=True):
+                        (kept + stride * r + at).store(total)
+
+    def _accumulate(self, sums: list[Value], packed: Value, words: Value, upcoming: Value) -> None:
+        """The innermost loop. `sums` [group's rows, vectors] stays in registers."""
+        code, arithmetic = self._code, self._arithmetic
+        width = len(sums) // GROUP_ROWS * arithmetic.lanes * WORD
+        stored = math.ceil(
+            _LINE_WORDS * arithmetic.per_word * self._format.size / self._format.values
+        )
+        with code.loop(0, words // _LINE_WORDS, carried=sums) as line:
+            for row in range(GROUP_ROWS):
+                for at in range(0, stored, _LINE):
+                    (upcoming + self._row_bytes * row + line * stored + at).prefetch()
+            first = line * _LINE_WORDS
+            with code.loop(first, first + _LINE_WORDS, _UNROLL, sums) as word:
+                panel, group = packed + word * width, self._group + word * WORD
+                for step in range(_UNROLL):
+                    rows = [group + (at * GROUP_STRIDE + step * WORD) for at in range(GROUP_ROWS)]
+                    add_products(sums, rows, panel + step * width, arithmetic)
+
+    def _store(self, row: Value, rows: Value, token: Value, tokens: Value) -> None:
+        """Scale a task's sums, and turn them round so that each token's are neighbours."""
+        code, job, lanes = self._code, self._job, self._arithmetic.lanes
+        floats = vector(F32, lanes)
+        cast = "sitofp" if self._arithmetic.dtype == torch.int8 else "bitcast"
+        with code.loop(0, tokens, lanes) as start, code.loop(0, rows, lanes) as done:
+            token_scales = (job.token_scales + (token + start) * WORD).load(floats)
+            row_scales = (job.row_scales + (row + done) * WORD).load(floats)
+            sums = [
+                (self._sums + ((done + lane) * tokens + start) * WORD).load(self._words)
+                for lane in range(lanes)
+            ]
+            scaled = [each.cast(cast, F32) * token_scales for each in sums]
+            for lane, values in enumerate(transposed(scaled)):
+                place = (token + start + lane) * job.rows + row + done
+                (job.out + place * WORD).store(values * row_scales)

@@ -1,0 +1,63 @@
+"""Code on vectors that several kernels share."""
+
+from collections.abc import Callable
+
+import torch
+
+from .code import I32, Value, vector
+from .layout import WORD, Arithmetic
+
+_MULTIPLY_ADD = {torch.float32: "vfmadd231ps", torch.bfloat16: "vdpbf16ps", torch.int8: "vpdpbusd"}
+
+
+def add_products(
+    sums: list[Value], rows: list[Value], panel: Value, arithmetic: Arithmetic
+) -> None:
+    """To `sums` [rows, vectors], add the word at each of `rows` times the vectors at `panel`."""
+    code, type_, count = panel.code, sums[0].type, len(sums) // len(rows)
+    text = f"{_MULTIPLY_ADD[arithmetic.dtype]} $3, $2, $0"
+    vectors = [(panel + at * arithmetic.lanes * WORD).load(type_) for at in range(count)]
+    for row, address in enumerate(rows):
+        word = code.value(address.load(type_.element), type_)
+        for at, each in enumerate(vectors, row * count):
+            sums[at] = code.instruction(text, "=v,0,v,v", type_, sums[at], word, each)
+
+
+def bf16_pairs(runs: list[Value]) -> list[Value]:
+    """Round fp32 vectors, two at a time, into vectors of words."""
+    code, words = runs[0].code, vector(I32, runs[0].type.count)
+    return [
+        code.instruction("vcvtne2ps2bf16 $1, $2, $0", "=v,v,v", words, low, high)
+        for low, high in zip(runs[::2], runs[1::2], strict=True)
+    ]
+
+
+def rounded(values: Value) -> Value:
+    """The nearest int32s."""
+    words = vector(I32, values.type.count)
+    return values.code.instruction("vcvtps2dq $1, $0", "=v,v", words, values)
+
+
+def transposed(square: list[Value]) -> list[Value]:
+    """Interleaving the two halves, log2(size) times, exchanges rows and columns."""
+    size, half = len(square), len(square) // 2
+    zipped = [at + side for at in range(size) for side in (0, size)]
+    for _ in range(half.bit_length()):
+        square = [
+            upper.shuffle(lower, places)
+            for upper, lower in zip(square[:half], square[half:], strict=True)
+            for places in (zipped[:size], zipped[size:])
+        ]
+    return square
+
+
+def swapped(values: Value, distance: int) -> Value:
+    """Each lane changes places with the one `distance`, a power of two, away."""
+    return values.shuffle(values, [lane ^ distance for lane in range(values.type.count)])
+
+
+def folded(values: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    """All lanes combined into one number."""
+    for bit in range(values.type.count.bit_length() - 1):
+        values = combine(values, swapped(values, 1 << bit))
+    return values.code.emit("extract_element", values, I32(0))
