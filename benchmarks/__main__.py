@@ -11,6 +11,7 @@ import psutil
 import torch
 
 from ..devtools.locations import cache_folder, comfyui_dir
+from ..text_encoders.kernels import compiled
 from .cases import GROUPS
 from .files import Files
 from .rows import HEADER, draw
@@ -49,10 +50,12 @@ def main() -> int:
 
 def _machine() -> str:
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
+    obstacle = compiled.why_not()
+    kernels = f"no compiled kernels ({obstacle})" if obstacle else "compiled kernels"
     return (
         f"{platform.system()} {platform.machine()}, {torch.backends.cpu.get_cpu_capability()}, "
         f"{torch.get_num_threads()} threads, {psutil.virtual_memory().total / 2**30:.0f} GiB, "
-        f"{gpu}, torch {torch.__version__}, {comfyui_dir().name}"
+        f"{gpu}, torch {torch.__version__}, {kernels}, {comfyui_dir().name}"
     )
 
 

@@ -3,7 +3,7 @@
 import importlib.util
 import math
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import torch
@@ -11,6 +11,7 @@ import torch
 from ..devtools import trained
 from ..devtools.oracles import relative_error
 from ..devtools.standins import PUBLISHED_QWEN, qwen_recipes
+from ..text_encoders.kernels.compiled.availability import SWITCH
 from ..text_encoders.kernels.hardware import cpu_has_bf16
 from . import corpus_memory, on_gpu, peers, waits
 from .files import Files
@@ -29,26 +30,30 @@ _GB = 1e9
 
 
 def fp8(files: Files, runs: int) -> Iterator[Row]:
-    side = partial(_side, files, "fp8_scaled")
+    both = partial(_both_kernels, files, "fp8_scaled")
     with (
-        side(None) as core,
-        side("balanced") as balanced,
-        side("exact") as exact,
-        side("fast") as fast,
+        _side(files, "fp8_scaled", None) as core,
+        both("balanced") as balanced,
+        both("exact") as exact,
+        both("fast") as fast,
     ):
-        sides = core, balanced, exact, fast
-        core_empty, empty, core_time, *times = take_turns(
-            runs, core.timer("0"), balanced.timer("0"), *(each.timer("62") for each in sides)
+        core_empty, empty, plain_empty, core_time, *times = take_turns(
+            runs,
+            *(each.timer("0") for each in (core, *balanced)),
+            *(each.timer("62") for each in (core, *balanced, *exact, *fast)),
         )
-        yield Row.faster("`balanced`, fp8 file, empty prompt", empty, "core", core_empty, 25)
+        case = "`balanced`, fp8 file, empty prompt"
+        yield Row.faster(case, empty, "core", core_empty, 25, plain_empty)
         # Core rounds scaled fp8 weights to bf16, so it is no yardstick for `exact` on this file.
         aims = ("balanced", 16, 0.03), ("exact", 4, None), ("fast", 30, 0.15)
         reference = core.call("findings")
-        for ours, seconds, (precision, goal, tolerance) in zip(sides[1:], times, aims, strict=True):
+        for (ours, _), seconds, plain, (precision, goal, tolerance) in zip(
+            (balanced, exact, fast), times[::2], times[1::2], aims, strict=True
+        ):
             found, case = ours.call("findings"), f"`{precision}`, fp8 file"
             if not found.arithmetic.startswith(precision):
                 case += f", run as {found.arithmetic}"
-            yield Row.faster(case, seconds, "core", core_time, goal)
+            yield Row.faster(case, seconds, "core", core_time, goal, plain)
             yield from _error_and_memory(case, found, reference, tolerance)
 
 
@@ -58,25 +63,21 @@ def bf16(files: Files, runs: int) -> Iterator[Row]:
         [core_time], reference = take_turns(runs, core.timer("62")), core.call("findings")
     flops, case = 2 * 256 * _weights_read(), "`balanced`, bf16 file"
     with (
-        _side(files, "bf16", "balanced") as ours,
+        _both_kernels(files, "bf16", "balanced") as sides,
         Remote(partial(peers.Transformers, files.qwen("bf16"))) as peer,
         Remote(partial(peers.BareProducts, flops)) if cpu_has_bf16() else nullcontext() as bare,
     ):
-        timers = [ours.timer("256"), bare.timer()] if bare else []
-        *rated, usual, peer_time = take_turns(runs, *timers, ours.timer("62"), peer.timer())
-        yield Row.faster(case, usual, "core", core_time, 9)
-        yield Row.faster(case, usual, "transformers", peer_time, 1.4)
-        yield from _error_and_memory(case, ours.call("findings"), reference, 0.03)
+        timers = [sides[0].timer("256"), bare.timer(), sides[1].timer("256")] if bare else []
+        *rated, usual, plain, peer_time = take_turns(
+            runs, *timers, *(each.timer("62") for each in sides), peer.timer()
+        )
+        yield Row.faster(case, usual, "core", core_time, 9, plain)
+        yield Row.faster(case, usual, "transformers", peer_time, 1.4, plain)
+        yield from _error_and_memory(case, sides[0].call("findings"), reference, 0.03)
     if rated:
-        for tokens, seconds, goal in ((62, usual, None), (256, rated[0], 0.85)):
-            rate, limit = flops * tokens / 256 / seconds, flops / rated[1]
-            yield Row(
-                f"{case}, {tokens} tokens: matrix rate",
-                f"{rate / _GB:.0f} GFLOP/s in {seconds:.2f} s",
-                f"bare products, {limit / _GB:.0f} GFLOP/s",
-                f"{rate / limit:.0%}",
-                *((f"{goal:.0%}", rate / limit >= goal) if goal else ("", None)),
-            )
+        long, bare_time, plain_long = rated
+        yield _matrix_rate(case, 62, usual, plain, flops / bare_time, None)
+        yield _matrix_rate(case, 256, long, plain_long, flops / bare_time, 0.85)
     with _side(files, "bf16", "exact") as exact:
         exact.call("seconds", "62")
         yield from _error_and_memory("`exact`, bf16 file", exact.call("findings"), reference, 1e-4)
@@ -88,25 +89,29 @@ def gguf(files: Files, runs: int) -> Iterator[Row]:
         return
     for storage in ("Q8_0", "Q4_K"):
         with (
-            _side(files, storage, "fast") as fast,
-            _side(files, storage, "balanced") as balanced,
+            _both_kernels(files, storage, "fast") as fast,
+            _both_kernels(files, storage, "balanced") as balanced,
             Remote(partial(peers.LlamaCpp, files.qwen(storage))) as peer,
         ):
             peer_time, *times = take_turns(
-                runs, peer.timer(), balanced.timer("62"), fast.timer("62")
+                runs, peer.timer(), *(each.timer("62") for each in (*balanced, *fast))
             )
-        for precision, seconds in zip(("balanced", "fast"), times, strict=True):
-            goal = 1 if seconds == min(times) else None
-            yield Row.faster(
-                f"`{precision}`, GGUF {storage}", seconds, "llama.cpp", peer_time, goal
-            )
+        for precision, seconds, plain in zip(
+            ("balanced", "fast"), times[::2], times[1::2], strict=True
+        ):
+            case, goal = f"`{precision}`, GGUF {storage}", 1 if seconds == min(times[::2]) else None
+            yield Row.faster(case, seconds, "llama.cpp", peer_time, goal, plain)
 
 
 def avx2(files: Files, runs: int) -> Iterator[Row]:
-    side = partial(_side, files, "fp8_scaled", variables=_HELD_TO_AVX2)
-    with side(None) as core, side("balanced") as ours:
-        core_time, seconds = take_turns(min(runs, _LONG_RUNS), core.timer("62"), ours.timer("62"))
-    yield Row.faster("`balanced`, fp8 file, both held to AVX2", seconds, "core", core_time, 3)
+    with (
+        _side(files, "fp8_scaled", None, _HELD_TO_AVX2) as core,
+        _both_kernels(files, "fp8_scaled", "balanced", _HELD_TO_AVX2) as sides,
+    ):
+        timers = (each.timer("62") for each in (core, *sides))
+        core_time, seconds, plain = take_turns(min(runs, _LONG_RUNS), *timers)
+    case = "`balanced`, fp8 file, both held to AVX2"
+    yield Row.faster(case, seconds, "core", core_time, 3, plain)
 
 
 def reuse(files: Files, runs: int) -> Iterator[Row]:
@@ -142,6 +147,8 @@ def waiting(files: Files, runs: int) -> Iterator[Row]:
     yield Row.below("Loader and hit in a freshly started ComfyUI", first_hit, 1, "s")
     start = min(in_own_process(waits.start_seconds) for _ in range(runs))
     yield Row.below("Added to ComfyUI's start", start, 0.1, "s")
+    compiling = min(in_own_process(waits.compile_seconds) for _ in range(runs))
+    yield Row("Compiling the kernels, once a start", f"{compiling:.2f} s")
 
 
 def collections(files: Files, runs: int) -> Iterator[Row]:
@@ -178,6 +185,34 @@ def _side(
 ) -> Remote:
     build = partial(Side, files.qwen(storage), files.byt5(), precision)
     return Remote(build, {"GLYPH_ENCODER_CACHE_DIR": str(files.folder), **(variables or {})})
+
+
+@contextmanager
+def _both_kernels(
+    files: Files, storage: str, precision: str, variables: dict[str, str] | None = None
+) -> Iterator[tuple[Remote, Remote]]:
+    """Our encoder as it comes, and held to plain torch."""
+    with (
+        _side(files, storage, precision, variables) as ours,
+        _side(files, storage, precision, {**(variables or {}), SWITCH: "torch"}) as plain,
+    ):
+        yield ours, plain
+
+
+def _matrix_rate(
+    case: str, tokens: int, seconds: float, plain: float, limit: float, goal: float | None
+) -> Row:
+    flops = 2 * tokens * _weights_read()
+    share = flops / seconds / limit
+    return Row(
+        f"{case}, {tokens} tokens: matrix rate",
+        f"{flops / seconds / _GB:.0f} GFLOP/s in {seconds:.2f} s",
+        f"bare products, {limit / _GB:.0f} GFLOP/s",
+        f"{share:.0%}",
+        f"{goal:.0%}" if goal else "",
+        share >= goal if goal else None,
+        plain=f"{plain:.2f} s, {flops / plain / limit:.0%}",
+    )
 
 
 def _error_and_memory(

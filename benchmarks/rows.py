@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-HEADER = "| Case | Ours | Against | Result | Goal | |\n|---|---|---|---|---|---|"
+HEADER = "| Case | Ours | Against | Result | Goal | | Plain torch |\n" + "|---" * 7 + "|"
 
 
 @dataclass(frozen=True)
@@ -16,14 +16,22 @@ class Row:
     goal: str = ""
     met: bool | None = None
     speed_up: float | None = None
+    plain: str = ""  # ours without the compiled kernels
 
     @classmethod
     def faster(
-        cls, case: str, ours: float, other: str, seconds: float, goal: float | None = None
+        cls,
+        case: str,
+        ours: float,
+        other: str,
+        seconds: float,
+        goal: float | None = None,
+        plain: float | None = None,
     ) -> "Row":
         ratio, against = seconds / ours, f"{other}, {seconds:.2f} s"
         aim, met = ("", None) if goal is None else (f"{goal:g}×", ratio >= goal)
-        return cls(case, f"{ours:.2f} s", against, f"{ratio:.2f}×", aim, met, ratio)
+        without = "" if plain is None else f"{plain:.2f} s, {seconds / plain:.2f}×"
+        return cls(case, f"{ours:.2f} s", against, f"{ratio:.2f}×", aim, met, ratio, without)
 
     @classmethod
     def below(
@@ -34,7 +42,7 @@ class Row:
 
     def __str__(self) -> str:
         verdict = {None: "", True: "met", False: "**missed**"}[self.met]
-        cells = self.case, self.ours, self.against, self.result, self.goal, verdict
+        cells = self.case, self.ours, self.against, self.result, self.goal, verdict, self.plain
         return f"| {' | '.join(cells)} |"
 
 

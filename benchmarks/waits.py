@@ -1,4 +1,4 @@
-"""What a user waits for apart from encoding: ComfyUI's start, and cache hits."""
+"""What a user waits for apart from encoding: ComfyUI's start, compiling, and cache hits."""
 
 import asyncio
 import logging
@@ -12,6 +12,10 @@ from ..devtools.graphs import encoding, node
 from ..devtools.host import import_comfyui
 from ..devtools.links import link_pack
 from ..devtools.server import model_folder_flags, start_server
+from ..text_encoders.kernels import compiled
+from ..text_encoders.kernels.hardware import CPU, product_dtype
+from ..text_encoders.kernels.tiled import TiledMatrix
+from ..text_encoders.weights import StoredTensor
 from . import prompts
 from .measuring import seconds_of
 
@@ -33,6 +37,19 @@ def start_seconds() -> float:
         if not loop.run_until_complete(nodes.load_custom_node(str(pack))):
             raise RuntimeError("ComfyUI could not load the pack.")
         return time.perf_counter() - start
+
+
+def compile_seconds() -> float:
+    """For `balanced` on an fp8 file, and an fp16 ByT5. It wants a process of its own."""
+    x = torch.ones(64, 64)
+
+    def use_each_kernel() -> None:
+        for precision, storage in (("balanced", torch.float8_e4m3fn), ("exact", torch.float16)):
+            stored = StoredTensor(x.to(storage), tuple(x.shape))
+            TiledMatrix(stored, product_dtype(precision, CPU)).multiply(x)
+        compiled.attend(*[x[None, None]] * 4)
+
+    return seconds_of(use_each_kernel)
 
 
 def hit_seconds(qwen: Path, byt5: Path, runs: int) -> float:

@@ -8,6 +8,7 @@ from comfy_api.latest import io
 from ..text_encoders.conditioning_file import GLYPHS_KEY, Conditioning
 from ..text_encoders.errors import GlyphEncoderError
 from ..text_encoders.options import check_option
+from .inputs import CATEGORY
 
 MODES = ("concatenate", "average")
 # Set by ConditioningSetTimestepRange, and by scheduled CLIP hooks.
@@ -20,7 +21,7 @@ class GlyphMergeConditioning(io.ComfyNode):
         return io.Schema(
             node_id="GlyphMergeConditioning",
             display_name="Merge Conditioning (Glyph)",
-            category="conditioning/glyph encoder",
+            category=CATEGORY,
             description="Concatenates or averages two conditionings and keeps the lettering of "
             "both. The stock nodes drop the second one's.",
             search_aliases=["concat conditioning", "average conditioning", "blend prompts", "byt5"],
@@ -81,7 +82,7 @@ class GlyphRemoveLettering(io.ComfyNode):
         return io.Schema(
             node_id="GlyphRemoveLettering",
             display_name="Remove Lettering (Glyph)",
-            category="conditioning/glyph encoder",
+            category=CATEGORY,
             description="Drops ByT5's output from a conditioning. Use it with "
             "ConditioningZeroOut, which leaves the lettering in a negative.",
             search_aliases=["remove byt5", "strip glyphs", "zero out", "negative without text"],

@@ -17,6 +17,7 @@ from ..text_encoders.conditioning_file import (
     load_conditioning,
     save_conditioning,
 )
+from .inputs import CATEGORY
 
 # ComfyUI builds the list at every page load and queue, and a corpus can hold a million files.
 MAX_LISTED = 2000
@@ -30,7 +31,7 @@ class GlyphSaveConditioning(io.ComfyNode):
         return io.Schema(
             node_id="GlyphSaveConditioning",
             display_name="Save Conditioning (Glyph)",
-            category="conditioning/glyph encoder",
+            category=CATEGORY,
             description="Saves a conditioning exactly, lettering included, as a safetensors file.",
             search_aliases=["export conditioning", "save embeddings", "save encoded prompt"],
             is_output_node=True,
@@ -74,7 +75,7 @@ class GlyphLoadConditioning(io.ComfyNode):
         return io.Schema(
             node_id="GlyphLoadConditioning",
             display_name="Load Conditioning (Glyph)",
-            category="conditioning/glyph encoder",
+            category=CATEGORY,
             description="Loads what Save Conditioning or `glyph-encoder encode` wrote. "
             "No text encoder is needed.",
             search_aliases=["import conditioning", "load embeddings", "load encoded prompt"],

@@ -7,12 +7,11 @@ from comfy_api.latest import io
 
 from ..text_encoders.errors import GlyphEncoderError, PromptError
 from ..text_encoders.prompt import report, report_data, tokenize
-from .inputs import clip_input, given_lettering, prompt_input, rules_input, target_input
+from .inputs import CATEGORY, clip_input, given_lettering, prompt_input, rules_input, target_input
 
 if TYPE_CHECKING:
     from .adapter.clip import GlyphCLIP
 
-_CATEGORY = "conditioning/glyph encoder"
 # web/preview.js shows these on the node.
 _STATUS, _READING = "glyph_status", "glyph_reading"
 
@@ -23,7 +22,7 @@ class GlyphTextEncode(io.ComfyNode):
         return io.Schema(
             node_id="GlyphTextEncode",
             display_name="Glyph Text Encode",
-            category=_CATEGORY,
+            category=CATEGORY,
             description="Encodes a prompt, and reports what went to each encoder.",
             search_aliases=["clip text encode", "prompt", "lettering", "text in image", "hunyuan"],
             inputs=[
@@ -67,7 +66,7 @@ class GlyphTextEncodeBatch(io.ComfyNode):
         return io.Schema(
             node_id="GlyphTextEncodeBatch",
             display_name="Glyph Text Encode (Batch)",
-            category=_CATEGORY,
+            category=CATEGORY,
             description="Encodes many prompts in one visit to the encoder. The sampler then runs "
             "once for each, in order.",
             search_aliases=["prompt list", "batch prompts", "many prompts", "multiple prompts"],
@@ -104,7 +103,7 @@ class GlyphInspectPrompt(io.ComfyNode):
         return io.Schema(
             node_id="GlyphInspectPrompt",
             display_name="Glyph Inspect Prompt",
-            category=_CATEGORY,
+            category=CATEGORY,
             description="Shows the lettering, token counts and notices of a prompt. It needs no "
             "model.",
             search_aliases=["count tokens", "preview lettering", "check prompt", "quotes"],

@@ -1,10 +1,12 @@
-"""Inputs that several nodes share."""
+"""Parts of a schema that several nodes share."""
 
 from typing import Any
 
 from comfy_api.latest import io
 
 from ..text_encoders.prompt import RULES, TARGETS
+
+CATEGORY = "conditioning/glyph encoder"
 
 
 def target_input() -> Any:

@@ -20,6 +20,13 @@ _log = logging.getLogger(__name__)
 FilePath = str | os.PathLike[str]
 
 
+def check_choices(target: str, rules: str, precision: str, device: str) -> None:
+    get_target(target)
+    check_option("rules", rules, RULES)
+    check_option("precision", precision, PRECISIONS)
+    check_option("device", device, DEVICES)
+
+
 class TextEncoder:
     """Qwen2.5-VL-7B and, optionally, Glyph-ByT5, without ComfyUI.
 
@@ -43,10 +50,7 @@ class TextEncoder:
         cache_dir: FilePath | None = None,
     ) -> "TextEncoder":
         """Check and map the files. No weight is read until a prompt misses the cache."""
-        get_target(target)
-        check_option("rules", rules, RULES)
-        check_option("precision", precision, PRECISIONS)
-        check_option("device", device, DEVICES)
+        check_choices(target, rules, precision, device)
         qwen, byt5 = open_encoders([Path(p) for p in (qwen_path, byt5_path) if p is not None])
         for notice in [*qwen.notices, *(byt5.notices if byt5 else ())]:
             _log.warning("%s", notice)

@@ -11,9 +11,8 @@ from comfy.cli_args import args as flags
 from ...text_encoders.cache.location import cache_folder
 from ...text_encoders.cache.store import DiskStore
 from ...text_encoders.combined import Settings
+from ...text_encoders.encoder import check_choices
 from ...text_encoders.kernels.hardware import CPU
-from ...text_encoders.options import DEVICES, PRECISIONS, check_option
-from ...text_encoders.prompt import RULES, get_target
 from ...text_encoders.weights import open_encoders
 from .clip import GlyphCLIP
 from .model import GlyphTextModel, Options
@@ -26,10 +25,7 @@ _log = logging.getLogger(__name__)
 def load_clip(
     paths: list[Path], target: str, rules: str, precision: str, device: str, cache: bool
 ) -> GlyphCLIP:
-    get_target(target)
-    check_option("rules", rules, RULES)
-    check_option("precision", precision, PRECISIONS)
-    check_option("device", device, DEVICES)
+    check_choices(target, rules, precision, device)
     qwen, byt5 = open_encoders(paths, mmap=not flags.disable_mmap, host_formats=True)
     for notice in [*qwen.notices, *(byt5.notices if byt5 else ())]:
         _log.warning("Glyph Encoder: %s", notice)

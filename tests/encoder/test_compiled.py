@@ -165,6 +165,11 @@ def test_without_llvmlite_it_says_so_and_a_cache_hit_never_loads_it(qwen_in, tmp
     assert encode_elsewhere(qwen_in("bf16"), tmp_path, "").split()[-1] == "False"
 
 
+def test_a_broken_llvmlite_is_passed_over(qwen_in, tmp_path):
+    breaking = "import llvmlite.ir; del llvmlite.ir.IRBuilder"
+    assert "this llvmlite does not work" in encode_elsewhere(qwen_in("bf16"), tmp_path, breaking)
+
+
 def test_a_misspelt_switch_is_refused(load, monkeypatch):
     monkeypatch.setenv(SWITCH, "off")
     compiled.why_not.cache_clear()

@@ -50,6 +50,7 @@ def test_the_fake_card_refuses_mixed_devices_and_counts_memory(card):
 
 @pytest.mark.parametrize("storage", ["bf16", "fp8_scaled", "Q4_K"])
 @pytest.mark.parametrize("held", [False, True])
+@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="this torch is built without CUDA")
 def test_both_models_run_on_torchs_own_fake_cuda_tensors(load, storage, held):
     combined = load(storage).combined
     with FakeTensorMode(allow_non_fake_inputs=True):

@@ -27,8 +27,9 @@ def _obstacle() -> str | None:
         return "they need an x86 CPU with AVX2"
     try:
         from . import engine
+
+        return engine.obstacle()
     except ModuleNotFoundError:
         return "they need llvmlite (python -m pip install llvmlite)"
-    except (ImportError, OSError, RuntimeError) as error:
-        return f"llvmlite does not load ({error})"
-    return engine.obstacle()
+    except Exception as error:  # other packs bring their own llvmlite, which must not break ours
+        return f"this llvmlite does not work ({error!r})"

@@ -11,6 +11,7 @@ import torch
 from llvmlite import binding, ir
 from torch import Tensor
 
+from ..hardware import vector_lanes
 from .attention_kernel import write_attention
 from .code import Code
 from .layout import Arithmetic
@@ -65,6 +66,7 @@ def obstacle() -> str | None:
         binding.check_jit_execution()
     except OSError:
         return "this system forbids compiling at run time"
+    packer(Arithmetic(torch.float32, vector_lanes()))  # a trial, with one that every encode needs
     return None
 
 
