@@ -1,4 +1,4 @@
-"""Floating-point products on the CPU, widening the weights a cache-sized tile at a time.
+"""Floating-point products on the CPU, widening the weights a cache-sized piece at a time.
 
 Without the compiled kernels, the weights are the left operand, which oneDNN reads in place where it
 would repack the right one. Results then lie in memory column by column, and stay that way.

@@ -1,7 +1,8 @@
 """Optional x86 kernels, which `llvmlite` compiles at first use.
 
 They do two things that torch's cannot: fetch the next weights from memory while multiplying, and
-widen weights without leaving the first-level cache. Importing this package needs no `llvmlite`.
+widen weights without leaving the first-level cache. Importing this package needs no `llvmlite`:
+`engine` and the code that it compiles are imported only after `why_not` has found no obstacle.
 """
 
 from .attention import attend

@@ -19,10 +19,8 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tenso
     from . import engine
 
     (_, heads, rows, size), seen = queries.shape, keys.shape[2]
-    arithmetic, workers = (
-        Arithmetic(torch.float32, hardware.vector_lanes()),
-        torch.get_num_threads(),
-    )
+    arithmetic = Arithmetic(torch.float32, hardware.vector_lanes())
+    workers = torch.get_num_threads()
     padded = math.ceil(seen / arithmetic.panel_tokens) * arithmetic.panel_tokens
     scaled = torch.mul(keys[0].transpose(0, 1), size**-0.5, out=buffers.empty(seen, heads, size))
     padded_mask = buffers.empty(mask.shape[1], rows, padded)

@@ -35,9 +35,8 @@ class Kernel:
             binding.initialize_native_target()
             binding.initialize_native_asmprinter()
             binding.initialize_native_asmparser()
-            machine = binding.Target.from_triple(
-                binding.get_process_triple()
-            ).create_target_machine(
+            target = binding.Target.from_triple(binding.get_process_triple())
+            machine = target.create_target_machine(
                 cpu="x86-64-v4" if arithmetic.lanes == 16 else "x86-64-v3",
                 features=_FEATURES[arithmetic.dtype],
                 jit=True,

@@ -18,7 +18,7 @@ _LARGEST_BLOCK = 256  # values in a block of any format
 
 def suits(data: Tensor, columns: int, storage: str, dtype: torch.dtype) -> bool:
     """Whether `multiply` takes these weights. `storage` is a GGUF type or a dtype's name."""
-    # With AMX, oneDNN has matrix instructions that are several times as fast as vectors.
+    # With AMX, oneDNN has matrix instructions, which these kernels do not use.
     if why_not() is not None or (dtype != torch.float32 and hardware.cpu_has_amx()):
         return False
     from .formats import FORMATS
@@ -30,10 +30,8 @@ def suits(data: Tensor, columns: int, storage: str, dtype: torch.dtype) -> bool:
         (storage == "int8") == (dtype == torch.int8)
         and data.device == hardware.CPU
         and data.is_contiguous()
-        and len(data) % layout.ROW_MULTIPLE
-        == columns % layout.COLUMN_MULTIPLE
-        == columns % values
-        == 0
+        and len(data) % layout.ROW_MULTIPLE == 0
+        and columns % math.lcm(layout.COLUMN_MULTIPLE, values) == 0
         and data.nbytes == len(data) * columns // values * size > 0
     )
 
@@ -57,9 +55,8 @@ def multiply(
     starts, token_scales = x.new_zeros(padded, dtype=torch.int32), x.new_ones(padded)
     if dtype == torch.int8:
         levels = buffers.empty(tokens, columns, dtype=dtype)
-        engine.quantizer(arithmetic).run(
-            tokens, QuantizeJob(x, levels, token_scales, starts, columns)
-        )
+        rounding = QuantizeJob(x, levels, token_scales, starts, columns)
+        engine.quantizer(arithmetic).run(tokens, rounding)
         x = levels
 
     out, workers = buffers.empty(padded, rows), torch.get_num_threads()
