@@ -41,7 +41,7 @@ def empty(*shape: int, dtype: torch.dtype = torch.float32, device: torch.device 
     free, size = _free_blocks.get(), math.prod(shape) * dtype.itemsize
     if free is None or device != CPU or not size:
         return torch.empty(shape, dtype=dtype, device=device)
-    fitting = [at for at, block in enumerate(free) if size <= len(block) <= 2 * size]
+    fitting = [at for at, block in enumerate(free) if size <= block.nbytes <= 2 * size]
     block = free.pop(fitting[0]) if fitting else torch.empty(size, dtype=torch.uint8, device=CPU)
     # torch keeps this array alive for exactly as long as any tensor shares its memory.
     lease = block.numpy()[:size]
