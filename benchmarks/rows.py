@@ -64,7 +64,7 @@ def draw(rows: Sequence[Row], path: Path) -> None:
     axes.set_xscale("log")
     axes.set_xticks([1, 2, 5, 10, 20, 50], ["1", "2", "5", "10", "20", "50"])
     ratios = [1, *(row.speed_up or 1 for row in rows)]
-    axes.set_xlim(0.7 * min(ratios), 1.5 * max(ratios))
+    axes.set_xlim(0.7 * min(ratios), 2 * max(ratios))
     axes.set_xlabel("times as fast (black ticks are the goals)")
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=100)
