@@ -1,4 +1,4 @@
-"""`python devtools/run.py test|demo|benchmark|setup [ARGS]`. Needs only Python 3.10 or later."""
+"""`python devtools/run.py test|demo|benchmark|bits|setup [ARGS]`. Needs Python 3.10 or later."""
 
 import importlib
 import sys

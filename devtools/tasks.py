@@ -19,11 +19,16 @@ USAGE = """usage: python devtools/run.py TASK [ARGS]
   test        ruff, mypy and the tests; ARGS are pytest options, such as -k store
   demo        run a workflow in a real ComfyUI; see `demo --help`
   benchmark   measure speed and memory; see `benchmark --help`
+  bits        print a digest of the output for each storage and precision
   setup       only prepare the environment, as each of the others does first
 
 Set COMFYUI_DIR to use your own ComfyUI, which is left unchanged."""
 
-_MODULES = {"demo": "glyph_encoder.devtools.demo", "benchmark": "glyph_encoder.benchmarks"}
+_MODULES = {
+    "demo": "glyph_encoder.devtools.demo",
+    "benchmark": "glyph_encoder.benchmarks",
+    "bits": "glyph_encoder.devtools.bits",
+}
 _PAGE = "tests/host/page"
 _PARALLEL_CHECKS = 2
 _NO_TEST_SELECTED = 5  # An exit status of pytest.
