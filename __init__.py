@@ -14,8 +14,8 @@ _OLDEST_COMFYUI = "0.18.2"
 
 _PUBLIC_NAMES = {
     "GlyphEncoderError": ".text_encoders.errors",
-    "TextEncoder": ".text_encoders.encoder",
-    "Encoding": ".text_encoders.encoding",
+    "TextEncoder": ".text_encoders.library",
+    "Encoding": ".text_encoders.engine.result",
     "tokenize": ".text_encoders.prompt",
     "Tokens": ".text_encoders.prompt",
 }

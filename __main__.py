@@ -48,7 +48,10 @@ def _main_from_folder() -> int:
     try:
         return int(importlib.import_module("glyph_encoder.__main__").main())
     except ModuleNotFoundError as error:
-        return _refuse(f"{sys.executable} has no {error.name}. Use the Python that runs ComfyUI.")
+        return _refuse(
+            f"{sys.executable} has no {error.name}. Use the Python that runs ComfyUI, and give it "
+            f'what the pack needs: -m pip install -r "{folder / "requirements.txt"}"'
+        )
 
 
 def _refuse(reason: object) -> int:

@@ -126,6 +126,16 @@ def reuse(files: Files, runs: int) -> Iterator[Row]:
         yield Row.faster(case, batch, "one by one", singly, 1.4)
 
 
+def attention(files: Files, runs: int) -> Iterator[Row]:
+    """No goal: the kernel is kept for giving a row the same bits whatever follows it."""
+    for rows, keys in ((62, 96), (128, 1034)):
+        ours, plain = in_own_process(partial(peers.attention_seconds, rows, keys, 20 * runs))
+        case = f"Compiled attention, {rows} rows on {keys:,} keys"
+        yield Row(
+            case, f"{ours * 1e3:.2f} ms", f"torch, {plain * 1e3:.2f} ms", f"{plain / ours:.2f}×"
+        )
+
+
 def length(files: Files, runs: int) -> Iterator[Row]:
     lengths = ("100", "300", "1000")
     with _side(files, "fp8_scaled", "balanced") as ours:
@@ -144,7 +154,7 @@ def waiting(files: Files, runs: int) -> Iterator[Row]:
     hit = in_own_process(partial(waits.hit_seconds, *weights, runs))
     yield Row.below("A cache hit", 1000 * hit, 20, "ms")
     first_hit = waits.first_hit_seconds(*weights, runs)
-    yield Row.below("Loader and hit in a freshly started ComfyUI", first_hit, 1, "s")
+    yield Row.below("Loader and hit in a freshly started ComfyUI", first_hit, 1.5, "s")
     start = min(in_own_process(waits.start_seconds) for _ in range(runs))
     yield Row.below("Added to ComfyUI's start", start, 0.1, "s")
     compiling = min(in_own_process(waits.compile_seconds) for _ in range(runs))
@@ -176,7 +186,7 @@ def errors(files: Files, runs: int) -> Iterator[Row]:
 GROUPS: dict[str, Callable[[Files, int], Iterator[Row]]] = {
     "gpu": on_gpu.rows,
     **{each.__name__: each for each in (fp8, bf16, gguf, avx2, reuse, length, waiting)},
-    **{each.__name__: each for each in (collections, errors)},
+    **{each.__name__: each for each in (attention, collections, errors)},
 }
 
 

@@ -13,6 +13,7 @@ import psutil
 import torch
 
 from ..devtools.host import import_comfyui
+from ..text_encoders.options import Options
 from . import prompts
 from .measuring import Peak, private_bytes, seconds_of
 
@@ -43,7 +44,8 @@ class Side:
         process = psutil.Process()
         with Peak(lambda: private_bytes(process)) as self._memory, torch.inference_mode():
             if precision:
-                clip = load_clip([qwen, byt5], "hunyuan_image", "standard", precision, "cpu", False)
+                options = Options("hunyuan_image", "standard", precision, "cpu")
+                clip = load_clip([qwen, byt5], options, cache=False)
                 [(_, first)] = clip.encode_together([clip.tokenize("a first prompt")])
                 self._arithmetic = first.arithmetic
             else:
@@ -65,7 +67,7 @@ class Side:
     def _prepare(self, job: str) -> Callable[[], object]:
         clip = self._clip
         if self._precision:
-            clip.cond_stage_model.combined.runner.recent.clear()
+            clip.cond_stage_model.engine.beginnings.recent.clear()
         if job == "batch":
             return lambda: clip.encode_together(list(map(clip.tokenize, prompts.short_ones())))
         if job == "one by one":

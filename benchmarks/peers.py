@@ -9,10 +9,11 @@ import safetensors.torch
 import torch
 
 from ..devtools.oracles import hidden_states, reference_qwen
-from ..devtools.standins import PUBLISHED_QWEN
+from ..devtools.standins import HEAD_SIZE, PUBLISHED_QWEN
+from ..text_encoders.kernels import compiled
 from ..text_encoders.prompt import tokenize
 from . import prompts
-from .measuring import seconds_of
+from .measuring import seconds_of, take_turns
 
 # rows, inner size, columns: squares, and Qwen's largest matrix as either operand
 _RATE_SHAPES = ((2048, 2048, 2048), (4096, 4096, 4096), (18944, 3584, 256), (256, 3584, 18944))
@@ -62,6 +63,16 @@ class BareProducts:
         count = math.ceil(self._flops / self._flops_each)
         total = sum(seconds_of(self._product) for _ in range(count))
         return total * self._flops / (count * self._flops_each)
+
+
+def attention_seconds(rows: int, keys: int, runs: int) -> list[float]:
+    """The compiled kernel's and torch's, for one block, with the heads grouped as Qwen has them."""
+    size = PUBLISHED_QWEN
+    grouped = rows * size.heads // size.kv_heads
+    queries, seen = (torch.randn(1, size.kv_heads, count, HEAD_SIZE) for count in (grouped, keys))
+    inputs = queries, seen, seen.clone(), torch.zeros(1, 1, grouped, keys)
+    kernels = compiled.attend, torch.nn.functional.scaled_dot_product_attention
+    return take_turns(runs, *(partial(seconds_of, partial(each, *inputs)) for each in kernels))
 
 
 def _product(rows: int, inner: int, columns: int) -> Callable[[], object]:

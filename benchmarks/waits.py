@@ -12,9 +12,11 @@ from ..devtools.graphs import encoding, node
 from ..devtools.host import import_comfyui
 from ..devtools.links import link_pack
 from ..devtools.server import model_folder_flags, start_server
+from ..text_encoders.buffers import CPU
 from ..text_encoders.kernels import compiled
-from ..text_encoders.kernels.hardware import CPU, product_dtype
+from ..text_encoders.kernels.hardware import product_dtype
 from ..text_encoders.kernels.tiled import TiledMatrix
+from ..text_encoders.options import Options
 from ..text_encoders.weights import StoredTensor
 from . import prompts
 from .measuring import seconds_of
@@ -60,7 +62,8 @@ def hit_seconds(qwen: Path, byt5: Path, runs: int) -> float:
 
         from ..nodes.adapter.loading import load_clip
 
-        clip = load_clip([qwen, byt5], "hunyuan_image", "standard", "balanced", "auto", True)
+        options = Options("hunyuan_image", "standard", "balanced", "auto")
+        clip = load_clip([qwen, byt5], options, cache=True)
         prompt = prompts.usual()
         nodes.CLIPTextEncode().encode(clip, prompt)
         return min(

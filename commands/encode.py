@@ -15,7 +15,7 @@ from ..corpus.settings import Batching, Cluster, EncoderSettings, Selection
 from ..corpus.sources import SourceOptions, read_source
 from ..corpus.sources.records import FORMATS, QUOTINGS
 from ..text_encoders.errors import GlyphEncoderError
-from ..text_encoders.options import DEVICES, PRECISIONS
+from ..text_encoders.options import DEVICES, PRECISIONS, Options
 from ..text_encoders.prompt import RULES, TARGETS
 from . import AddParser
 
@@ -59,7 +59,7 @@ def _add_source_flags(parser: argparse.ArgumentParser) -> None:
     add("--column", "--field", metavar="NAME", help="the prompt's column or JSON field")
     add("--id-column", "--id-field", metavar="NAME", help="the id's column or JSON field")
     add("--no-header", action="store_true", help="the table has none; columns are 1, 2, ...")
-    add("--encoding", type=_encoding, help="for files that are not Unicode, such as cp1251")
+    add("--encoding", type=_encoding, help="of the text, such as cp1251 (default: guessed)")
     add("--quoting", choices=QUOTINGS, default="auto", help="whether marks around a cell are CSV's")
     add("--template", help="the prompt for a folder per class, such as 'a photo of a {label}'")
 
@@ -86,14 +86,9 @@ def _add_work_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     _check_flags(arguments)
-    settings = EncoderSettings(
-        arguments.qwen,
-        arguments.byt5,
-        arguments.target,
-        arguments.rules,
-        arguments.precision,
-        arguments.device,
-    )
+    choices = arguments.target, arguments.rules, arguments.precision, arguments.device
+    options = Options(*choices, arguments.batch_tokens)
+    settings = EncoderSettings(arguments.qwen, arguments.byt5, options)
     selection = Selection(
         arguments.min_tokens, arguments.max_tokens, arguments.validation, arguments.seed
     )

@@ -46,7 +46,7 @@ def write_on_ray(
         offsets = _save_batches(batches, scratch / _BATCHES_NAME)
         with ray_session(cluster):
             for reply in _map_offsets(
-                offsets, (settings, identity, root), settings.device, cluster
+                offsets, (settings, identity, root), settings.options.device_option, cluster
             ):
                 if "error" in reply:
                     raise GlyphEncoderError(f"On a Ray worker: {reply['error']}")

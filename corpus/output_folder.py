@@ -8,7 +8,6 @@ import json
 import os
 import shutil
 import sqlite3
-import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
@@ -16,7 +15,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from ..text_encoders.conditioning_file import verify
-from ..text_encoders.tensor_file import PARTIAL_NAME
+from ..text_encoders.files.atomic import PARTIAL_NAME, writing
 from .errors import OutputError
 from .manifest import FILES_FOLDER, MANIFEST_NAME, RECORD_NAME, read_manifest
 
@@ -117,8 +116,8 @@ class OutputFolder:
                 os.link(original, path)
             except OSError:
                 # exFAT has no hard links, and NTFS allows a file 1,023.
-                with _staged(path) as partial:
-                    shutil.copyfile(original, partial)
+                with original.open("rb") as source, writing(path, durable=False) as copy:
+                    shutil.copyfileobj(source, copy)
                 original = path
             count += 1
         return count
@@ -164,19 +163,6 @@ def _open_ledger(root: Path) -> sqlite3.Connection:
     return ledger
 
 
-@contextmanager
-def _staged(path: Path) -> Iterator[Path]:
-    """A temporary name that replaces `path` if the block succeeds."""
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        yield partial
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
 def _write_lines(path: Path, lines: Iterable[str]) -> None:
-    with _staged(path) as partial, partial.open("w", encoding="utf-8", newline="\n") as stream:
-        stream.writelines(f"{line}\n" for line in lines)
-        stream.flush()
-        os.fsync(stream.fileno())
+    with writing(path) as stream:
+        stream.writelines(f"{line}\n".encode() for line in lines)

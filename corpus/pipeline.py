@@ -1,15 +1,17 @@
 """Bring an output folder up to date with a prompt collection."""
 
 import sqlite3
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
+from ..text_encoders.engine.work import pack
 from .cluster import write_on_ray
 from .errors import OutputError
 from .output_folder import OutputFolder, check_folder, open_folder
-from .plan import Plan
+from .plan import Job, Plan
 from .ray_session import require_ray
 from .report import Report, progress_bar
 from .settings import Batching, Cluster, EncoderSettings
@@ -81,7 +83,7 @@ class Pipeline:
 
     def _write(self, plan: Plan) -> Generator[Outcome, None, None]:
         destination = self._destination
-        batches = plan.batches(destination.batching)
+        batches = pack_batches(plan.jobs(), destination.batching)
         if destination.cluster is None:
             return (self._writer.write(batch) for batch in batches)
         return write_on_ray(
@@ -104,3 +106,9 @@ class Pipeline:
                 self._report.pruned += 1
             else:
                 self._report.leftovers += 1
+
+
+def pack_batches(jobs: Iterator[Job], batching: Batching) -> Iterator[list[Job]]:
+    """Longest first within each window, so that a lack of memory shows at once."""
+    while window := sorted(islice(jobs, batching.window), key=lambda job: -job.tokens):
+        yield from pack(window, lambda job: job.tokens, batching.tokens)

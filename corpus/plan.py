@@ -4,7 +4,6 @@ import json
 import os
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +12,7 @@ from ..text_encoders.prompt import Tokens
 from .ids import choose_split, file_stem, id_from_prompt
 from .manifest import FILES_FOLDER, VERSION, Entry, format_entry
 from .report import Report, progress_bar
-from .settings import Batching, Selection, token_digest
+from .settings import Selection, token_digest
 from .sources import BadRow, Event, Notice, Row
 
 Tokenizer = Callable[[str], Tokens]
@@ -103,9 +102,8 @@ class Plan:
         self._database.executemany("INSERT INTO jobs VALUES (?, ?, ?, ?)", jobs)
         return int(self._database.execute("SELECT TOTAL(tokens) FROM jobs").fetchone()[0])
 
-    def batches(self, batching: Batching) -> Iterator[list[Job]]:
-        jobs = map(Job._make, self._database.execute("SELECT * FROM jobs ORDER BY rowid"))
-        return pack_batches(jobs, batching)
+    def jobs(self) -> Iterator[Job]:
+        return map(Job._make, self._database.execute("SELECT * FROM jobs ORDER BY rowid"))
 
     def _add(self, row: Row, tokenize: Tokenizer) -> None:
         row_id = self._claim_id(row)
@@ -166,17 +164,3 @@ class Plan:
     def _locate(self, media: str) -> str:
         path = self._media_root / media
         return path.as_posix() if os.path.lexists(path) else media
-
-
-def pack_batches(jobs: Iterator[Job], batching: Batching) -> Iterator[list[Job]]:
-    """Longest first within each window, so that a lack of memory shows at once."""
-    while window := sorted(islice(jobs, batching.window), key=lambda job: -job.tokens):
-        batch: list[Job] = []
-        size = 0
-        for job in window:
-            if batch and size + job.tokens > batching.tokens:
-                yield batch
-                batch, size = [], 0
-            batch.append(job)
-            size += job.tokens
-        yield batch

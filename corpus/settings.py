@@ -5,6 +5,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..text_encoders.options import Options
 from ..text_encoders.prompt import Tokens, tokenize, without_byt5
 
 
@@ -12,13 +13,10 @@ from ..text_encoders.prompt import Tokens, tokenize, without_byt5
 class EncoderSettings:
     qwen: Path | None  # None only in a dry run
     byt5: Path | None
-    target: str
-    rules: str
-    precision: str
-    device: str
+    options: Options
 
     def tokenize(self, prompt: str, *, has_byt5: bool) -> Tokens:
-        tokens = tokenize(prompt, self.target, self.rules)
+        tokens = tokenize(prompt, self.options.target, self.options.rules)
         return tokens if has_byt5 else without_byt5(tokens)
 
 

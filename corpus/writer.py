@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 
 from ..text_encoders.conditioning_file import save_conditioning
-from ..text_encoders.encoder import TextEncoder
 from ..text_encoders.errors import GlyphEncoderError
+from ..text_encoders.library import TextEncoder
 from ..text_encoders.prompt import Tokens
 from ..text_encoders.weights import EncoderWeights
 from .plan import Job
@@ -34,13 +34,15 @@ class Writer:
             raise GlyphEncoderError("Name the Qwen2.5-VL file with --qwen, or pass --dry-run.")
         self._settings = settings
         self._root = root
+        options = settings.options
         self._encoder = TextEncoder.load(
             settings.qwen,
             settings.byt5,
-            target=settings.target,
-            rules=settings.rules,
-            precision=settings.precision,
-            device=settings.device,
+            target=options.target,
+            rules=options.rules,
+            precision=options.precision,
+            device=options.device_option,
+            batch_tokens=options.batch_tokens,
         )
 
     def identity(self) -> dict[str, str | None]:
@@ -49,9 +51,9 @@ class Writer:
         return {
             "qwen": content_fingerprint(self._encoder.qwen_weights),
             "byt5": None if byt5 is None else content_fingerprint(byt5),
-            "target": self._settings.target,
-            "rules": self._settings.rules,
-            "precision": self._settings.precision,
+            "target": self._settings.options.target,
+            "rules": self._settings.options.rules,
+            "precision": self._settings.options.precision,
         }
 
     def tokenize(self, prompt: str) -> Tokens:

@@ -9,6 +9,7 @@ import tarfile
 import tempfile
 from pathlib import Path, PurePosixPath
 
+from .links import ROOT
 from .locations import (
     DEFAULT_COMFYUI,
     NO_CHROMIUM,
@@ -19,7 +20,7 @@ from .locations import (
     pinned_comfyui,
 )
 
-_DEV_REQUIREMENTS = Path(__file__).with_name("requirements.txt")
+_OWN_REQUIREMENTS = (ROOT / "requirements.txt", ROOT / "devtools" / "requirements.txt")
 _ERRORS_ONLY = "-qq"  # With extra indexes, pip warns once for each package that one lacks.
 # Hundreds of megabytes of preview media, without which ComfyUI runs.
 _LEFT_OUT = re.compile(r"^comfyui[-_]workflow[-_]templates(?![-_\w]).*\n?", re.MULTILINE)
@@ -50,7 +51,7 @@ def ensure_venv() -> Path:
 
 def install_requirements(python: Path, comfyui: Path) -> None:
     wanted = _LEFT_OUT.sub("", (comfyui / "requirements.txt").read_text(encoding="utf-8"))
-    wanted += "\n" + _DEV_REQUIREMENTS.read_text(encoding="utf-8")
+    wanted += "".join("\n" + path.read_text(encoding="utf-8") for path in _OWN_REQUIREMENTS)
     installed = python.parent.parent / "installed-requirements.txt"
     if installed.exists() and installed.read_text(encoding="utf-8") == wanted:
         return

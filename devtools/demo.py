@@ -137,8 +137,8 @@ def _download(name: str) -> Path:
 
 
 def _text_width(qwen: Path) -> int:
-    weights, _ = open_encoders([qwen], host_formats=True)
-    return weights.tensors["model.embed_tokens.weight"].shape[1]
+    weights, _ = open_encoders([qwen])
+    return weights.size["width"]
 
 
 if __name__ == "__main__":

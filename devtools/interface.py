@@ -2,7 +2,6 @@
 
 import argparse
 import asyncio
-import dataclasses
 import importlib
 import inspect
 from collections.abc import Callable, Iterator, Mapping
@@ -46,13 +45,11 @@ def commands() -> dict[str, dict[str, Any]]:
 
 
 def public_name(dotted: str) -> list[str]:
-    """A function's parameters with their defaults, or a record's fields, in order."""
+    """The parameters of a function or a class, in order and with their defaults."""
     module, _, path = dotted.partition(":")
     found: Any = importlib.import_module(f"{_PACKAGE}.{module}".rstrip("."))
     for name in path.split("."):
         found = getattr(found, name)
-    if dataclasses.is_dataclass(found):
-        return [field.name for field in dataclasses.fields(found)]
     is_error = isinstance(found, type) and issubclass(found, Exception)
     return list(_parameters(found)) if callable(found) and not is_error else []
 

@@ -4,7 +4,6 @@ They prove wiring and speed, never picture quality. A tensor's values depend on 
 and its shape alone, so every storage holds a rounding of the same numbers.
 """
 
-import json
 import math
 import zlib
 from collections.abc import Callable, Iterator
@@ -17,11 +16,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..text_encoders.families import GLYPH_BYT5, QWEN25_VL, Architecture, Size
+from ..text_encoders.files.header import Outline, encode_header, header_for
+
 HEAD_SIZE = 128
 _WINDOW_STEP = 256  # the longest GGUF block, so that a window holds whole blocks
 _FP8 = torch.float8_e4m3fn
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-_DTYPE_NAMES = {torch.bfloat16: "BF16", torch.float16: "F16", torch.float32: "F32", _FP8: "F8_E4M3"}
+# The layers that add to the residual stream get smaller weights, so that it grows slowly.
+_OUTPUTS = (".o_proj", ".down_proj", ".attn.proj", ".o", ".wo")
 
 
 @dataclass(frozen=True)
@@ -88,76 +91,40 @@ class Recipe:
         return torch.from_numpy(windows).view(stored.dtype).reshape(*self.shape[:-1], -1)
 
 
-def _norm(name: str, width: int) -> Recipe:
-    return Recipe(f"{name}.weight", (width,), deviation=0.1, mean=1.0)
-
-
-def _linear(
-    name: str, rows: int, columns: int, gain: float = 1.0, bias: bool = False
-) -> Iterator[Recipe]:
-    yield Recipe(f"{name}.weight", (rows, columns), gain / math.sqrt(columns))
-    if bias:
-        yield Recipe(f"{name}.bias", (rows,), 0.2)
+def _recipes(architecture: Architecture, size: Size, query_gain: float = 1.0) -> Iterator[Recipe]:
+    for part in architecture.parts(size["blocks"]):
+        gain = (
+            0.5 if part.name.endswith(_OUTPUTS) else query_gain if part.name.endswith(".q") else 1
+        )
+        for key, shape in part.shapes(size).items():
+            if part.kind == "norm":
+                yield Recipe(key, shape, deviation=0.1, mean=1.0)
+            elif key.endswith(".bias"):
+                yield Recipe(key, shape, 0.2)
+            elif part.kind == "table" and len(shape) == 2:
+                yield Recipe(key, shape, 1.0)
+            else:
+                yield Recipe(key, shape, gain / math.sqrt(math.prod(shape[1:])))
 
 
 def qwen_recipes(size: QwenSize) -> Iterator[Recipe]:
-    width, queries, keys = size.width, size.heads * HEAD_SIZE, size.kv_heads * HEAD_SIZE
-    yield Recipe("model.embed_tokens.weight", (size.vocabulary, width), 1.0)
-    for index in range(size.blocks):
-        block = f"model.layers.{index}"
-        yield _norm(f"{block}.input_layernorm", width)
-        yield from _linear(f"{block}.self_attn.q_proj", queries, width, bias=True)
-        yield from _linear(f"{block}.self_attn.k_proj", keys, width, bias=True)
-        yield from _linear(f"{block}.self_attn.v_proj", keys, width, bias=True)
-        yield from _linear(f"{block}.self_attn.o_proj", width, queries, gain=0.5)
-        yield _norm(f"{block}.post_attention_layernorm", width)
-        yield from _linear(f"{block}.mlp.gate_proj", size.feed_forward, width)
-        yield from _linear(f"{block}.mlp.up_proj", size.feed_forward, width)
-        yield from _linear(f"{block}.mlp.down_proj", width, size.feed_forward, gain=0.5)
-    yield _norm("model.norm", width)
+    widths = {"query_width": size.heads * HEAD_SIZE, "key_width": size.kv_heads * HEAD_SIZE}
+    yield from _recipes(QWEN25_VL.architecture, {**vars(size), **widths})
     if size.lm_head:
-        yield from _linear("lm_head", size.vocabulary, width)
+        yield Recipe("lm_head.weight", (size.vocabulary, size.width), 1 / math.sqrt(size.width))
     if size.vision:
-        yield from vision_recipes(size.vision, width)
+        yield from vision_recipes(size.vision, size.width)
 
 
 def vision_recipes(size: VisionSize, text_width: int) -> Iterator[Recipe]:
-    width, merged = size.width, 4 * size.width  # the merger joins 2 x 2 patches
-    patch = (3, 2, 14, 14)  # colours, frames, height, width
-    yield Recipe("visual.patch_embed.proj.weight", (width, *patch), math.prod(patch) ** -0.5)
-    for index in range(size.blocks):
-        block = f"visual.blocks.{index}"
-        yield _norm(f"{block}.norm1", width)
-        yield from _linear(f"{block}.attn.qkv", 3 * width, width, bias=True)
-        yield from _linear(f"{block}.attn.proj", width, width, gain=0.5, bias=True)
-        yield _norm(f"{block}.norm2", width)
-        yield from _linear(f"{block}.mlp.gate_proj", size.feed_forward, width, bias=True)
-        yield from _linear(f"{block}.mlp.up_proj", size.feed_forward, width, bias=True)
-        yield from _linear(f"{block}.mlp.down_proj", width, size.feed_forward, 0.5, bias=True)
-    yield _norm("visual.merger.ln_q", width)
-    yield from _linear("visual.merger.mlp.0", merged, merged, bias=True)
-    yield from _linear("visual.merger.mlp.2", text_width, merged, bias=True)
+    assert QWEN25_VL.tower is not None
+    return _recipes(QWEN25_VL.tower, {**vars(size), "text_width": text_width})
 
 
 def byt5_recipes(size: Byt5Size) -> Iterator[Recipe]:
-    width, inner = size.width, size.heads * size.head_size
-    yield Recipe("shared.weight", (size.vocabulary, width), 1.0)
-    for index in range(size.blocks):
-        first, second = (f"encoder.block.{index}.layer.{part}" for part in (0, 1))
-        attention, dense = f"{first}.SelfAttention", f"{second}.DenseReluDense"
-        yield _norm(f"{first}.layer_norm", width)
-        # T5 does not scale its scores, so a trained model's queries are small instead.
-        yield from _linear(f"{attention}.q", inner, width, gain=size.head_size**-0.5)
-        yield from _linear(f"{attention}.k", inner, width)
-        yield from _linear(f"{attention}.v", inner, width)
-        yield from _linear(f"{attention}.o", width, inner, gain=0.5)
-        if index == 0:
-            yield Recipe(f"{attention}.relative_attention_bias.weight", (32, size.heads), 1.0)
-        yield _norm(f"{second}.layer_norm", width)
-        yield from _linear(f"{dense}.wi_0", size.feed_forward, width)
-        yield from _linear(f"{dense}.wi_1", size.feed_forward, width)
-        yield from _linear(f"{dense}.wo", width, size.feed_forward, gain=0.5)
-    yield _norm("encoder.final_layer_norm", width)
+    lengths = {**vars(size), "attention_width": size.heads * size.head_size}
+    # T5 does not scale its scores, so a trained model's queries are small instead.
+    return _recipes(GLYPH_BYT5.architecture, lengths, query_gain=size.head_size**-0.5)
 
 
 def qwen_state(size: QwenSize = SMALL_QWEN, seed: int = 0) -> dict[str, Tensor]:
@@ -195,18 +162,10 @@ def write_safetensors(path: Path, recipes: list[Recipe], storage: str, seed: int
         if storage == "fp8_scaled" and len(recipe.shape) == 2 and "embed" not in recipe.key
         if not recipe.key.startswith(("shared", "lm_head")) and "relative" not in recipe.key
     }
-    layout: list[tuple[str, torch.dtype, tuple[int, ...]]]
+    layout: list[Outline]
     layout = [(key.removesuffix("weight") + "scale_weight", torch.float32, ()) for key in scales]
     layout += [("scaled_fp8", _FP8, (0,))] if scales else []
     layout += [(each.key, _FP8 if each.key in scales else plain, each.shape) for each in recipes]
-
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    end = 0
-    for key, dtype, shape in layout:
-        start, end = end, end + math.prod(shape) * dtype.itemsize
-        header[key] = {"dtype": _DTYPE_NAMES[dtype], "shape": shape, "data_offsets": (start, end)}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
 
     def store(key: str) -> Callable[[Tensor], Tensor]:
         if key in scales:
@@ -215,7 +174,7 @@ def write_safetensors(path: Path, recipes: list[Recipe], storage: str, seed: int
         return lambda values: values.to(plain)
 
     with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
+        file.write(encode_header(header_for(layout, {"format": "pt"})))
         file.write(torch.tensor(list(scales.values()), dtype=torch.float32).numpy().data)
         for recipe in recipes:
             file.write(recipe.make(seed, store(recipe.key)).view(torch.uint8).numpy().data)

@@ -16,7 +16,7 @@ from .locations import cache_folder
 
 USAGE = """usage: python devtools/run.py TASK [ARGS]
 
-  test        ruff, mypy and the tests; ARGS are pytest options, such as -k store
+  test        ruff, mypy, import-linter and the tests; ARGS are pytest options, such as -k store
   demo        run a workflow in a real ComfyUI; see `demo --help`
   benchmark   measure speed and memory; see `benchmark --help`
   bits        print a digest of the output for each storage and precision
@@ -72,6 +72,12 @@ def _run_module(python: Path, module: str, arguments: Sequence[str], host: Path)
 def _checks(python: Path, hosts: list[Path], link: Path, options: Sequence[str]) -> list[Check]:
     mypy = [str(python), "-m", "mypy", "--config-file", str(ROOT / "pyproject.toml")]
     mypy += ["--cache-dir", str(cache_folder() / "mypy")]
+    imports = [
+        str(python.with_stem("lint-imports")),
+        "--no-cache",
+        "--no-logo",
+        str(ROOT / "pyproject.toml"),
+    ]
     # Its own script, because `python -m pytest` would put our `nodes` on the path.
     pytest = [str(python.with_stem("pytest")), "-q", "-ra", "-p", "no:cacheprovider", *options]
     passing = (0, _NO_TEST_SELECTED) if options else (0,)
@@ -80,6 +86,7 @@ def _checks(python: Path, hosts: list[Path], link: Path, options: Sequence[str])
         Check("ruff format", [python, "-m", "ruff", "format", "--check"]),
         # Through a link, because mypy takes the package's name from its folder.
         Check("mypy", [*mypy, link.name], folder=link.parent),
+        Check("imports", imports, folder=link.parent),
         Check("tests without ComfyUI", [*pytest, "tests", "--ignore=tests/host"], passing=passing),
     ]
     for host in hosts:

@@ -6,18 +6,23 @@ go through our blocks.
 
 import copy
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
 
-from ..text_encoders.kernels.hardware import CPU
+from ..text_encoders.backends.cpu import CpuBackend
+from ..text_encoders.backends.int8 import Int8Backend
+from ..text_encoders.buffers import CPU
+from ..text_encoders.families import GLYPH_BYT5, QWEN25_VL, Family, Rope, Taps
+from ..text_encoders.kernels.hardware import product_dtype
 from ..text_encoders.kernels.int8 import Int8Matrix
 from ..text_encoders.models.byt5 import ByT5
-from ..text_encoders.models.layers import Linear
-from ..text_encoders.models.qwen import Qwen, QwenConfig
-from ..text_encoders.weights import StoredTensor
+from ..text_encoders.models.qwen import Qwen
+from ..text_encoders.weights import EncoderWeights, StoredTensor
+from ..text_encoders.weights.sizes import measure
 from .oracles import hidden_states, relative_error
 
 LIKE_QWEN = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -38,18 +43,19 @@ def qwen_errors() -> dict[str, float]:
     reference, sequences = _load(LIKE_QWEN, transformers.AutoModel)
     state = {f"model.{key}": value for key, value in reference.state_dict().items()}
     settings = reference.config
-    config = QwenConfig(
-        settings.head_dim, settings.rope_parameters["rope_theta"], settings.rms_norm_eps
-    )
+    rope = Rope(settings.head_dim, settings.rope_parameters["rope_theta"], (settings.head_dim,))
+    weights = _weights(replace(QWEN25_VL, rope=rope, epsilon=settings.rms_norm_eps), state)
+    model, taps = Qwen(weights), Taps((settings.num_hidden_layers + 1 + _LAYER,))
 
     found = {}
     for precision in ("exact", "balanced", "fast"):
-        model = Qwen(_stored(state), precision, config=config)
-        for layer in model.modules():
-            if precision == "fast" and isinstance(layer, Linear):
-                layer.cpu_matrix = Int8Matrix.prepare(layer.stored)
-        spans = [model.text_span(ids, None, keep_keys=False) for ids in sequences]
-        found[precision] = [result.hidden for result in model(spans, _LAYER, CPU)]
+        common = weights.residence, CPU, product_dtype(precision, CPU)
+        backend = CpuBackend(*common)
+        if precision == "fast":
+            matrices = {each: Int8Matrix.prepare(each) for each in weights.matrices.values()}
+            backend = Int8Backend(*common, matrices=matrices)
+        spans = [model.text_span(ids, None, backend) for ids in sequences]
+        found[precision] = [result.hidden for result in model(spans, taps, backend)]
     for name, other in (("all bf16", _as_bf16(reference)), ("fp8 file", _as_fp8(reference))):
         found[name] = [hidden_states(other, ids, _LAYER)[0] for ids in sequences]
 
@@ -66,8 +72,10 @@ def byt5_errors() -> dict[str, float]:
     reference, sequences = _load(LIKE_BYT5, transformers.T5EncoderModel)
     expected = torch.cat([hidden_states(reference, ids)[0] for ids in sequences])
     narrow = _as_bf16(reference)
+    weights = _weights(GLYPH_BYT5, reference.state_dict())
+    backend = CpuBackend(weights.residence, CPU, torch.float32)
     found = {
-        "every precision": ByT5(_stored(reference.state_dict()))(sequences, CPU),
+        "every precision": ByT5(weights)(sequences, backend),
         "all bf16": [hidden_states(narrow, ids)[0] for ids in sequences],
     }
     return {name: relative_error(torch.cat(rows), expected) for name, rows in found.items()}
@@ -79,8 +87,11 @@ def _load(name: str, model_class: Any) -> tuple[Any, list[list[int]]]:
     return model, [tokenizer(prompt).input_ids for prompt in PROMPTS]
 
 
-def _stored(state: Mapping[str, Tensor]) -> dict[str, StoredTensor]:
-    return {key: StoredTensor(value, tuple(value.shape)) for key, value in state.items()}
+def _weights(family: Family, state: Mapping[str, Tensor]) -> EncoderWeights:
+    """Past recognition, which would rightly refuse these models."""
+    tensors = {key: StoredTensor(value, tuple(value.shape)) for key, value in state.items()}
+    size = measure(family.architecture, {key: each.shape for key, each in tensors.items()})
+    return EncoderWeights(family, family.architecture, size, "trained", tensors)
 
 
 def _as_bf16(model: Any) -> Any:

@@ -7,7 +7,7 @@ import folder_paths
 from comfy_api.latest import io
 
 from ..text_encoders.errors import WeightFileError
-from ..text_encoders.options import DEVICES, PRECISIONS
+from ..text_encoders.options import DEVICES, PRECISIONS, Options
 from .inputs import rules_input, target_input
 
 _FOLDER = "text_encoders"
@@ -66,7 +66,7 @@ class GlyphCLIPLoader(io.ComfyNode):
                     default=True,
                     optional=True,
                     advanced=True,
-                    tooltip="Keep results on disk, so that no prompt is encoded twice.",
+                    tooltip="Keep results on disk, so that a repeated prompt is read back.",
                 ),
             ],
             outputs=[io.Clip.Output(tooltip="For Glyph Text Encode or any stock CLIP node.")],
@@ -77,12 +77,12 @@ class GlyphCLIPLoader(io.ComfyNode):
         cls, qwen_name: str | None = None, byt5_name: str | None = None, **_: object
     ) -> list[str | None]:
         """Makes ComfyUI load again when a file is replaced. A linked name arrives as None."""
-        from ..text_encoders.weights import fingerprint
+        from ..text_encoders.weights import change_mark
 
         paths = [
             name and folder_paths.get_full_path(_FOLDER, name) for name in (qwen_name, byt5_name)
         ]
-        return [path and fingerprint(path) for path in paths]
+        return [path and change_mark(path) for path in paths]
 
     @classmethod
     def execute(
@@ -98,7 +98,7 @@ class GlyphCLIPLoader(io.ComfyNode):
         from .adapter.loading import load_clip
 
         paths = [_path_of(name) for name in (qwen_name, byt5_name) if name != _NO_FILE]
-        return io.NodeOutput(load_clip(paths, target, rules, precision, device, cache))
+        return io.NodeOutput(load_clip(paths, Options(target, rules, precision, device), cache))
 
 
 def _file_names() -> list[str]:

@@ -13,7 +13,7 @@ from contextvars import ContextVar
 import torch
 from torch import Tensor
 
-from .kernels.hardware import CPU
+CPU = torch.device("cpu")
 
 _free_blocks: ContextVar[list[Tensor] | None] = ContextVar("free_blocks", default=None)
 

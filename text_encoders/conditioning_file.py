@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from .errors import GlyphEncoderError
-from .tensor_file import TensorFileError, TensorFormat, write_atomically
+from .files.atomic import writing
+from .files.tensor_file import TensorFileError, TensorFormat
 
 Conditioning = list[Any]  # ComfyUI's: one [tensor, options] pair for each entry.
 GLYPHS_KEY = "conditioning_byt5small"  # ByT5's output among the options.
@@ -47,7 +48,8 @@ def save_conditioning(
     content = FORMAT.dumps(packer.tensors, {"conditioning": structure})
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, content, overwrite=overwrite)
+        with writing(path, overwrite=overwrite) as stream:
+            stream.write(content)
     except OSError as error:
         if isinstance(error, FileExistsError) and os.path.lexists(path):
             raise ConditioningExistsError(

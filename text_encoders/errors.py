@@ -11,3 +11,15 @@ class PromptError(GlyphEncoderError):
 
 class WeightFileError(GlyphEncoderError):
     """A file is not the encoder that is needed, is damaged, or changed after it was loaded."""
+
+
+class UnusableFile(Exception):
+    """A diagnosis on its way to becoming a `WeightFileError`.
+
+    A reader knows what a file is, and at most which family it was meant to be. Only its caller
+    knows which encoder is still lacking.
+    """
+
+    def __init__(self, diagnosis: str, needed: object = None) -> None:
+        super().__init__(diagnosis)
+        self.needed = needed

@@ -9,20 +9,18 @@ from pathlib import Path
 from typing import TextIO
 
 from ..errors import SourceError
-from .code_pages import guess_code_page, readings
 from .records import Notice, at_line
 
 MAX_LINE_CHARACTERS = 1 << 24
 
-_SAMPLE_BYTES = 1 << 16
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+_SAMPLE_BYTES = 1 << 24
+_ENDS = ("", "-le", "-be")
+_UNICODE = ("ascii", "utf-8", "utf-8-sig", *(f"utf-{n}{end}" for n in (16, 32) for end in _ENDS))
+# Windows' code pages. chardet knows the Chinese ones by their supersets.
+_ASIAN_PAGES = ("cp874", "cp932", "gb18030", "cp949", "big5hkscs")
+_OTHER_PAGES = tuple(f"cp{number}" for number in range(1250, 1259))
+# On 300 short files, right guesses were above 0.03, and UTF-8 with a stray byte 0.021 or less.
+_LEAST_CONFIDENCE = 0.025
 _BINARY_SIGNATURES = {
     b"PK\x03\x04": "a workbook or a ZIP archive",
     b"\xd0\xcf\x11\xe0": "an Office document",
@@ -49,35 +47,25 @@ class TextFile:
     notices: tuple[Notice, ...] = ()
 
     @classmethod
-    def detect(cls, path: Path, code_page: str | None = None) -> "TextFile":
-        """Unicode is recognised. Anything else is in `code_page`, or in a guess that is told."""
+    def detect(cls, path: Path, encoding: str | None = None) -> "TextFile":
+        """The file is in `encoding`, or else in a guess, which is told unless it is Unicode."""
         with path.open("rb") as stream:
-            start = stream.read(4096)
+            sample = stream.read(min(_SAMPLE_BYTES, path.stat().st_size))
         for signature, kind in _BINARY_SIGNATURES.items():
-            if start.startswith(signature):
+            if sample.startswith(signature):
                 raise SourceError(f"{path.name} is {kind}. Save the prompts as CSV or plain text.")
-        if encoding := _wide_or_marked_encoding(start):
-            return cls(path, encoding)
-
-        valid_lines, invalid_lines, sample = _survey_utf8(path)
-        if not invalid_lines:
-            return cls(path, "utf-8")
-        if code_page:
-            return cls(path, code_page)
-        if valid_lines >= invalid_lines:
-            return cls(path, "utf-8")
-        guess = guess_code_page(sample)
-        if guess is None:
-            previews = (f"\n  {name}: {_preview(text)}" for name, text in readings(sample).items())
-            raise SourceError(
-                f"{path.name} is not UTF-8, and its code page is not certain. Save it as UTF-8, "
-                f"or pass the one that reads right as --encoding.{''.join(previews)}"
-            )
+        chosen = encoding or _guess(sample)
+        try:
+            text = codecs.getincrementaldecoder(chosen)(_MARK_DAMAGE).decode(sample)
+        except UnicodeError as error:  # UTF-16 and UTF-32 insist on a byte-order mark
+            raise SourceError(f"{path.name} is not {chosen} ({error}). See --encoding.") from error
+        if encoding or chosen in _UNICODE:
+            return cls(path, "utf-8-sig" if chosen == "utf-8" else chosen)
         message = (
-            f"Not UTF-8, so it was read as {guess}: {_preview(sample.decode(guess))}. "
+            f"Not UTF-8, so it was read as {chosen}: {_preview(text)}. "
             "If that looks wrong, pass --encoding."
         )
-        return cls(path, guess, (Notice(path.name, message),))
+        return cls(path, chosen, (Notice(path.name, message),))
 
     def open(self) -> TextIO:
         return self.path.open(encoding=self.encoding, errors=_MARK_DAMAGE)
@@ -100,35 +88,22 @@ def is_blank(line: str) -> bool:
     return not line.strip() or _CODE_FENCE.fullmatch(line) is not None
 
 
-def _wide_or_marked_encoding(start: bytes) -> str | None:
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if start.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows in the zero half of every ASCII character.
-    even, odd = start[0::2].count(0), start[1::2].count(0)
-    if max(even, odd) > max(4 * min(even, odd), len(start) / 16):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return None
+def _guess(sample: bytes) -> str:
+    import chardet  # here, so that the other commands run without it
 
-
-def _survey_utf8(path: Path) -> tuple[int, int, bytes]:
-    """Count the lines beyond ASCII that are valid UTF-8 and that are not; sample the latter."""
-    valid = invalid = 0
-    sample = bytearray()
-    with path.open(encoding="utf-8", errors="surrogateescape") as stream:
-        for line in iter(partial(stream.readline, _SAMPLE_BYTES), ""):
-            if line.isascii():
-                continue
-            try:
-                line.encode("utf-8")
-                valid += 1
-            except UnicodeEncodeError:
-                invalid += 1
-                if len(sample) < _SAMPLE_BYTES:
-                    sample += line.encode("utf-8", "surrogateescape")
-    return valid, invalid, bytes(sample)
+    guess = chardet.detect(
+        sample,
+        max_bytes=_SAMPLE_BYTES,
+        include_encodings=(*_UNICODE, *_ASIAN_PAGES, *_OTHER_PAGES),
+        no_match_encoding="utf-8",
+        compat_names=False,
+    )
+    name = guess["encoding"] if guess["confidence"] > _LEAST_CONFIDENCE else None
+    return "utf-8" if name is None or name == "ascii" else name
 
 
 def _preview(text: str) -> str:
-    first = next((place for place, character in enumerate(text) if not character.isascii()), 0)
-    return repr(text[max(first - 15, 0) : first + 25].split("\n")[0])
+    """The first stretch beyond ASCII, where a wrong guess shows."""
+    first = found.start() if (found := re.search(r"[^\x00-\x7f]", text)) else 0
+    start = max(first - 15, text.rfind("\n", 0, first) + 1)
+    return repr(text[start : first + 25].splitlines()[0])

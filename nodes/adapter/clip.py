@@ -9,11 +9,11 @@ import comfy.sd
 import torch
 from torch import Tensor
 
+from ...text_encoders.buffers import CPU
 from ...text_encoders.conditioning_file import Conditioning
-from ...text_encoders.encoding import Encoding
-from ...text_encoders.kernels.hardware import CPU
+from ...text_encoders.engine.result import Encoding
 from ...text_encoders.weights import StoredTensor, saved_entries
-from .model import PREFIXES, GlyphTextModel, for_sampler
+from .model import GlyphTextModel
 from .patcher import GlyphPatcher
 from .tokenizer import TokenPairs
 
@@ -33,7 +33,7 @@ class GlyphCLIP(comfy.sd.CLIP):
         clip.patcher = GlyphPatcher(model, stock.load_device, CPU)
         clip.patcher.is_clip, clip.patcher.hook_mode = stock.is_clip, stock.hook_mode
         model.loader_device = stock.load_device
-        model.on_load(clip.patcher)
+        clip.patcher.make_current()
         return clip
 
     @property
@@ -54,7 +54,7 @@ class GlyphCLIP(comfy.sd.CLIP):
 
     def load_model(self, tokens: object = None) -> GlyphPatcher:
         """Make this clone the current one. Weights go to a GPU only after a cache miss."""
-        self.cond_stage_model.on_load(self.patcher)
+        self.patcher.make_current()
         if self.patcher.load_device == CPU and self.patcher not in management.loaded_models():
             management.load_models_gpu([self.patcher])  # moves nothing; "free memory" finds it
         return self.patcher
@@ -65,8 +65,9 @@ class GlyphCLIP(comfy.sd.CLIP):
         # With scheduled hooks the stock method drops the extras, and so the lettering.
         with self.cond_stage_model.recording() as encodings:
             stock = super().encode_from_tokens_scheduled(tokens, *arguments, **options)
+        device = management.intermediate_device()
         return [
-            [text, {**for_sampler(encoding)[1], **details}]
+            [text, {**encoding.conditioning(device)[0][1], **details}]
             for (text, details), encoding in zip(stock, encodings, strict=True)
         ]
 
@@ -81,9 +82,8 @@ class GlyphCLIP(comfy.sd.CLIP):
         self.load_model()
         results = []
         for encoding in model.encode_all(prompts):
-            text, extras = for_sampler(encoding)
-            details = self.add_hooks_to_dict({"pooled_output": None, **extras})
-            results.append(([[text, details]], encoding))
+            [[text, extras]] = encoding.conditioning(management.intermediate_device())
+            results.append(([[text, self.add_hooks_to_dict(extras)]], encoding))
         return results
 
     def _encode_keyframes(self, tokens: TokenPairs) -> tuple[Conditioning, Encoding]:
@@ -92,12 +92,12 @@ class GlyphCLIP(comfy.sd.CLIP):
 
     def state_dict_for_saving(self) -> dict[str, Tensor]:
         """Every tensor of the source files, built or not, with patches merged."""
-        combined, patched = self.cond_stage_model.combined, self.patcher.all_patches()
+        lineup, patched = self.cond_stage_model.engine.lineup, self.patcher.all_patches()
         state: dict[str, Tensor] = {}
-        for weights in filter(None, (combined.qwen_weights, combined.byt5_weights)):
+        for weights in (model.weights for model in lineup.models):
             weights.check_unchanged()
             for name, stored in {**weights.tensors, **weights.unbuilt}.items():
-                key = PREFIXES[weights.kind] + name
+                key = weights.family.prefix + name
                 if key in patched:
                     state[key] = self.patcher.patch_weight_to_device(key).to(_merged_dtype(stored))
                 else:

@@ -1,6 +1,6 @@
 """From files and the loader's choices to a CLIP, under ComfyUI's command-line flags."""
 
-import logging
+from dataclasses import replace
 from pathlib import Path
 
 import comfy.model_management as management
@@ -8,59 +8,45 @@ import folder_paths
 import torch
 from comfy.cli_args import args as flags
 
+from ...text_encoders.buffers import CPU
 from ...text_encoders.cache.location import cache_folder
 from ...text_encoders.cache.store import DiskStore
-from ...text_encoders.combined import Settings
-from ...text_encoders.encoder import check_choices
-from ...text_encoders.kernels.hardware import CPU
-from ...text_encoders.weights import open_encoders
+from ...text_encoders.engine.engine import Engine
+from ...text_encoders.engine.lineup import Lineup
+from ...text_encoders.options import Options
 from .clip import GlyphCLIP
-from .model import GlyphTextModel, Options
-from .operations import OPERATIONS
+from .host import ComfyHost
+from .model import GlyphTextModel
 from .patcher import GlyphPatcher
 
-_log = logging.getLogger(__name__)
 
-
-def load_clip(
-    paths: list[Path], target: str, rules: str, precision: str, device: str, cache: bool
-) -> GlyphCLIP:
-    check_choices(target, rules, precision, device)
-    qwen, byt5 = open_encoders(paths, mmap=not flags.disable_mmap, host_formats=True)
-    for notice in [*qwen.notices, *(byt5.notices if byt5 else ())]:
-        _log.warning("Glyph Encoder: %s", notice)
-
+def load_clip(paths: list[Path], options: Options, cache: bool) -> GlyphCLIP:
+    if flags.fp32_text_enc and options.precision == "balanced":
+        options = replace(options, precision="exact")
+    if flags.gpu_only and options.device_option == "auto":
+        options = replace(options, device_option="gpu")
+    lineup = Lineup.open(paths, options, ComfyHost, not flags.disable_mmap, _narrow_dtype())
     store = DiskStore(cache_folder(folder_paths.get_user_directory()))
-    settings = Settings(
-        precision="exact" if flags.fp32_text_enc and precision == "balanced" else precision,
-        store=store if cache else None,
-        prepared_folder=store.prepared_folder,
-        operations=OPERATIONS,
-        storage=_storage_dtype(),
-    )
-    if device == "auto" and flags.gpu_only:
-        device = "gpu"
-    model = GlyphTextModel(qwen, byt5, Options(target, rules, device, settings))
-    clip = GlyphCLIP.around(model, _load_device(device))
-    choices = (paths, target, rules, precision, device, cache)
-    clip.patcher.cached_patcher_init = (_load_patcher, choices)
+    engine = Engine(lineup, store if cache else None, store.prepared_folder)
+    clip = GlyphCLIP.around(GlyphTextModel(engine), _load_device(options.device_option))
+    clip.patcher.cached_patcher_init = (_load_patcher, (paths, options, cache))
     return clip
 
 
-def _load_patcher(*choices: object, disable_dynamic: bool = False) -> GlyphPatcher:
+def _load_patcher(paths: list[Path], options: Options, cache: bool, **_: object) -> GlyphPatcher:
     """ComfyUI calls this for a fresh model to put on another GPU."""
-    return load_clip(*choices).patcher  # type: ignore[arg-type]
+    return load_clip(paths, options, cache).patcher
 
 
-def _load_device(device: str) -> torch.device:
-    if device == "cpu":
+def _load_device(option: str) -> torch.device:
+    if option == "cpu":
         return CPU
     # `auto` follows flags such as --lowvram; asking for the GPU by name overrules them.
-    found = management.text_encoder_device() if device == "auto" else management.get_torch_device()
+    found = management.text_encoder_device() if option == "auto" else management.get_torch_device()
     return torch.device(found)
 
 
-def _storage_dtype() -> torch.dtype | None:
+def _narrow_dtype() -> torch.dtype | None:
     """Without a flag, ComfyUI names fp16 as a default that it does not apply to Qwen either."""
     narrow = (
         flags.fp8_e4m3fn_text_enc,

@@ -1,60 +1,65 @@
-"""A `ModelPatcher` for layers whose weights stay in their mapped file."""
+"""A `ModelPatcher` for weights that stay in their mapped file."""
 
 import contextlib
+import functools
 import math
-from collections.abc import Iterator, Sequence
+import uuid
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import comfy.model_patcher
 import torch
 from torch import Tensor, nn
 
-from ...text_encoders.kernels.hardware import CPU
-from ...text_encoders.models.layers import StoredLayer
-from .operations import HostLayer
-from .patches import Patch
+from ...text_encoders.buffers import CPU
+from ...text_encoders.engine.engine import Engine
+from ...text_encoders.families import Family
+from ...text_encoders.weights import Residence, StoredTensor
+from .backends import values_of
+from .patches import Patch, patches_key
+
+_REMEMBERED_KEYS = 64
 
 
 class ManagedModel(nn.Module):
-    """What a `GlyphPatcher` manages."""
+    """What a `GlyphPatcher` manages, and all of its clones share."""
 
-    wanted_layers: Sequence[StoredLayer] = ()  # those that loading puts on the GPU
+    engine: Engine
+    stored: Mapping[str, StoredTensor]  # by the parameter's name
 
-    def stored_layers(self) -> list[StoredLayer]:
-        return [module for module in self.modules() if isinstance(module, StoredLayer)]
-
-    def on_load(self, patcher: "GlyphPatcher") -> None:
-        """`patcher` is now the clone whose patches count."""
-
-    def on_unload(self) -> None:
-        """ComfyUI wants its memory back."""
+    def __init__(self) -> None:
+        super().__init__()
+        # The clone whose patches count. ComfyUI frees a model when its patchers are gone.
+        self.current: weakref.ref[GlyphPatcher] | None = None
+        self.patch_keys: dict[tuple[uuid.UUID, Family], str | None] = {}
 
 
 class GlyphPatcher(comfy.model_patcher.ModelPatcher):
-    """Loading copies layers to the GPU, and unloading just drops the copies.
+    """Loading copies weights to the GPU, and unloading just drops the copies.
 
     The stock patcher would copy them back into private memory, and write patches and hooks into
     them, which a read-only mapping forbids. It is never dynamic: ComfyUI evicts it as it does any
-    ordinary model, and layers that are not held stream by themselves.
+    ordinary model, and weights that are not held stream by themselves.
     """
 
     model: ManagedModel
 
+    @property
+    def _residences(self) -> Sequence[Residence]:
+        return self.model.engine.lineup.residences
+
+    def make_current(self) -> None:
+        self.model.current = weakref.ref(self)
+
     def model_size(self) -> int:
-        held = (layer for layer in self.model.stored_layers() if layer.held)
-        return sum(layer.size for layer in {*self.model.wanted_layers, *held})
+        return sum(residence.full_bytes for residence in self._residences)
 
     def loaded_size(self) -> int:
-        return sum(layer.size for layer in self.model.stored_layers() if layer.held)
+        return sum(residence.held_bytes for residence in self._residences)
 
     def current_loaded_device(self) -> Any:
         return self.load_device if self.loaded_size() else CPU
-
-    def adopt_shared_copies(self) -> None:
-        """Count as loaded what another loader already put there, so that no room is made for it."""
-        for layer in self.model.wanted_layers:
-            if layer.has_copy_on(self.load_device):
-                layer.hold(self.load_device)
 
     def load(
         self,
@@ -69,16 +74,14 @@ class GlyphPatcher(comfy.model_patcher.ModelPatcher):
     def partially_load(
         self, device_to: torch.device, extra_memory: float = 0, force_patch_weights: bool = False
     ) -> int:
-        self.model.on_load(self)
+        self.make_current()
         if device_to == CPU or extra_memory < 0:
             self.partially_unload(CPU, math.inf if device_to == CPU else -extra_memory)
             return 0
         loaded = 0
         try:
-            for layer in self.model.wanted_layers:
-                if not layer.held and loaded + layer.size <= extra_memory:
-                    layer.hold(device_to)
-                    loaded += layer.size
+            for residence in self._residences:
+                loaded += residence.hold(device_to, extra_memory - loaded)
         except Exception:
             self.partially_unload(CPU, math.inf)  # ComfyUI lists a model only once it has loaded
             raise
@@ -88,11 +91,8 @@ class GlyphPatcher(comfy.model_patcher.ModelPatcher):
         self, device_to: torch.device, memory_to_free: float = 0, force_patch_weights: bool = False
     ) -> int:
         freed = 0
-        for layer in reversed(self.model.stored_layers()):
-            if layer.held and freed < memory_to_free:
-                device = layer.weight.device
-                layer.release()
-                freed += 0 if layer.has_copy_on(device) else layer.size
+        for residence in reversed(self._residences):
+            freed += residence.release(memory_to_free - freed)
         return freed
 
     def unpatch_model(
@@ -101,7 +101,7 @@ class GlyphPatcher(comfy.model_patcher.ModelPatcher):
         super().unpatch_model(unpatch_weights=False)
         if unpatch_weights:
             self.partially_unload(CPU, math.inf)
-            self.model.on_unload()
+            self.model.engine.beginnings.forget()
 
     def patch_hooks(self, hooks: Any) -> None:
         self.current_hooks = hooks
@@ -110,9 +110,16 @@ class GlyphPatcher(comfy.model_patcher.ModelPatcher):
         self, key: str, device_to: torch.device | None = None, *_: object, **__: object
     ) -> Tensor:
         """The patched tensor, as fp32. The model keeps its own."""
-        layer, name = self._find(key)
-        value, patch = layer.unpatched(name, device_to or CPU), self.all_patches().get(key)
-        return patch.merge(value) if patch else value
+        values = values_of(self.model.stored[key], device_to or CPU)
+        patch = self.all_patches().get(key)
+        return patch.merge(values) if patch else values
+
+    def get_key_patches(self, filter_prefix: str | None = None) -> dict[str, list[Any]]:
+        """For the merge nodes. Each list starts with a tensor and what turns it into values."""
+        found: dict[str, list[Any]] = super().get_key_patches(filter_prefix)
+        for key, patches in found.items():
+            patches[0] = patches[0][0], functools.partial(_convert, self.model.stored[key])
+        return found
 
     def all_patches(self) -> dict[str, Patch]:
         """LoRAs, then hooks at their current keyframe, then weight wrappers."""
@@ -125,34 +132,28 @@ class GlyphPatcher(comfy.model_patcher.ModelPatcher):
             for key in {*self.patches, *hooked, *wrappers}
         }
 
-    def runs_foreign_code(self) -> bool:
-        """Whether something other than `patches` can change a result."""
-        return bool(
-            self.forced_hooks is not None
-            or self.injections
-            or self.object_patches
-            or self.weight_wrapper_patches
-        )
+    def key_of_patches(self, family: Family) -> str | None:
+        """None if code other than `patches` can change a result."""
+        foreign_code = self.injections, self.object_patches, self.weight_wrapper_patches
+        if self.forced_hooks is not None or any(foreign_code):
+            return None
+        known, name = self.model.patch_keys, (self.patches_uuid, family)
+        if name not in known:
+            if len(known) >= _REMEMBERED_KEYS:
+                known.clear()
+            own = {key: each for key, each in self.patches.items() if key.startswith(family.prefix)}
+            known[name] = patches_key(own)
+        return known[name]
 
     @contextlib.contextmanager
-    def patched(self) -> Iterator[None]:
-        """Lend this clone's patches to the model that all clones share."""
-        lent: dict[HostLayer, dict[str, Patch]] = {}
-        for key, patch in self.all_patches().items():
-            layer, name = self._find(key)
-            lent.setdefault(layer, {})[name] = patch
+    def injected(self) -> Iterator[None]:
+        """With this clone's object patches and injections, such as a bypass LoRA's, in place."""
         try:
-            for layer, patches in lent.items():
-                layer.patches = patches
-            self.patch_model(load_weights=False)  # object patches and injections
+            self.patch_model(load_weights=False)
             yield
         finally:
             self.unpatch_model(unpatch_weights=False)
-            for layer in lent:
-                del layer.patches
 
-    def _find(self, key: str) -> tuple[HostLayer, str]:
-        path, _, name = key.rpartition(".")
-        layer = self.model.get_submodule(path)
-        assert isinstance(layer, HostLayer)
-        return layer, name
+
+def _convert(stored: StoredTensor, weight: Tensor, **_: object) -> Tensor:
+    return values_of(stored, weight.device).clone()

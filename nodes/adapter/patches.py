@@ -1,4 +1,4 @@
-"""LoRAs and other patches, applied as a layer runs and never written into its weights.
+"""LoRAs and other patches, applied by a wrapper round the backend and never written into a weight.
 
 ComfyUI would merge them into a copy of each matrix and round that to the file's type. Applying
 them on the fly leaves the weights mapped, shared between clones, and quantised only once.
@@ -13,11 +13,15 @@ import comfy.weight_adapter
 import torch
 from torch import Tensor
 
-from ...text_encoders.cache.keys import digest, tensor_digest
+from ...text_encoders.buffers import CPU
+from ...text_encoders.cache import keys
 from ...text_encoders.errors import GlyphEncoderError
+from ...text_encoders.models.layers import Backend
+from ...text_encoders.weights import StoredTensor
 
 # ComfyUI's record of one patch: strength, value, strength of the model, offset, function.
 Record = tuple[float, Any, float, Any, Any]
+_Factors = list[tuple[Tensor, Tensor]]
 
 
 @dataclass(frozen=True)
@@ -39,9 +43,7 @@ class Patch:
             merged = wrapper(merged)
         return merged
 
-    def low_rank(
-        self, shape: tuple[int, ...], device: torch.device
-    ) -> list[tuple[Tensor, Tensor]] | None:
+    def low_rank(self, shape: tuple[int, ...], device: torch.device) -> _Factors | None:
         """Pairs (up, down) whose products sum to the patch, if it is made of plain LoRAs."""
         pairs = []
         for strength, value, model_strength, offset, function in self.records:
@@ -61,14 +63,44 @@ class Patch:
         return None if self.wrappers else pairs
 
 
+class WithPatches:
+    def __init__(self, inner: Backend, patches: Mapping[StoredTensor, Patch]) -> None:
+        self._inner, self._patches = inner, patches
+        self.device, self.attend, self.walk = inner.device, inner.attend, inner.walk
+
+    def multiply(self, weight: StoredTensor, x: Tensor) -> Tensor:
+        if (pairs := self._low_rank(weight, x.device)) is None:
+            return x @ self.values(weight, x.device).t()
+        out = self._inner.multiply(weight, x)
+        for up, down in pairs:
+            out += x @ down.t() @ up.t()
+        return out
+
+    def values(self, weight: StoredTensor, device: torch.device) -> Tensor:
+        values = self._inner.values(weight, device)
+        return self._patches[weight].merge(values) if weight in self._patches else values
+
+    def look_up(self, table: StoredTensor, ids: Tensor) -> Tensor:
+        if (pairs := self._low_rank(table, CPU)) is None:
+            return self.values(table, CPU)[ids]
+        rows = self._inner.look_up(table, ids)
+        for up, down in pairs:
+            rows += up[ids] @ down
+        return rows
+
+    def _low_rank(self, weight: StoredTensor, device: torch.device) -> _Factors | None:
+        patch = self._patches.get(weight)
+        return patch.low_rank(weight.shape, device) if patch else []
+
+
 class _Opaque(Exception):
     """A patch holds something, such as a function, whose effect no digest can cover."""
 
 
-def patches_digest(patches: Mapping[str, Sequence[Record]]) -> str | None:
+def patches_key(patches: Mapping[str, Sequence[Record]]) -> str | None:
     """The same in every process for the same tensors and strengths. None if there can be none."""
     try:
-        return digest(_describe(patches)) if patches else ""
+        return keys.of_patches(_describe(patches)) if patches else ""
     except _Opaque:
         return None
 
@@ -77,7 +109,7 @@ def _describe(value: object) -> object:
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, Tensor) and type(value) in (Tensor, torch.nn.Parameter):
-        return tensor_digest(value)
+        return keys.of_tensor(value)
     if isinstance(value, list | tuple):
         return [isinstance(value, list), *map(_describe, value)]  # a list means a nested model
     if isinstance(value, Mapping):

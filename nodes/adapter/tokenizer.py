@@ -2,32 +2,40 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
 from torch import Tensor
 
-from ...text_encoders.encoding import Request
+from ...text_encoders.engine.work import Request
 from ...text_encoders.errors import PromptError
-from ...text_encoders.prompt import IMAGE_TOKEN, Tokens, check_limits, decode, layout_of, tokenize
-
-QWEN_KEY, BYT5_KEY = "qwen25_7b", "byt5"
+from ...text_encoders.families import GLYPH_BYT5
+from ...text_encoders.options import Options
+from ...text_encoders.prompt import (
+    IMAGE_TOKEN,
+    Tokens,
+    check_limits,
+    decode,
+    get_rules,
+    get_target,
+    guess_boundary,
+    tokenize,
+)
 
 # A list of sections, each a list of (id or image, weight) or (id or image, weight, word).
 TokenPairs = Mapping[str, Sequence[Sequence[tuple[Any, ...]]]]
 
 
 class _Section(list[tuple[Any, ...]]):
-    """Core's list of pairs, remembering the lettering and notices that ids cannot carry."""
+    """Core's list of pairs, with the boundary, lettering and notices that ids cannot carry."""
 
     tokens: Tokens
 
 
-@dataclass(frozen=True)
 class GlyphTokenizer:
-    target: str
-    rules: str
+    def __init__(self, options: Options) -> None:
+        self.target, self.rules = get_target(options.target), get_rules(options.rules)
+        self._text_key, self._glyph_key = self.target.family.token_key, GLYPH_BYT5.token_key
 
     def tokenize_with_weights(
         self,
@@ -42,7 +50,7 @@ class GlyphTokenizer:
         tokens = tokenize(
             text,
             self.target,
-            self.rules,
+            self.rules.name,
             lettering,
             llama_template=llama_template,
             image_count=len(images),
@@ -55,25 +63,33 @@ class GlyphTokenizer:
         )
         section.tokens = tokens
         if tokens.byt5_ids is None:
-            return {QWEN_KEY: [section]}
-        return {QWEN_KEY: [section], BYT5_KEY: [[(id_, *tail) for id_ in tokens.byt5_ids]]}
+            return {self._text_key: [section]}
+        return {
+            self._text_key: [section],
+            self._glyph_key: [[(id_, *tail) for id_ in tokens.byt5_ids]],
+        }
 
     def request_of(self, pairs: TokenPairs) -> Request:
         """The pairs decide, since another pack may have built or edited them."""
-        if not any(pairs.get(QWEN_KEY, ())):
-            raise PromptError(f"These tokens have none for {QWEN_KEY}. Tokenize with this CLIP.")
-        qwen_ids, images = _ids_and_images(pairs[QWEN_KEY])
-        byt5_ids = _ids_and_images(pairs.get(BYT5_KEY, ()))[0] or None
+        if not any(pairs.get(self._text_key, ())):
+            raise PromptError(
+                f"These tokens have none for {self._text_key}. Tokenize with this CLIP."
+            )
+        qwen_ids, images = _ids_and_images(pairs[self._text_key])
+        byt5_ids = _ids_and_images(pairs.get(self._glyph_key, ()))[0] or None
         check_limits(len(qwen_ids), len(byt5_ids or ()))
 
-        source = getattr(pairs[QWEN_KEY][0], "tokens", None) or tokenize(
-            "", self.target, self.rules
-        )
+        source = getattr(pairs[self._text_key][0], "tokens", None)
+        made_here = source and (source.target, source.rules) == (self.target, self.rules.name)
+        if source and made_here and source.qwen_ids == qwen_ids:
+            crop, template_length = source.crop, source.template_length
+        else:
+            crop, template_length = guess_boundary(qwen_ids, self.target, self.rules)
+        source = source or tokenize("", self.target, self.rules.name)
         notices = list(source.notices)
-        sections = [*pairs[QWEN_KEY], *pairs.get(BYT5_KEY, ())]
+        sections = [*pairs[self._text_key], *pairs.get(self._glyph_key, ())]
         if any(pair[1] != 1 for section in sections for pair in section):
             notices.append("Token weights were ignored: these encoders read every token alike.")
-        crop, template_length = layout_of(qwen_ids, self.target, self.rules)
         tokens = dataclasses.replace(
             source,
             qwen_ids=qwen_ids,

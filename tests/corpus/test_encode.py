@@ -14,6 +14,7 @@ from glyph_encoder import TextEncoder
 from glyph_encoder.corpus import read_manifest
 from glyph_encoder.devtools.standins import write_qwen
 from glyph_encoder.text_encoders.conditioning_file import load_conditioning, verify
+from glyph_encoder.text_encoders.models.qwen import Qwen
 
 PROMPTS = [
     "A cat",
@@ -83,12 +84,22 @@ def test_a_damaged_manifest_or_ledger_costs_no_encoding(encode, source, out, los
     assert (stamps(out), (out / "manifest.jsonl").read_bytes()) == before
 
 
+# A shell starts a background job with SIGINT ignored, and children inherit that.
+AS_IN_A_TERMINAL = """
+import runpy, signal
+signal.signal(signal.SIGINT, signal.default_int_handler)
+runpy.run_module("glyph_encoder", run_name="__main__")
+"""
+
+
 @pytest.mark.parametrize("how", ["SIGINT", "SIGKILL"])
 @pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
 def test_a_stopped_run_resumes(encode, encode_arguments, tmp_path, out, how):
     source = write_table(tmp_path / "a.tsv", [f"Poster {number}" for number in range(150)])
     arguments = encode_arguments(source, "--batch-tokens", 1)
-    with subprocess.Popen([sys.executable, "-m", "glyph_encoder", *arguments], cwd=tmp_path) as run:
+    with subprocess.Popen(
+        [sys.executable, "-c", AS_IN_A_TERMINAL, *arguments], cwd=tmp_path
+    ) as run:
         while len(stamps(out)) < 3 and run.poll() is None:
             time.sleep(0.005)
         run.send_signal(getattr(signal, how))
@@ -190,3 +201,33 @@ def test_unsafe_ids_stay_inside_the_folder(encode, tmp_path, out):
     assert [entry["id"] for entry in read_manifest(out)] == ids
     written = list(tmp_path.rglob("*.safetensors"))
     assert [path.parent for path in written] == [out / "conditioning"] * len(ids)
+
+
+@pytest.mark.parametrize("limit", [300, 3000])
+def test_batch_tokens_sets_the_size_of_a_pass(encode, tmp_path, monkeypatch, limit):
+    rows, forward = [], Qwen.forward
+
+    def counting(self, spans, *rest):
+        rows.append(sum(len(span.embeddings) for span in spans))
+        return forward(self, spans, *rest)
+
+    monkeypatch.setattr(Qwen, "forward", counting)
+    source = write_table(tmp_path / "a.tsv", [f"{n} " + "fox " * 90 for n in range(35)])
+    assert encode(source, "--batch-tokens", limit).status == 0
+    assert limit - 100 < max(rows) <= limit
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="writes into a mapped file")
+def test_weights_overwritten_in_mid_run_leave_no_file(encode, source, tmp_path, out, monkeypatch):
+    qwen, forward = write_qwen(tmp_path / "qwen.safetensors"), Qwen.forward
+
+    def overwriting(self, spans, *rest):
+        if spans[0].continues:
+            with qwen.open("r+b") as stream:
+                stream.seek(-5000, os.SEEK_END)
+                stream.write(bytes(5000))
+        return forward(self, spans, *rest)
+
+    monkeypatch.setattr(Qwen, "forward", overwriting)
+    run = encode(source, "--qwen", qwen)
+    assert (run.status, "changed on disk" in run.err, stamps(out)) == (2, True, {})

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from glyph_encoder.corpus.errors import SourceError
@@ -8,7 +10,9 @@ WRITING = [
     ("cp1252", "A “SALE” banner"),
     ("cp1250", 'Szyld z napisem "Zażółć gęślą jaźń"'),
     ("cp1250", 'Cedule "Otevřeno", žluťoučký kůň'),
-    ("cp1254", 'Bir tabela: "Açık", dağ ışığı'),
+    ("cp1253", "Μια πινακίδα που γράφει ανοιχτά"),
+    ("cp1254", 'Kapının üstünde "Açık" yazan bir tabela, dağların ardında sabah ışığı'),
+    ("cp1255", "שלט שכתוב עליו פתוח"),
     ("cp1251", "Вывеска с надписью «Открыто» на стене"),
     ("cp936", "一张海报，上面写着“新年快乐”，红色背景"),
     ("cp950", "一張海報，上面寫著「新年快樂」，紅色背景"),
@@ -29,27 +33,43 @@ def test_unicode_is_recognised(read, encoding):
 def test_a_code_page_is_guessed_and_the_guess_is_told(read, code_page, prompt):
     reading = read("a.txt", ("A cat\n" * 3 + prompt).encode(code_page))
     assert reading.prompts[-1] == prompt
-    assert code_page in reading.notices[0].message
+    [notice] = reading.notices
+    told = re.search(r"read as (\w+): .*--encoding", notice.message)[1]
+    assert prompt.encode(code_page).decode(told) == prompt
 
 
 @pytest.mark.parametrize(
-    ("code_page", "prompt"),
+    ("encoding", "prompt"),
     [
-        ("cp1253", "Μια πινακίδα που γράφει ανοιχτά"),
-        ("cp1255", "שלט שכתוב עליו פתוח"),
+        ("cp1254", 'Bir tabela: "Açık", dağ ışığı'),  # too short to be guessed right
         ("cp949", "간판"),
+        ("gbk", 'A sign that says "小说"'),  # these bytes happen to be valid UTF-8
     ],
 )
-def test_a_doubtful_code_page_needs_the_flag(read, code_page, prompt):
-    with pytest.raises(SourceError, match="--encoding"):
-        read("a.txt", prompt.encode(code_page))
-    assert read("a.txt", encoding=code_page).prompts == [prompt]
+def test_the_flag_always_wins(read, encoding, prompt):
+    reading = read("a.txt", prompt.encode(encoding), encoding=encoding)
+    assert (reading.prompts, reading.notices) == ([prompt], [])
+
+
+def test_the_flag_utf8_allows_a_byte_order_mark(read):
+    assert read("a.json", '["café"]'.encode("utf-8-sig"), encoding="utf-8").prompts == ["café"]
+
+
+def test_a_flag_that_cannot_be_right_is_refused(read):
+    with pytest.raises(SourceError, match=r"a\.txt is not utf-16.*--encoding"):
+        read("a.txt", "A cat.", encoding="utf-16")
+
+
+def test_a_code_page_that_shows_late_in_a_long_file_is_found(read):
+    reading = read("a.txt", ("A cat on a mat\n" * 20_000 + "A café, 5 €").encode("cp1252"))
+    assert (reading.prompts[-1], reading.bad, len(reading.notices)) == ("A café, 5 €", [], 1)
 
 
 def test_a_stray_byte_costs_one_row_of_a_utf8_file(read):
     reading = read("a.txt", "café\n".encode() + b"caf\xe9\n" + "招牌\n".encode())
     assert reading.prompts == ["café", "招牌"]
     assert [bad.where for bad in reading.bad] == ["a.txt, line 2"]
+    assert "--encoding" in reading.bad[0].message
 
 
 def test_only_line_ends_end_a_line(read):

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from glyph_encoder import tokenize
 from glyph_encoder.corpus.ids import file_stem
-from glyph_encoder.corpus.plan import Job, pack_batches
+from glyph_encoder.corpus.pipeline import pack_batches
+from glyph_encoder.corpus.plan import Job
 from glyph_encoder.corpus.settings import Batching
 
 AWKWARD_IDS = ["../../x", "/etc/x", r"C:\x", "nul", "NUL", "com1", "aux.txt", "a.", "a ", "a", "A"]

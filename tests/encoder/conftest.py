@@ -1,6 +1,8 @@
 import functools
+import itertools
 
 import pytest
+import torch
 
 import glyph_encoder as ge
 from glyph_encoder.devtools import standins
@@ -62,3 +64,30 @@ def kernels(request, monkeypatch):
     assert (compiled.why_not() is None) == (request.param == "compiled"), compiled.why_not()
     yield
     compiled.why_not.cache_clear()
+
+
+@pytest.fixture
+def int8(monkeypatch):
+    """Lets `fast` run on any CPU. Without VNNI torch's int8 products crawl, so fp64 adds them."""
+    if hardware.why_no_int8() is not None:
+        multiplies = hardware.cpu_multiplies
+        monkeypatch.setattr(hardware, "why_no_int8", lambda: None)
+        monkeypatch.setattr(hardware, "cpu_multiplies", lambda t: t != torch.int8 and multiplies(t))
+        monkeypatch.setattr(torch, "_int_mm", lambda a, b, out: out.copy_(a.double() @ b.double()))
+
+
+@pytest.fixture
+def in_mid_pass(monkeypatch):
+    """Arranges for something to happen in the middle of some of the passes from now on."""
+
+    def in_mid_pass(model, numbers, event):
+        forward, count = model.forward, itertools.count(1)
+
+        def disturbed(self, *arguments):
+            if next(count) in numbers:
+                event()
+            return forward(self, *arguments)
+
+        monkeypatch.setattr(model, "forward", disturbed)
+
+    return in_mid_pass

@@ -11,7 +11,9 @@ from glyph_encoder.devtools.oracles import (
     reference_qwen,
     relative_error,
 )
-from glyph_encoder.text_encoders.kernels import hardware
+from glyph_encoder.text_encoders.backends.cpu import CpuBackend
+from glyph_encoder.text_encoders.buffers import CPU
+from glyph_encoder.text_encoders.families import Taps
 from glyph_encoder.text_encoders.weights import open_encoders
 
 pytestmark = pytest.mark.usefixtures("kernels")
@@ -45,6 +47,24 @@ def test_exact_qwen(load, qwen, target, prompt):
     assert relative_error(result.text, expected) < 1e-4
 
 
+@pytest.mark.parametrize("split", [0, 20, 140])
+def test_several_taps_and_hidden_keys_after_a_beginning(load, qwen, split):
+    ids, seen = torch.arange(1000, 1150), torch.ones(150, dtype=torch.bool)
+    seen[135:147] = False
+    with torch.no_grad():
+        output = qwen(ids[None], attention_mask=seen[None].long(), output_hidden_states=True)
+    expected = torch.cat([*output.hidden_states[1:4:2], output.last_hidden_state], dim=2)[0]
+
+    model, taps = load("fp32").engine.lineup.text, Taps((1, 3, 4), normed=True)
+    backend, beginning = CpuBackend(model.weights.residence, CPU, torch.float32), None
+    for end in filter(None, (split, 150)):
+        span = model.text_span(ids[:end].tolist(), beginning, backend, keep=True)
+        [(found, beginning)] = model(
+            [dataclasses.replace(span, key_mask=seen[:end])], taps, backend
+        )
+    assert relative_error(found, expected) < 1e-4
+
+
 def test_heads_that_share_several_keys(load, tmp_path):
     size = dataclasses.replace(standins.SMALL_QWEN, width=768, heads=6, kv_heads=2, blocks=3)
     encoder = load(qwen=standins.write_qwen(tmp_path / "wide", size), precision="exact")
@@ -64,7 +84,7 @@ def test_byt5_is_exact_in_any_precision(load, lettering, precision):
 
 
 @pytest.mark.parametrize("storage", ["bf16", "fp16", "fp8_scaled", "Q8_0", "Q4_K", "Q5_1", "BF16"])
-def test_every_precision_on_every_storage(load, qwen_in, storage):
+def test_every_precision_on_every_storage(load, int8, qwen_in, storage):
     weights, _ = open_encoders([qwen_in(storage)])
     reference = reference_qwen(values_of(weights), standins.SMALL_QWEN)
     expected = hidden_states(reference, ge.tokenize(PROMPT).qwen_ids, -3)[:, 34:]
@@ -80,12 +100,11 @@ def downloading(measure):
         pytest.skip(f"The trained model cannot be downloaded: {error}")
 
 
-def test_trained_qwen_blocks():
+def test_trained_qwen_blocks(int8):
     errors = downloading(trained.qwen_errors)
     assert errors["exact"] < 1e-4
     assert errors["balanced"] <= errors["all bf16"]
-    if hardware.why_no_int8() is None:
-        assert errors["fast"] < min(errors["fp8 file"], 0.047)
+    assert errors["fast"] < min(errors["fp8 file"], 0.047)
 
 
 def test_trained_t5_blocks():

@@ -2,11 +2,15 @@ import os
 import shutil
 
 import pytest
+import safetensors
 import torch
 
 import glyph_encoder as ge
 from glyph_encoder.devtools import standins
+from glyph_encoder.devtools.oracles import relative_error
 from glyph_encoder.text_encoders.cache import keys
+from glyph_encoder.text_encoders.models.byt5 import ByT5
+from glyph_encoder.text_encoders.models.qwen import Qwen
 
 PROMPT = 'A marzipan sign that says "OPEN"'
 
@@ -27,7 +31,7 @@ def files(cache):
 
 
 @pytest.mark.parametrize("precision", ["balanced", "exact", "fast"])
-def test_a_hit_has_the_bits_of_the_miss_and_runs_nothing(encode, passes, precision):
+def test_a_hit_has_the_bits_of_the_miss_and_runs_nothing(encode, int8, passes, precision):
     miss = encode(precision=precision)
     before = {name: len(rows) for name, rows in passes.items()}
     hit = encode(precision=precision)
@@ -112,11 +116,73 @@ def test_damaged_entries_are_recomputed(encode, cache):
     assert encode().cached
 
 
-def test_entries_hold_no_prompt_text(encode, cache):
+def test_the_cache_holds_only_activations_and_digests(encode, cache):
+    """Neither the text nor its token ids."""
     encode()
-    assert len(files(cache)) == 3  # the template, Qwen's result and ByT5's
-    for path in filter(lambda path: path.is_file(), cache.rglob("*")):
-        assert b"marzipan" not in path.read_bytes() and b"OPEN" not in path.read_bytes()
+    assert sorted(path for path in cache.rglob("*") if path.is_file()) == sorted(files(cache))
+    names = []
+    for path in files(cache):
+        with safetensors.safe_open(path, "pt") as entry:
+            assert entry.metadata().keys() == {"format", "version", "key", "sha256"}
+            assert entry.metadata()["key"] == path.stem and len(bytes.fromhex(path.stem)) == 32
+            names.append(sorted(entry.keys()))
+            assert {entry.get_tensor(name).dtype for name in names[-1]} == {torch.float32}
+    assert sorted(names) == [["hidden", "keys", "values"], ["result"], ["result"]]
+
+
+@pytest.mark.skipif(os.name == "nt", reason="writes into a mapped file")
+@pytest.mark.parametrize("precision", ["balanced", "fast"])
+@pytest.mark.parametrize(
+    ("model", "number", "kept"),
+    [(Qwen, 1, 0), (Qwen, 2, 1), (ByT5, 1, 2)],
+    ids=["template", "prompt", "lettering"],
+)
+def test_weights_overwritten_in_mid_pass_give_an_error_and_nothing_is_kept(
+    load, int8, in_mid_pass, cache, tmp_path, precision, model, number, kept
+):
+    kind = model.__name__.lower()
+    path = getattr(standins, f"write_{kind}")(tmp_path / "overwritten")
+    encoder = load(**{kind: path}, cache_dir=cache, precision=precision)
+
+    def overwrite():
+        with path.open("r+b") as stream:
+            stream.seek(-100_000, os.SEEK_END)
+            stream.write(bytes(50_000))
+
+    in_mid_pass(model, [number], overwrite)
+    with pytest.raises(ge.GlyphEncoderError, match="overwritten changed on disk"):
+        encoder.encode([PROMPT])
+    assert len(files(cache)) == kept  # those of the passes before
+
+
+def replace_with(make):
+    def damage(path):
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+        make(path)
+
+    return damage
+
+
+DAMAGE = {
+    "cut": lambda path: path.is_file() and os.truncate(path, max(path.stat().st_size - 100, 0)),
+    "a file": replace_with(lambda path: path.write_bytes(b"\xff" * 300)),
+    "a folder": replace_with(lambda path: (path / "inner").mkdir(parents=True)),
+    "a broken link": replace_with(lambda path: path.symlink_to("nowhere/at all")),
+    "a pipe": replace_with(lambda path: os.mkfifo(path)),
+}
+
+
+@pytest.mark.skipif(os.name == "nt", reason="makes links and pipes, and cuts a mapped file")
+@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize("victims", ["entries/*/*", "prepared/*", "entries/*", "*"])
+def test_no_damage_to_the_folder_fails_an_encode(load, int8, encode, cache, victims, damage):
+    running = load(cache_dir=cache, precision="fast")
+    [first] = running.encode([PROMPT])
+    for path in list(cache.glob(victims)):
+        DAMAGE[damage](path)
+    for found in (running.encode([PROMPT, "a cat"])[0], encode(precision="fast")):
+        assert relative_error(found.text, first.text) < 0.03  # it may have run as balanced
+        assert relative_error(found.glyphs, first.glyphs) < 1e-4
 
 
 def test_a_cache_that_cannot_be_written_costs_one_warning(encode, cache, caplog):

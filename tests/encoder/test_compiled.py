@@ -20,6 +20,7 @@ pytestmark = pytest.mark.parametrize("kernels", ["compiled"], indirect=True)
 
 FLOATS = ["float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2"]
 GGUF_HALVES = {"Q8_0": [0], "Q4_K": [0, 1], "Q5_K": [0, 1], "Q6_K": [104]}
+WITHOUT_REQUIREMENTS = "sys.modules.update(llvmlite=None, gguf=None, chardet=None)"
 # One token, each width of a panel, and more than a task.
 TOKENS = [1, 2, 17, 40, 64, 130, 300]
 
@@ -147,12 +148,25 @@ def test_attention(rows, seen, size, mask_heads, sharpness, lanes, monkeypatch):
     assert compiled.attend(queries, keys, values, mask)[0, 0].isnan().all()
 
 
+@pytest.mark.parametrize("split", [1, 35, 64, 99])
+def test_attention_gives_a_row_the_same_bits_whatever_follows_it(split):
+    """This is what the kernel is kept for."""
+    queries, keys, values = random(3, 1, 2, 100, 128)
+    mask = torch.full((1, 1, 100, 100), -math.inf).triu(1)
+    whole = compiled.attend(queries, keys, values, mask)
+    head, tail = slice(split), slice(split, None)
+    beginning = (each[:, :, head] for each in (queries, keys, values, mask[..., head]))
+    assert torch.equal(compiled.attend(*beginning), whole[:, :, head])
+    rest = compiled.attend(queries[:, :, tail], keys, values, mask[:, :, tail])
+    assert torch.equal(rest, whole[:, :, tail])
+
+
 def encode_elsewhere(qwen, cache, first_line):
     script = (
-        f"import logging, sys; {first_line}\n"
+        f"import sys; {first_line}\n"
         "import glyph_encoder as ge\n"
-        "logging.basicConfig(level=logging.INFO, stream=sys.stdout)\n"
-        "ge.TextEncoder.load(sys.argv[1], device='cpu', cache_dir=sys.argv[2]).encode(['a cat'])\n"
+        "encoder = ge.TextEncoder.load(sys.argv[1], device='cpu', cache_dir=sys.argv[2])\n"
+        "print(encoder.encode(['a cat'])[0].report())\n"
         "print('llvmlite.binding' in sys.modules)"
     )
     command = [sys.executable, "-c", script, qwen, cache]
@@ -160,8 +174,9 @@ def encode_elsewhere(qwen, cache, first_line):
 
 
 def test_without_llvmlite_it_says_so_and_a_cache_hit_never_loads_it(qwen_in, tmp_path):
-    told = encode_elsewhere(qwen_in("bf16"), tmp_path, "sys.modules['llvmlite'] = None")
-    assert told.count("pip install llvmlite") == 1
+    told = encode_elsewhere(qwen_in("bf16"), tmp_path, WITHOUT_REQUIREMENTS)
+    assert "Kernels: plain torch, which is slower" in told
+    assert told.count(f'"{sys.executable}" -m pip install llvmlite') == 1
     assert encode_elsewhere(qwen_in("bf16"), tmp_path, "").split()[-1] == "False"
 
 

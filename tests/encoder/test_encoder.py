@@ -10,6 +10,7 @@ import torch
 import glyph_encoder as ge
 from glyph_encoder.devtools import standins
 from glyph_encoder.devtools.oracles import relative_error
+from glyph_encoder.text_encoders.kernels import compiled
 
 PROMPT = 'A sign that says "OPEN"'
 PROMPTS = [PROMPT, "", "\nleading newline", "a fox " * 90, PROMPT, 'two "A" and "B"']
@@ -99,7 +100,7 @@ def test_what_the_target_does_not_read_is_never_touched(load, tmp_path):
 
 @pytest.mark.parametrize("precision", ["balanced", "exact", "fast"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
-def test_a_nan_in_qwen_names_the_file_and_is_not_cached(load, tmp_path, precision, dtype):
+def test_a_nan_in_qwen_names_the_file_and_is_not_cached(load, int8, tmp_path, precision, dtype):
     state = standins.qwen_state()
     key = "model.layers.1.mlp.up_proj.weight"
     state[key][3, 5] = math.nan
@@ -108,7 +109,7 @@ def test_a_nan_in_qwen_names_the_file_and_is_not_cached(load, tmp_path, precisio
     for _ in range(2):
         with pytest.raises(ge.GlyphEncoderError, match=r"broken\.safetensors gave NaN"):
             encoder.encode([PROMPT])
-    assert encoder.combined.settings.store.info().entries == 0
+    assert encoder.engine.store.info().entries == 0
 
 
 def test_a_nan_in_byt5_names_the_file(load, tmp_path):
@@ -130,3 +131,27 @@ def test_misuse_is_explained(load):
         load().encode(PROMPT)
     with pytest.raises(ge.GlyphEncoderError, match="tokens are for qwen_image"):
         load().encode_tokens([ge.tokenize(PROMPT, "qwen_image")])
+
+
+@pytest.mark.parametrize("precision", ["balanced", "fast"])
+def test_an_encode_changes_no_layer(load, int8, precision):
+    def state():
+        modules = [module for model in encoder.engine.lineup.models for module in model.modules()]
+        return [
+            {key: id(value) for key, value in (vars(m) | m._parameters).items()} for m in modules
+        ]
+
+    encoder = load("fp8_scaled", precision=precision)
+    before = state()
+    encoder.encode(PROMPTS)
+    assert state() == before
+
+
+def test_the_report_names_the_kernels(load, kernels):
+    told = "compiled" if compiled.why_not() is None else "plain torch, which is slower"
+    assert f"\nKernels: {told}" in load(precision="exact").encode([PROMPT])[0].report()
+
+
+@pytest.mark.parametrize("kernels", ["compiled"], indirect=True)
+def test_the_report_names_formats_that_the_kernels_leave_to_torch(load, kernels):
+    assert load("Q5_1").encode([PROMPT])[0].kernels == "compiled, but torch's for Q5_1"

@@ -1,17 +1,21 @@
 """The `fast` precision: its prepared weights, and its reuse of recent prompts."""
 
+import os
+import zlib
+
 import pytest
 import torch
 
+from glyph_encoder import GlyphEncoderError
 from glyph_encoder.devtools import standins
 from glyph_encoder.devtools.oracles import relative_error
 from glyph_encoder.text_encoders.cache import prepared
-from glyph_encoder.text_encoders.cache.prefixes import PrefixStore
-from glyph_encoder.text_encoders.kernels import hardware
+from glyph_encoder.text_encoders.cache.beginnings import Beginnings
 from glyph_encoder.text_encoders.kernels.int8 import Int8Matrix
-from glyph_encoder.text_encoders.models.qwen import Prefix
+from glyph_encoder.text_encoders.models.qwen import Beginning, Qwen
 
-pytestmark = pytest.mark.skipif(hardware.why_no_int8() is not None, reason="no int8 products")
+pytestmark = pytest.mark.usefixtures("int8")
+posix = pytest.mark.skipif(os.name == "nt", reason="changes a mapped file")
 
 SCENE = "A quiet harbour at dawn with small boats. " * 8
 
@@ -35,13 +39,78 @@ def test_weights_are_prepared_at_the_first_miss_and_never_again(load, encode, fo
     assert torch.equal(encode().text, first.text)
 
 
-def test_a_cut_off_file_is_prepared_again(encode, folder):
-    first = encode().text
+def overwrite(path, at=-300_000, content=bytes(64)):
+    """With the old modification time put back."""
+    before = path.stat()
+    while path.stat().st_ctime_ns == before.st_ctime_ns:  # the file system's clock is coarse
+        with path.open("r+b") as stream:
+            stream.seek(at % before.st_size)
+            stream.write(content)
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+DAMAGE = {
+    "cut short": lambda path: os.truncate(path, 10_000),
+    "header": lambda path: overwrite(path, 30),
+    "values": lambda path: overwrite(path, 20_000),
+    "scales": lambda path: overwrite(path, 20_000, b"\xff" * 200_000),  # NaN
+    "checksums": lambda path: overwrite(path, -8, b"12345678"),
+}
+
+
+@posix
+@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize("restart", [False, True], ids=["running", "after a restart"])
+def test_a_damaged_file_is_prepared_again(load, encode, folder, damage, restart):
+    expected, encoder = encode().text, load(precision="fast")
+    encoder.encode(["a cat"])
     [path] = folder.glob("*.safetensors")
-    content = path.read_bytes()
-    path.unlink()
-    path.write_bytes(content[:-1000])
-    assert torch.equal(encode().text, first)
+    sound = path.read_bytes()
+    DAMAGE[damage](path)
+    found = encode() if restart else encoder.encode([SCENE])[0]
+    assert torch.equal(found.text, expected) and path.read_bytes() == sound
+    assert ["were made again" in notice for notice in found.notices] == [True]
+
+
+@posix
+@pytest.mark.parametrize("damage", ["values", "scales"])
+@pytest.mark.parametrize("number", [1, 2], ids=["template", "prompt"])
+def test_damage_in_mid_pass_changes_no_result(encode, folder, in_mid_pass, damage, number):
+    expected = encode().text
+    in_mid_pass(Qwen, [number], lambda: DAMAGE[damage](*folder.glob("*.safetensors")))
+    assert torch.equal(encode().text, expected)
+
+
+@posix
+def test_a_file_that_keeps_changing_is_given_up(load, encode, folder, in_mid_pass):
+    expected = load().encode([SCENE])[0].text
+    in_mid_pass(Qwen, range(99), lambda: overwrite(*folder.glob("*.safetensors")))
+    found = encode()
+    assert "keep changing" in found.notices[-1] and torch.equal(found.text, expected)
+
+
+def test_each_encoder_reads_the_file_through_only_once(load, encode, monkeypatch):
+    encode()
+    checked, crc32 = [], zlib.crc32
+    monkeypatch.setattr(zlib, "crc32", lambda data: checked.append(data.nbytes) or crc32(data))
+    encoders = [load(precision="fast") for _ in range(2)]
+    for encoder in encoders:
+        encoder.encode(["a cat"])
+    once = len(checked)
+    for encoder in encoders * 2:
+        encoder.encode([SCENE])
+    assert len(checked) == once > 0
+
+
+@posix
+def test_weights_overwritten_while_they_are_prepared_leave_no_file(
+    encode, folder, tmp_path, monkeypatch
+):
+    path, prepare = standins.write_qwen(tmp_path / "overwritten"), Int8Matrix.prepare
+    monkeypatch.setattr(Int8Matrix, "prepare", lambda each: overwrite(path) or prepare(each))
+    with pytest.raises(GlyphEncoderError, match="overwritten changed on disk"):
+        encode(qwen=path)
+    assert not list(folder.glob("*.safetensors"))
 
 
 def test_an_interrupted_preparation_leaves_nothing(encode, folder, monkeypatch):
@@ -51,7 +120,7 @@ def test_an_interrupted_preparation_leaves_nothing(encode, folder, monkeypatch):
     monkeypatch.setattr(Int8Matrix, "prepare", interrupt)
     with pytest.raises(KeyboardInterrupt):
         encode()
-    assert not list(folder.glob("*.safetensors"))
+    assert {path.name for path in folder.iterdir()} <= {"lock"}
 
 
 def test_the_least_recently_used_file_makes_room(encode, folder, tmp_path, monkeypatch):
@@ -72,6 +141,16 @@ def test_without_room_it_runs_as_balanced_and_says_so(load, encode, monkeypatch)
     assert torch.equal(result.text, load().encode([SCENE])[0].text)
 
 
+def test_a_result_that_fell_back_is_not_served_as_fast(encode, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(prepared, "LIMIT_BYTES", 1000)
+        fell_back = encode(cache_dir=tmp_path)
+        assert encode(cache_dir=tmp_path).cached
+    fast = encode(cache_dir=tmp_path)
+    assert not fast.cached and not torch.equal(fast.text, fell_back.text)
+    assert torch.equal(fast.text, encode().text)
+
+
 @pytest.mark.parametrize("ending", ["Gulls circle the mast.", "", "It rains. " * 9], ids=len)
 def test_an_edit_computes_only_what_follows_the_shared_prefix(load, passes, ending):
     encoder = load(precision="fast")
@@ -90,9 +169,9 @@ def test_other_precisions_compute_the_whole_edit(load, passes):
     assert passes["qwen"][-1] == edited.text.shape[1]
 
 
-def test_the_prefix_store_is_bounded_and_keeps_contexts_apart():
-    prefix = Prefix(torch.zeros(3, 8), torch.zeros(1, 1, 3, 8), torch.zeros(1, 1, 3, 8))
-    store = PrefixStore(2 * prefix.size)
+def test_beginnings_are_bounded_and_keep_contexts_apart():
+    prefix = Beginning(torch.zeros(3, 8), torch.zeros(1, 1, 3, 8), torch.zeros(1, 1, 3, 8))
+    store = Beginnings(2 * prefix.size)
     for first in (1, 2):
         store.put("plain", [first, 7, 8], prefix)
     assert len(store.longest_shared("plain", [1, 7, 9])) == 2

@@ -7,7 +7,7 @@ import torch
 
 from glyph_encoder.devtools.oracles import relative_error
 from glyph_encoder.text_encoders import buffers
-from glyph_encoder.text_encoders.kernels import hardware, portable, tiled
+from glyph_encoder.text_encoders.kernels import portable, tiled
 from glyph_encoder.text_encoders.kernels.int8 import Int8Matrix
 from glyph_encoder.text_encoders.kernels.tiled import TiledMatrix
 from glyph_encoder.text_encoders.kernels.widen import Widener
@@ -15,7 +15,6 @@ from glyph_encoder.text_encoders.weights import StoredTensor
 
 FP8 = [torch.float8_e4m3fn, torch.float8_e5m2]
 PRODUCTS = [torch.float32, torch.bfloat16]
-needs_int8 = pytest.mark.skipif(hardware.why_no_int8() is not None, reason="no int8 products")
 
 
 def stored(data, scale=None):
@@ -50,9 +49,7 @@ def test_tiles_with_a_ragged_end(rows, dtype, product, onednn, monkeypatch):
     expected = x @ weights.expand().t()
     tolerance = 1e-5 if product == torch.float32 else 5e-3
     assert relative_error(TiledMatrix(weights, product).multiply(x), expected) < tolerance
-    assert (
-        relative_error(portable.multiply(x, weights.data, weights, product), expected) < tolerance
-    )
+    assert relative_error(portable.multiply(x, weights, product), expected) < tolerance
 
 
 @pytest.mark.parametrize("deviation", [0.02, 3, 50])
@@ -72,9 +69,8 @@ def test_memory_is_recycled_only_when_its_last_view_is_gone():
         assert buffers.empty(90, 8).data_ptr() == address
 
 
-@needs_int8
 @pytest.mark.parametrize("rows", [1, 17, 130])
-def test_int8_survives_an_outlying_channel_and_rows_of_zeros(rows, kernels):
+def test_int8_survives_an_outlying_channel_and_rows_of_zeros(rows, kernels, int8):
     weights, x = random(304, 1024), random(rows + 1, 1024)
     weights[3], x[-1], x[:-1, 9] = 0, 0, 100
     found = Int8Matrix.prepare(stored(weights, 0.5)).multiply(x)

@@ -6,9 +6,11 @@ from glyph_encoder.devtools import standins
 from glyph_encoder.devtools.fake_gpu import GPU, FakeGpu
 from glyph_encoder.devtools.oracles import relative_error
 from glyph_encoder.devtools.standins import QwenSize
+from glyph_encoder.text_encoders.backends.gpu import GpuBackend
+from glyph_encoder.text_encoders.engine.placement import Vram, choose, working_bytes
+from glyph_encoder.text_encoders.families import QWEN25_VL, Taps
 from glyph_encoder.text_encoders.models.qwen import Qwen
-from glyph_encoder.text_encoders.placement import Vram, choose, working_bytes
-from glyph_encoder.text_encoders.weights import StoredTensor
+from glyph_encoder.text_encoders.weights import EncoderWeights, StoredTensor
 from glyph_encoder.text_encoders.weights.gguf_blocks import packed_shape
 
 PROMPT = 'A sign that says "OPEN"'
@@ -52,14 +54,15 @@ def test_the_fake_card_refuses_mixed_devices_and_counts_memory(card):
 @pytest.mark.parametrize("held", [False, True])
 @pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="this torch is built without CUDA")
 def test_both_models_run_on_torchs_own_fake_cuda_tensors(load, storage, held):
-    combined = load(storage).combined
+    lineup = load(storage).engine.lineup
+    qwen, taps = lineup.text, Taps((4,), normed=True)
     with FakeTensorMode(allow_non_fake_inputs=True):
-        for layer in combined.layers(None) if held else ():
-            layer.weight = torch.nn.Parameter(layer.weight.to(GPU), requires_grad=False)
-        span = combined.qwen.text_span([1, 2, 3], None, keep_keys=True)
-        [prefix] = combined.qwen([span], None, GPU)
-        [result] = combined.qwen([combined.qwen.text_span(range(8), prefix, False)], None, GPU)
-        [glyphs] = combined.byt5([[5, 6, 1]], GPU)
+        for residence in lineup.residences if held else ():
+            residence.hold(GPU)
+        backend, other = (GpuBackend(each, GPU, torch.bfloat16) for each in lineup.residences)
+        [(_, beginning)] = qwen([qwen.text_span([1, 2, 3], None, backend, True)], taps, backend)
+        [result] = qwen([qwen.text_span(range(8), beginning, backend)], taps, backend)
+        [glyphs] = lineup.glyphs([[5, 6, 1]], other)
     assert (result.hidden.shape, result.hidden.device.type) == ((8, 256), "cpu")
     assert (glyphs.shape, glyphs.device.type) == ((3, 1472), "cpu")
 
@@ -86,9 +89,10 @@ def test_streaming_a_block_of_the_published_size_stays_within_its_budget(ggml_ty
         shape = packed_shape(recipe.shape, packed) if packed else recipe.shape
         data = torch.zeros(shape, dtype=torch.uint8 if packed else torch.bfloat16)
         tensors[recipe.key] = StoredTensor(data, recipe.shape, ggml_type=packed)
-    qwen = Qwen(tensors, "exact")
+    weights = EncoderWeights(QWEN25_VL, QWEN25_VL.architecture, {"blocks": 1}, "zeros", tensors)
+    qwen, backend = Qwen(weights), GpuBackend(weights.residence, GPU, torch.float32)
     with FakeGpu(24 * GB).installed() as card:
-        qwen([qwen.text_span([1] * 64, None, keep_keys=False)], 0, GPU)
+        qwen([qwen.text_span([1] * 64, None, backend)], Taps((1,)), backend)
     assert 0.1 * GB < card.peak < working_bytes(64) < working_bytes(1000) < 1.5 * GB
     assert card.used == 0
 
@@ -121,6 +125,21 @@ def test_running_out_of_vram_falls_back_a_step_with_a_notice(load, card, size, m
     assert (result.placement.mode, card.used) == (modes[-1], 0)
     card.size = GB
     assert torch.equal(result.text, load(device=modes[-1]).encode([PROMPT])[0].text)
+
+
+def test_a_cpu_result_after_running_out_is_not_served_as_the_gpus(load, card, tmp_path):
+    card.size = 1e5
+    assert load(device="gpu", cache_dir=tmp_path).encode([PROMPT])[0].placement.mode == "cpu"
+    card.size = GB
+    [again] = load(device="gpu", cache_dir=tmp_path).encode([PROMPT])
+    assert (again.cached, again.placement.mode) == (False, "gpu")
+
+
+def test_fast_on_a_gpu_runs_as_balanced_and_is_found_again(load, int8, card, tmp_path):
+    options = {"device": "auto", "precision": "fast", "cache_dir": tmp_path}
+    [miss], [hit] = (load(**options).encode([PROMPT]) for _ in range(2))
+    assert miss.notices == ["Precision fast ran as balanced: int8 is no gain on a GPU."]
+    assert (hit.cached, hit.placement) == (True, None)
 
 
 def test_two_encoders_on_one_file_share_its_memory(load, card):

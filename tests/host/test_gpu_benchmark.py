@@ -3,9 +3,17 @@
 from glyph_encoder.benchmarks import on_gpu
 from glyph_encoder.devtools import standins
 from glyph_encoder.devtools.graphs import encoding
+from glyph_encoder.devtools.server import Server
 
 
-def test_a_side_is_measured_through_a_server(tmp_path):
+def test_a_side_is_measured_through_a_server(tmp_path, monkeypatch):
+    runs, run = [], Server.run
+
+    def recording(self, graph, **options):
+        runs.append(run(self, graph, **options))
+        return runs[-1]
+
+    monkeypatch.setattr(Server, "run", recording)
     qwen, byt5 = (tmp_path / f"{name}.safetensors" for name in ("qwen", "byt5"))
     standins.write_qwen(qwen)
     standins.write_byt5(byt5)
@@ -13,4 +21,6 @@ def test_a_side_is_measured_through_a_server(tmp_path):
     on_gpu.write_diffusion(diffusion, text_width=standins.SMALL_QWEN.width)
     loader = encoding(qwen.name, byt5.name, "")["clip"]
     encode, _, edit = on_gpu.measure(loader, diffusion, runs=1)
-    assert encode > 0 and edit > 0
+    assert (encode, edit) == (runs[1].seconds, runs[3].seconds)  # not those that load the files
+    assert all("clip" in each.cached and "text" not in each.cached for each in runs[1:])
+    assert ["latents" in str(each.outputs) for each in runs] == [False, False, True, True]

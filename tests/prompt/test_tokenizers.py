@@ -4,6 +4,9 @@ import base64
 import shutil
 import subprocess
 import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from hypothesis import example, given, settings
@@ -103,12 +106,16 @@ def test_tokenizing_imports_nothing_heavy(tmp_path):
     assert not {"torch", "transformers", "comfy"} & set(modules)
 
 
-@pytest.mark.parametrize(
-    "text",
-    ["", " " * 300, "=" * 300, "\n \n\t", "门上写着“出口”，很长的招牌", "it's 12:30 🙂 naïve"],
-)
-def test_the_model_for_one_text_equals_the_whole_one(text, merges):
-    assert max(map(len, merges)) - 1 <= vocabulary._LONGEST_TOKEN
-    for each in (text, f"{text} a theatre poster {text}"):
-        expected = vocabulary.whole_tokenizer().encode(each).ids
-        assert vocabulary.tokenizer_for(each).encode(each).ids == expected
+def test_threads_that_arrive_together_build_one_tokenizer(merges, monkeypatch):
+    builders = []
+
+    def slowly(_):
+        builders.append(threading.get_ident())
+        time.sleep(0.1)  # long enough for all the others to arrive
+        return merges
+
+    monkeypatch.setattr(vocabulary, "read_merges", slowly)
+    vocabulary._build.cache_clear()
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(vocabulary.encode_text, ["Hello world"] * 8)) == [[9707, 1879]] * 8
+    assert len(builders) == 1

@@ -5,10 +5,8 @@ import os
 import shutil
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import filelock
 import pytest
 import safetensors.torch
 import torch
@@ -16,7 +14,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from glyph_encoder import GlyphEncoderError
-from glyph_encoder.text_encoders.cache import store as store_module
 from glyph_encoder.text_encoders.cache.store import DiskStore
 
 ROOM_FOR_THREE = 14_000  # An entry of `value` takes about 4,300 bytes.
@@ -131,11 +128,9 @@ def test_a_damaged_entry_is_a_miss_and_can_be_replaced(store, damage):
     assert torch.equal(store.get(key(0))["text"], value(0)["text"])
 
 
-@pytest.mark.parametrize("kept_bytes", [0, 50, 4096])
-def test_a_damaged_ledger_is_rebuilt(store, caplog, kept_bytes):
+def test_the_ledger_of_an_earlier_release_is_ignored(store, caplog):
     fill(store, range(3))
-    ledger = store.folder / "entries" / "ledger.sqlite"
-    ledger.write_bytes(ledger.read_bytes()[:kept_bytes].ljust(ledger.stat().st_size, b"?"))
+    (store.folder / "entries" / "ledger.sqlite").write_bytes(b"SQLite format 3\0 cut off")
     fill(store, [3])
     assert held(store) == keys(1, 2, 3)
     assert not caplog.records
@@ -148,20 +143,16 @@ def test_the_folder_can_be_deleted_while_in_use(store):
     assert held(store) == keys(3)
 
 
-def test_nothing_lists_the_entries(store, monkeypatch):
-    """That is what keeps a store of 50,000 entries as fast as an empty one."""
-    fill(store, range(3))
-    listed = set()
-
-    def spy_on(listing):
-        return lambda folder: listed.add(Path(folder).name) or listing(folder)
-
-    monkeypatch.setattr(os, "scandir", spy_on(os.scandir))
-    monkeypatch.setattr(os, "listdir", spy_on(os.listdir))
-    restarted = DiskStore(store.folder, ROOM_FOR_THREE)
-    assert restarted.get(key(0)) is not None
-    fill(restarted, range(3, 6))
-    assert listed <= {"partial"}
+def test_a_full_store_is_listed_seldom_and_never_passes_its_limit(tmp_path, monkeypatch):
+    store, listings, scan = DiskStore(tmp_path, 320 * 4300), [], DiskStore._scan
+    fill(store, range(320))
+    monkeypatch.setattr(DiskStore, "_scan", lambda self: listings.append(1) or scan(self))
+    assert DiskStore(tmp_path).get(key(319)) is not None and not listings
+    for number in range(320, 360):
+        fill(store, [number])
+        assert sum(status.st_size for _, status in scan(store)) <= store.limit_bytes
+    assert 1 <= len(listings) <= 5
+    assert keys(*range(60, 360)) <= held(store)
 
 
 def test_an_unusable_folder_costs_one_warning(tmp_path, caplog):
@@ -187,17 +178,6 @@ def test_a_failing_disk_costs_one_warning_and_no_entry(store, monkeypatch, caplo
     assert not list(store.folder.rglob("*.partial"))
     fill(store, [1, 2])
     assert held(store) == keys(0, 1, 2)
-
-
-def test_a_stuck_writer_is_waited_for_once(store, monkeypatch, caplog):
-    monkeypatch.setattr(store_module, "_LOCK_WAIT_SECONDS", 0.01)
-    fill(store, [0])
-    with filelock.FileLock(store.folder / "entries" / "ledger.lock"), ThreadPoolExecutor() as pool:
-        pool.submit(fill, store, [1]).result()
-        assert store.get(key(0)) is not None
-    fill(store, [2])
-    assert held(store) == keys(0)
-    assert "another process" in caplog.text
 
 
 def refuse_to_delete(monkeypatch, paths):
@@ -230,12 +210,13 @@ def test_clear_names_files_in_use(store, monkeypatch):
 
 
 def test_other_files_are_never_counted_or_deleted(store):
-    names = [f"{key(0)}.safetensors", "prepared/notes.txt", "entries/partial/mine.partial"]
+    names = [f"{key(0)}.safetensors", "prepared/notes.txt", "entries/ab/mine.partial"]
     names += ["entries/ab/model.safetensors", "entries/ab/cd12.safetensors"]
     others = [store.folder / name for name in names]
     for path in others:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(bytes(ROOM_FOR_THREE))
+        os.utime(path, (1, 1))
     fill(store, range(6))
     assert store.info().entries == 3
     assert store.clear().files == 3
@@ -288,9 +269,8 @@ def test_processes_share_a_folder(store):
         _, errors = process.communicate(timeout=60)
         assert process.returncode == 0, errors
         assert "cannot write" not in errors
-    assert store.info().entries == 3
     fill(store, range(3))
-    assert held(store) == keys(0, 1, 2)  # No file escaped the ledger.
+    assert held(store) == keys(0, 1, 2)
 
 
 STOPS_IN_MID_WRITE = """
@@ -308,7 +288,10 @@ def test_a_writer_killed_in_mid_write_leaves_no_trace(store):
     with start(STOPS_IN_MID_WRITE, store) as process:
         assert process.stdout.readline() == "writing\n"
         process.kill()
-    assert len(list(store.folder.rglob("*.partial"))) == 1
+    [partial] = store.folder.rglob("*.partial")
+    fill(store, [0])
+    assert partial.exists()  # as far as anyone can tell, it is still being written
+    os.utime(partial, (1, 1))
     assert store.get("abcd") is None
     assert store.get(key(0)) is not None
     fill(store, [1, 2])

@@ -12,7 +12,7 @@ import torch
 
 from glyph_encoder import GlyphEncoderError, TextEncoder
 from glyph_encoder.devtools.standins import write_qwen
-from glyph_encoder.text_encoders.weights import fingerprint, open_encoders
+from glyph_encoder.text_encoders.weights import change_mark, open_encoders
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 posix = pytest.mark.skipif(
@@ -87,10 +87,10 @@ def test_a_change_is_noticed_before_the_next_encode(kit, tmp_path, case, victim)
     paths = write_qwen(tmp_path / "qwen", size), shutil.copy(kit.byt5_file, tmp_path / "byt5")
     encoder = TextEncoder.load(*paths, device="cpu", cache_dir=tmp_path / "cache")
     encoder.encode(['"OPEN"'])
-    before = fingerprint(tmp_path / victim)
+    before = change_mark(tmp_path / victim)
     change, event = CHANGES[case]
     change(tmp_path / victim)
-    assert fingerprint(tmp_path / victim) != before
+    assert change_mark(tmp_path / victim) != before
     with pytest.raises(GlyphEncoderError, match=f"{victim} {event} after it was loaded"):
         encoder.encode(['"OPEN"'])
 
@@ -102,12 +102,12 @@ def test_identity_follows_every_shard(kit, tmp_path):
         kit.save(tmp_path / f"q-0000{n}-of-00002.safetensors", dict(items[n - 1 :: 2]))
         for n in (1, 2)
     )
-    before, mark = open_encoders([first])[0], fingerprint(first)
+    before, mark = open_encoders([first])[0], change_mark(first)
     assert open_encoders([second], mmap=False)[0].identity == before.identity
-    assert fingerprint(first) == mark
+    assert change_mark(first) == mark
     rewrite(second)
     assert open_encoders([first])[0].identity != before.identity
-    assert fingerprint(first) != mark
+    assert change_mark(first) != mark
     with pytest.raises(GlyphEncoderError, match=second.name):
         before.check_unchanged()
 
@@ -141,7 +141,7 @@ def no_collections():
 
 
 @linux
-@pytest.mark.parametrize("kind", ["safetensors", "gguf", "pt"])
+@pytest.mark.parametrize("kind", ["safetensors", "gguf"])
 def test_one_read_only_mapping_that_closes_with_the_last_tensor(
     kit, tmp_path, no_collections, kind
 ):
@@ -150,7 +150,6 @@ def test_one_read_only_mapping_that_closes_with_the_last_tensor(
     {
         "safetensors": lambda: kit.save(path, kit.marked(kit.qwen)),
         "gguf": lambda: write_qwen(path, kit.qwen_size, "Q8_0"),
-        "pt": lambda: torch.save(kit.qwen, path),
     }[kind]()
     copied = open_encoders([path], mmap=False)
     assert not mappings(path)
@@ -166,6 +165,24 @@ def test_one_read_only_mapping_that_closes_with_the_last_tensor(
     del table
     assert not mappings(path)
     assert not is_open(path)
+
+
+@linux
+def test_a_checkpoint_is_read_and_let_go(kit, tmp_path, no_collections):
+    torch.save(kit.qwen, path := tmp_path / "qwen.pt")
+    qwen, _ = open_encoders([path])
+    assert not mappings(path) and not is_open(path)
+    kit.assert_values(qwen.tensors, kit.qwen)
+
+
+@linux
+def test_dropping_an_encoder_that_has_run_lets_its_file_go(kit, tmp_path, no_collections):
+    path = write_qwen(tmp_path / "qwen", replace(kit.qwen_size, width=8, vocabulary=152064))
+    encoder = TextEncoder.load(path, device="cpu")
+    encoder.encode(["a cat"])
+    assert mappings(path)
+    del encoder
+    assert not mappings(path)
 
 
 @linux

@@ -8,11 +8,11 @@ import torch
 from glyph_encoder import GlyphEncoderError
 from glyph_encoder.devtools.standins import qwen_state, write_projector, write_qwen
 from glyph_encoder.text_encoders.weights import (
-    dequantize,
     open_encoders,
-    vision_identity,
-    vision_state,
+    open_tower,
+    tower_identity,
 )
+from glyph_encoder.text_encoders.weights.gguf_blocks import dequantize
 
 QUANTISED = ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]
 
@@ -83,7 +83,7 @@ def test_byt5_as_gguf_and_qwen_under_its_own_names(kit, tmp_path):
         kit.write_gguf(tmp_path / "qwen.gguf", kit.whole_qwen, "pig"),
         kit.write_gguf(tmp_path / "byt5.gguf", byt5, "t5encoder"),
     )
-    kit.assert_values(vision_state(qwen), kit.tower)
+    kit.assert_values(open_tower(qwen).tensors, kit.tower)
 
 
 def test_without_the_gguf_package(kit, tmp_path, monkeypatch):
@@ -140,32 +140,32 @@ def test_projector_is_found_by_content(kit, tmp_path, text_only, form):
     kit.write_gguf(tmp_path / "眼睛.gguf", tensors, "clip")
     write_projector(tmp_path / "mmproj-Qwen-Tuned.gguf", kit.vision_size, text_width=128)
     (tmp_path / "broken.gguf").write_bytes(b"GGUF")
-    kit.assert_values(vision_state(text_only), kit.tower)
+    kit.assert_values(open_tower(text_only).tensors, kit.tower)
 
 
 def test_quantised_projector_stays_packed(kit, tmp_path, text_only):
     path = write_projector(tmp_path / "mmproj.gguf", kit.vision_size, storage="Q8_0")
     parts = {tensor.name: tensor.data for tensor in gguf.GGUFReader(path).tensors}
     thirds = [reference(parts[f"v.blk.1.attn_{part}.weight"], "Q8_0") for part in "qkv"]
-    joined = vision_state(text_only)["visual.blocks.1.attn.qkv.weight"]
+    joined = open_tower(text_only).tensors["visual.blocks.1.attn.qkv.weight"]
     assert joined.ggml_type == "Q8_0"
     assert torch.equal(joined.expand(), torch.cat(thirds))
 
 
 def test_the_projector_with_the_closest_name_wins(kit, tmp_path, text_only):
     write_projector(tmp_path / "mmproj-Qwen-Q8_0.gguf", kit.vision_size, seed=1)
-    before = vision_identity(text_only)
+    before = tower_identity(text_only)
     kit.write_gguf(tmp_path / "mmproj-Qwen-Tuned-F32.gguf", projector_tensors(kit), "clip")
-    kit.assert_values(vision_state(text_only), kit.tower)
-    assert vision_identity(text_only) != before
+    kit.assert_values(open_tower(text_only).tensors, kit.tower)
+    assert tower_identity(text_only) != before
 
 
 def test_missing_or_incomplete_projector(kit, tmp_path, text_only):
     write_projector(tmp_path / "other.gguf", kit.vision_size, text_width=128)
     with pytest.raises(GlyphEncoderError, match=r"Q8_0.gguf has no vision.*other.gguf.*128.*https"):
-        vision_state(text_only)
+        open_tower(text_only)
     tensors = projector_tensors(kit)
     del tensors["v.blk.1.attn_k.weight"]
     kit.write_gguf(tmp_path / "mmproj.gguf", tensors, "clip")
     with pytest.raises(GlyphEncoderError, match=r"mmproj.gguf is incomplete.*blocks.1.attn.qkv"):
-        vision_state(text_only)
+        open_tower(text_only)

@@ -13,7 +13,7 @@ from glyph_encoder import TextEncoder
 from glyph_encoder.devtools.standins import qwen_state
 from glyph_encoder.text_encoders.weights import (
     open_encoders,
-    vision_state,
+    open_tower,
     weights_from_state_dict,
 )
 
@@ -93,7 +93,7 @@ def test_scaled_fp8(kit, tmp_path, dtype, rest):
     state["scaled_fp8"] = torch.empty(0, dtype=dtype)
     qwen, _ = kit.assert_loads(kit.save(tmp_path / "a.safetensors", state), kit.byt5_file)
     assert qwen.tensors["model.layers.1.mlp.up_proj.weight"].data.dtype == dtype
-    kit.assert_values(vision_state(qwen), kit.tower)
+    kit.assert_values(open_tower(qwen).tensors, kit.tower)
 
 
 @pytest.mark.parametrize("format_name", ["float8_e4m3fn", "float8_e5m2"])
@@ -139,7 +139,7 @@ def test_hugging_face_folders(kit, hub_qwen, tmp_path, names, stem, shard_size):
     for choice in (tmp_path, files[0], files[-1], *tmp_path.glob("*.index.json")):
         qwen, _ = kit.assert_loads(choice, kit.byt5_file)
     if names != "bare":
-        kit.assert_values(vision_state(qwen), kit.tower)
+        kit.assert_values(open_tower(qwen).tensors, kit.tower)
 
 
 def test_shards_without_their_index(kit, hub_qwen, tmp_path):
@@ -232,8 +232,8 @@ def test_both_encoders_in_one_file(kit, tmp_path, root):
     qwen, _ = kit.assert_loads(path)
     assert qwen.unbuilt.keys() == {"lm_head.weight", *kit.tower}
     kit.assert_loads(path, path)
-    assert kit.assert_loads(path, kit.byt5_file)[1].path == kit.byt5_file
-    assert kit.assert_loads(path, kit.qwen_file)[0].path == kit.qwen_file
+    assert kit.assert_loads(path, kit.byt5_file)[1].name == kit.byt5_file.name
+    assert kit.assert_loads(path, kit.qwen_file)[0].name == kit.qwen_file.name
 
 
 def test_state_dict_is_neither_copied_nor_changed(kit):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from glyph_encoder import GlyphEncoderError
+from glyph_encoder import GlyphEncoderError, TextEncoder
 from glyph_encoder.devtools.standins import write_qwen
 from glyph_encoder.text_encoders.weights import open_encoders, saved_entries
 
@@ -41,7 +41,7 @@ def resaved(kit, path, *encoders):
     for weights, prefix in zip(encoders, ("qwen25_7b", "byt5_small"), strict=False):
         for key, stored in (weights.tensors | weights.unbuilt).items():
             state |= saved_entries(f"{prefix}.transformer.{key}", stored)
-    return open_encoders([kit.save(path, state)], host_formats=True)
+    return open_encoders([kit.save(path, state)])
 
 
 @pytest.mark.parametrize("storage", ["bf16", "fp32", "fp8_scaled", "F16", "Q8_0", "Q4_K", "whole"])
@@ -66,9 +66,12 @@ def test_round_trip(kit, tmp_path, storage):
 def test_host_formats_are_handed_over_whole_or_refused(kit, tmp_path, format_name):
     layer = host_layer(kit, format_name)
     path = kit.save(tmp_path / "packed.safetensors", kit.qwen | kit.prefixed(f"{LAYER}.", layer))
-    kit.assert_refused(path, format_name, "only ComfyUI")
+    with pytest.raises(
+        GlyphEncoderError, match=rf"packed.* as {format_name}.*only ComfyUI.*\n.*https"
+    ):
+        TextEncoder.load(path)
 
-    qwen, _ = open_encoders([path], host_formats=True)
+    qwen, _ = open_encoders([path])
     for weights in (qwen, resaved(kit, tmp_path / "saved.safetensors", qwen)[0]):
         stored = weights.tensors[f"{LAYER}.weight"]
         assert (stored.shape, stored.storage) == ((256, 256), format_name)
@@ -85,4 +88,4 @@ def test_nvfp4_without_one_of_its_scales(kit, tmp_path, lost):
     state = kit.qwen | kit.prefixed(f"{LAYER}.", host_layer(kit, "nvfp4"))
     del state[f"{LAYER}.{lost}"]
     path = kit.save(tmp_path / "packed.safetensors", state)
-    assert f"missing ({LAYER}.{lost})" in kit.refusal([path], "qwen", host_formats=True)
+    assert f"missing ({LAYER}.{lost})" in kit.refusal([path], "qwen")

@@ -1,1 +1,1 @@
-"""Results kept on disk, so that no prompt is encoded twice."""
+"""What is kept between encodes: results and prepared weights on disk, beginnings in memory."""

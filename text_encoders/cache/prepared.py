@@ -1,79 +1,100 @@
-"""Qwen's matrices as int8: made once for a file, kept on disk, and mapped from there."""
+"""Tensors that are costly to make and too large to read at each use: written once, then mapped.
+
+The file is checked against its checksums when it is opened. After that, a look at its stamp shows
+whether it has been touched.
+"""
 
 import contextlib
-import json
 import math
-import os
 import shutil
-from collections.abc import Iterator, Mapping
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import filelock
+import torch
+from torch import Tensor
 
-from ..errors import GlyphEncoderError
-from ..kernels.int8 import Int8Matrix
-from ..models.layers import Linear
-from ..runtime import Advance, Runtime
-from ..weights.disk import WeightFile
-from ..weights.problems import UnusableFile
-from ..weights.safetensors_file import read_safetensors
+from ..errors import UnusableFile, WeightFileError
+from ..files.atomic import PARTIAL_NAME, writing
+from ..files.header import Outline, encode_header, header_for
+from ..files.identity import Stamp
+from ..files.mapping import WeightFile
 
 LIMIT_BYTES = 14_000_000_000  # two encoders of the published size, at 6.5 GB each
+# An empty file beside it marks its last use. Touching the file itself would look like damage.
+USE_SUFFIX = ".used"
 _SPARE_DISK_BYTES = 1_000_000_000
-_METADATA = {"format": "glyph-encoder-int8", "version": "1"}
+_METADATA = {"format": "glyph-encoder-int8", "version": "2"}
+_CHECKSUMS = "checksums"  # the last tensor: a CRC-32 of each of the others
 _PAGE = 4096
 
 
-class PreparedWeights:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._tried = False
-        self._obstacle: str | None = None
+class PreparedFile:
+    def __init__(self, folder: Path, key: str, outlines: Iterable[Outline], use_mmap: bool) -> None:
+        self.path = folder / f"{key}.safetensors"
+        self.tensors: dict[str, Tensor] = {}
+        self._use_mmap = use_mmap
+        self._stamp: Stamp | None = None
+        self._outlines = list(outlines)
+        self._outlines.append((_CHECKSUMS, torch.int64, (len(self._outlines),)))
+        self._header = encode_header(header_for(self._outlines, _METADATA), _PAGE)
+        sizes = [math.prod(shape) * dtype.itemsize for _, dtype, shape in self._outlines]
+        self._size = len(self._header) + sum(sizes)
 
-    def attach(
-        self, linears: Mapping[str, Linear], key: str | None, runtime: Runtime
-    ) -> str | None:
-        """Make the layers multiply in int8 on the CPU, or say what stands in the way."""
-        if key is None:
-            return "these weights came from no file"
-        if any(linear.stored.host_state is not None for linear in linears.values()):
-            return "only ComfyUI's own operations can read this file's format"
-        if not self._tried:
-            try:
-                matrices = self._open_or_write(
-                    linears, self._folder / f"{key}.safetensors", runtime
-                )
-            except OSError as error:
-                reason = error.strerror or error
-                self._obstacle = f"its int8 weights cannot be kept in {self._folder} ({reason})"
-            else:
-                for name, linear in linears.items():
-                    linear.cpu_matrix = matrices[name]
-            self._tried = True
-        return self._obstacle
+    def is_intact(self) -> bool:
+        """Whether it is open, and `tensors` are still what was checked then."""
+        return self._stamp is not None and self._stamp.change() is None
 
-    def _open_or_write(
-        self, linears: Mapping[str, Linear], path: Path, runtime: Runtime
-    ) -> dict[str, Int8Matrix]:
-        if (matrices := _open(path, linears)) is not None:
-            return matrices
-        with (
-            runtime.progress(len(linears), "Preparing int8 weights") as advance,
-            self._lock(advance),
-        ):
-            if (matrices := _open(path, linears)) is None:  # another process may have made it
-                self._write(path, linears, advance)
-                matrices = _open(path, linears)
-        if matrices is None:
-            raise OSError("the file cannot be read back")
-        return matrices
+    def open(self) -> bool:
+        """False if the file is missing or damaged. It reads all of the file."""
+        self.tensors, self._stamp = {}, None  # Windows cannot replace a file that is mapped
+        with contextlib.suppress(UnusableFile, WeightFileError):
+            file = WeightFile(self.path, self._use_mmap)
+            if tensors := self._read(file):
+                self.tensors, self._stamp = tensors, file.stamp
+                with contextlib.suppress(OSError):
+                    self.path.with_suffix(USE_SUFFIX).touch()
+        return self.is_intact()
+
+    def make(self, tensors: Iterable[Tensor], while_waiting: Callable[[], object]) -> None:
+        """Write the file and open it, unless another process does so first. Raises `OSError`."""
+        with self._lock(while_waiting):
+            if not self.open():
+                self._make_room()
+                self._write(tensors)
+                if not self.open():
+                    raise OSError("the file cannot be read back")
+
+    def _read(self, file: WeightFile) -> dict[str, Tensor] | None:
+        with file.open() as stream:
+            if file.size != self._size or stream.read(len(self._header)) != self._header:
+                return None
+        tensors, start = {}, len(self._header)
+        for key, dtype, shape in self._outlines:
+            tensors[key] = file.tensor(start, math.prod(shape) * dtype.itemsize, dtype, shape)
+            start += tensors[key].nbytes
+        expected = tensors.pop(_CHECKSUMS).tolist()
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            found = list(pool.map(zlib.crc32, map(_bytes_of, tensors.values())))
+        return tensors if found == expected else None
+
+    def _write(self, tensors: Iterable[Tensor]) -> None:
+        with writing(self.path) as stream:
+            stream.write(self._header)
+            checksums = []
+            for data in map(_bytes_of, tensors):
+                stream.write(data)
+                checksums.append(zlib.crc32(data))
+            stream.write(_bytes_of(torch.tensor(checksums)))
 
     @contextlib.contextmanager
-    def _lock(self, advance: Advance) -> Iterator[None]:
-        self._folder.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(self._folder / "lock")
+    def _lock(self, while_waiting: Callable[[], object]) -> Iterator[None]:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(self.path.with_name("lock"))
         while not lock.is_locked:
-            advance(0)  # lets the user cancel the wait
+            while_waiting()  # lets the user cancel
             with contextlib.suppress(filelock.Timeout):
                 lock.acquire(timeout=0.5)
         try:
@@ -81,29 +102,13 @@ class PreparedWeights:
         finally:
             lock.release()
 
-    def _write(self, path: Path, linears: Mapping[str, Linear], advance: Advance) -> None:
-        header, size = _header(linears)
-        # Only the lock's holder writes, so one name serves, and a crash leaves one file at most.
-        partial = self._folder / "partial.safetensors"
-        for stale in (partial, path):
-            stale.unlink(missing_ok=True)
-        self._make_room(size)
-        try:
-            with partial.open("wb") as file:
-                file.write(header)
-                for linear in linears.values():
-                    matrix = Int8Matrix.prepare(linear.stored)
-                    file.write(matrix.values.numpy().data)
-                    file.write(matrix.scales.numpy().data)
-                    advance(1)
-                file.flush()
-                os.fsync(file.fileno())  # too large to checksum at each start, so make it certain
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-
-    def _make_room(self, size: int) -> None:
-        files = sorted(self._folder.glob("*.safetensors"), key=lambda file: file.stat().st_mtime)
+    def _make_room(self) -> None:
+        folder, size = self.path.parent, self._size
+        # Only the lock's holder writes, so a partial file was left by a killed process.
+        for file in folder.iterdir():
+            if file == self.path or PARTIAL_NAME.fullmatch(file.name):
+                file.unlink()
+        files = sorted(folder.glob("*.safetensors"), key=_last_use)
         excess = size + sum(file.stat().st_size for file in files) - LIMIT_BYTES
         for file in files:
             if excess > 0 and size <= LIMIT_BYTES:
@@ -111,47 +116,17 @@ class PreparedWeights:
                     freed = file.stat().st_size
                     file.unlink()
                     excess -= freed
+                    file.with_suffix(USE_SUFFIX).unlink(missing_ok=True)
         if excess > 0:
             raise OSError(f"they would pass the limit of {LIMIT_BYTES / 1e9:g} GB")
-        if shutil.disk_usage(self._folder).free < size + _SPARE_DISK_BYTES:
+        if shutil.disk_usage(folder).free < size + _SPARE_DISK_BYTES:
             raise OSError(f"they need {(size + _SPARE_DISK_BYTES) / 1e9:.1f} GB of free disk")
 
 
-def _header(linears: Mapping[str, Linear]) -> tuple[bytes, int]:
-    """A safetensors header and the file's size. The package cannot write a tensor at a time."""
-    records: dict[str, object] = {"__metadata__": _METADATA}
-    end = 0
-    for name, linear in linears.items():
-        shape = linear.stored.shape
-        for part, dtype, size, dims in (
-            ("values", "I8", 1, shape),
-            ("scales", "F32", 4, shape[:1]),
-        ):
-            start, end = end, end + size * math.prod(dims)
-            records[f"{name}.{part}"] = {
-                "dtype": dtype,
-                "shape": dims,
-                "data_offsets": (start, end),
-            }
-    text = json.dumps(records).encode()
-    text += b" " * (-(8 + len(text)) % _PAGE)
-    return len(text).to_bytes(8, "little") + text, 8 + len(text) + end
+def _bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.numpy().data
 
 
-def _open(path: Path, linears: Mapping[str, Linear]) -> dict[str, Int8Matrix] | None:
-    """None if the file is missing, cut off or not what these layers need."""
-    with contextlib.suppress(OSError):
-        os.utime(path)  # marks it as recently used
-    try:
-        file = WeightFile(path, use_mmap=True)
-        header, _ = _header(linears)
-        with file.open() as stream:
-            if stream.read(len(header)) != header:
-                return None
-        entries = read_safetensors(file).entries
-        return {
-            name: Int8Matrix(entries[f"{name}.values"].load(), entries[f"{name}.scales"].load())
-            for name in linears
-        }
-    except (UnusableFile, GlyphEncoderError):
-        return None
+def _last_use(path: Path) -> float:
+    mark = path.with_suffix(USE_SUFFIX)
+    return (mark if mark.exists() else path).stat().st_mtime

@@ -1,11 +1,9 @@
 """Tensors on disk by key, within a byte limit, shared between processes.
 
     entries/ab/ab12….safetensors   one entry; its modification time is its last use
-    entries/ledger.sqlite          what writers need in order to evict
-    entries/partial/               the entry being written
     prepared/*.safetensors         prepared weights, which have their own limit
 
-Readers take no lock, since an entry appears whole and has a checksum. Writers take turns.
+Nobody takes a lock, since an entry appears whole and has a checksum. The files are the only record.
 """
 
 import contextlib
@@ -13,27 +11,27 @@ import logging
 import math
 import os
 import re
-import sqlite3
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import filelock
 import torch
 
 from ..errors import GlyphEncoderError
-from ..tensor_file import PARTIAL_NAME, TensorFileError, TensorFormat, write_atomically
-from .ledger import Entry, Ledger, delete_ledger, is_damage, open_ledger
+from ..files.atomic import PARTIAL_NAME, writing
+from ..files.tensor_file import TensorFileError, TensorFormat
+from .prepared import USE_SUFFIX
 
 DEFAULT_LIMIT_BYTES = 2 * 10**9
 LIMIT_VARIABLE = "GLYPH_ENCODER_CACHE_GB"
 
 _FORMAT = TensorFormat("glyph-encoder cache entry", version=1)
 _KEY = re.compile(r"[0-9a-f]{2,128}")
-_LOCK_WAIT_SECONDS = 5
-_PAUSE_AFTER_LOCK_TIMEOUT_SECONDS = 60
-_MAX_REFUSED_EVICTIONS = 16
+_LISTINGS_A_LIMIT = 32  # the entries are listed this often while a limit's worth is written
+_ABANDONED_SECONDS = 600  # a partial file this old was left by a killed process
+
+_Found = tuple[Path, os.stat_result]
 
 logger = logging.getLogger(__name__)
 _warned_folders: set[Path] = set()
@@ -76,15 +74,15 @@ class DiskStore:
         self.limit_bytes = configured_limit() if limit_bytes is None else limit_bytes
         self.prepared_folder = self.folder / "prepared"
         self._entries = self.folder / "entries"
-        self._staging = self._entries / "partial"
-        self._ledger = self._entries / "ledger.sqlite"
         self._last_use_ns = 0
-        self._paused_until = 0.0
+        self._room = 0  # bytes that may be written before the entries are listed again
 
     def get(self, key: str) -> dict[str, torch.Tensor] | None:
         """The tensors put under `key`, on the CPU. A damaged entry is a miss."""
         path = self._path(key)
         try:
+            if not path.is_file():  # opening a pipe would wait for ever
+                return None
             tensors, metadata = _FORMAT.read(path)
         except (OSError, TensorFileError):
             return None
@@ -95,134 +93,77 @@ class DiskStore:
 
     def put(self, key: str, tensors: Mapping[str, torch.Tensor]) -> None:
         """Store the tensors if the disk and the limit allow, evicting the least recently used."""
-        path = self._path(key)
-        if time.monotonic() < self._paused_until:
-            return
-        content = _FORMAT.dumps(tensors, {"key": key})
+        path, content = self._path(key), _FORMAT.dumps(tensors, {"key": key})
         if len(content) > self.limit_bytes:
             return
         try:
-            self._staging.mkdir(parents=True, exist_ok=True)
-            with self._lock():
-                self._write(key, path, content)
-        except filelock.Timeout:
-            # A suspended process may hold the lock for hours. Do not wait at every encode.
-            self._paused_until = time.monotonic() + _PAUSE_AFTER_LOCK_TIMEOUT_SECONDS
-            self._warn_once("its lock is held by another process")
-        except (OSError, sqlite3.Error) as error:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if len(content) > self._room:
+                self._room = self._make_room(len(content), path)
+            if len(content) <= self._room:
+                with writing(path, durable=False) as stream:
+                    stream.write(content)
+                self._room -= len(content)
+                self._mark_used(path)
+        except OSError as error:
             self._warn_once(str(error))
 
     def info(self) -> CacheInfo:
-        entries = [entry.size for entry in self._scan()]
+        entries = [status.st_size for _, status in self._scan()]
         prepared = [status.st_size for _, status in _files(self.prepared_folder, "*.safetensors")]
         return CacheInfo(len(entries), sum(entries), self.limit_bytes, len(prepared), sum(prepared))
 
     def clear(self) -> Cleared:
         """Delete the entries and the prepared weights, and no other file."""
         cleared = Cleared()
-        if self._ledger.exists() or any(self._scan()):
+        for path, status in [*self._scan(), *_files(self.prepared_folder, "*.safetensors")]:
             try:
-                with self._lock():
-                    delete_ledger(self._ledger)
-                    self._delete_partial_files()
-                    for entry in self._scan():
-                        _delete(self._path(entry.key), entry.size, cleared)
+                path.unlink(missing_ok=True)
             except OSError as error:
-                raise GlyphEncoderError(
-                    f"Cannot clear {self.folder} ({error}). Check that you may write there, "
-                    "close programs that use it, and try again."
-                ) from error
-        for path, status in _files(self.prepared_folder, "*.safetensors"):
-            _delete(path, status.st_size, cleared)
+                cleared.refused[path] = error.strerror or str(error)
+            else:
+                cleared.files += 1
+                cleared.freed_bytes += status.st_size
+                _delete(path.with_suffix(USE_SUFFIX))
+        self._delete_abandoned_files()
         return cleared
 
-    def _write(self, key: str, path: Path, content: bytes) -> None:
-        self._delete_partial_files()
-        # The ledger learns of a file before it exists and forgets it after it is gone, so a crash
-        # can only make the cache seem fuller than it is.
-        entry = Entry(key, len(content), self._now_ns())
-        try:
-            admitted = self._admit(entry)
-        except sqlite3.Error as error:
-            if not is_damage(error):
-                raise
-            delete_ledger(self._ledger)
-            admitted = self._admit(entry)
-        if not admitted:
-            return
-        try:
-            path.parent.mkdir(exist_ok=True)
-            write_atomically(path, content, overwrite=True, durable=False, staging=self._staging)
-        except OSError:
-            # Or repeated failures would crowd the real entries out of the limit.
-            with open_ledger(self._ledger, self._scan) as ledger:
-                ledger.forget(key)
-            raise
-        with contextlib.suppress(OSError):
-            os.utime(path, ns=(entry.used_ns, entry.used_ns))
-
-    def _admit(self, entry: Entry) -> bool:
-        with open_ledger(self._ledger, self._scan) as ledger:
-            if not self._evict(ledger, entry.key):
-                return False
-            refusals = 0
-            while ledger.total_size() + entry.size > self.limit_bytes:
-                oldest = ledger.oldest()
-                if oldest is None or refusals == _MAX_REFUSED_EVICTIONS:
-                    return False
-                used_ns = self._used_ns(oldest)
-                if used_ns > oldest.used_ns:  # Hits reach the ledger only here.
-                    ledger.record(oldest._replace(used_ns=used_ns))
-                elif not self._evict(ledger, oldest.key):
-                    ledger.record(oldest._replace(used_ns=self._now_ns()))
-                    refusals += 1
-            ledger.record(entry)
-            return True
-
-    def _evict(self, ledger: Ledger, key: str) -> bool:
-        try:
-            self._path(key).unlink(missing_ok=True)
-        except PermissionError:  # On Windows, another process is reading it.
-            return False
-        ledger.forget(key)
-        return True
-
-    def _used_ns(self, entry: Entry) -> int:
-        try:
-            return self._path(entry.key).stat().st_mtime_ns
-        except OSError:
-            return entry.used_ns
+    def _make_room(self, size: int, replaced: Path) -> int:
+        """Evict for `size` bytes and some more, and return how many may now be written."""
+        self._delete_abandoned_files()
+        others = [entry for entry in self._scan() if entry[0] != replaced]
+        wanted = max(size, self.limit_bytes // _LISTINGS_A_LIMIT)
+        free = self.limit_bytes - sum(status.st_size for _, status in others)
+        for path, status in sorted(others, key=lambda entry: entry[1].st_mtime_ns):
+            if free < wanted and _delete(path):
+                free += status.st_size
+        return min(free, wanted)
 
     def _mark_used(self, path: Path) -> None:
-        now = self._now_ns()
+        # Windows' clock can stand still for 16 ms, and its files keep times to 100 ns.
+        self._last_use_ns = now = max(time.time_ns(), self._last_use_ns + 100)
         with contextlib.suppress(OSError):
             os.utime(path, ns=(now, now))
 
-    def _now_ns(self) -> int:
-        # Windows' clock can stand still for 16 ms, and its files keep times to 100 ns.
-        self._last_use_ns = max(time.time_ns(), self._last_use_ns + 100)
-        return self._last_use_ns
+    def _delete_abandoned_files(self) -> None:
+        for folder, pattern in (
+            (self._entries, "*/*.partial"),
+            (self.prepared_folder, "*.partial"),
+        ):
+            for path, status in _files(folder, pattern):
+                is_old = time.time() - status.st_mtime > _ABANDONED_SECONDS
+                if is_old and PARTIAL_NAME.fullmatch(path.name):
+                    _delete(path)
 
-    def _delete_partial_files(self) -> None:
-        """Under the lock nobody is writing, so these were left by a killed process."""
-        for path in self._staging.glob("*.partial"):
-            if PARTIAL_NAME.fullmatch(path.name):
-                with contextlib.suppress(OSError):
-                    path.unlink()
-
-    def _scan(self) -> Iterator[Entry]:
+    def _scan(self) -> Iterator[_Found]:
         for path, status in _files(self._entries, "??/*.safetensors"):
-            if _KEY.fullmatch(path.stem) and path == self._path(path.stem):
-                yield Entry(path.stem, status.st_size, status.st_mtime_ns)
+            if _KEY.fullmatch(path.stem) and path.parent.name == path.stem[:2]:
+                yield path, status
 
     def _path(self, key: str) -> Path:
         if not _KEY.fullmatch(key):
             raise ValueError(f"A cache key is 2 to 128 lower-case hex digits, not {key!r}.")
         return self._entries / key[:2] / f"{key}.safetensors"
-
-    def _lock(self) -> contextlib.AbstractContextManager[object]:
-        lock = filelock.FileLock(self._entries / "ledger.lock")
-        return lock.acquire(timeout=_LOCK_WAIT_SECONDS, poll_interval=0.002)
 
     def _warn_once(self, reason: str) -> None:
         if self.folder not in _warned_folders:
@@ -235,7 +176,7 @@ class DiskStore:
             )
 
 
-def _files(folder: Path, pattern: str) -> Iterator[tuple[Path, os.stat_result]]:
+def _files(folder: Path, pattern: str) -> Iterator[_Found]:
     for path in folder.glob(pattern):
         try:
             status = path.stat()
@@ -244,11 +185,9 @@ def _files(folder: Path, pattern: str) -> Iterator[tuple[Path, os.stat_result]]:
         yield path, status
 
 
-def _delete(path: Path, size: int, cleared: Cleared) -> None:
+def _delete(path: Path) -> bool:
     try:
         path.unlink(missing_ok=True)
-    except OSError as error:
-        cleared.refused[path] = error.strerror or str(error)
-    else:
-        cleared.files += 1
-        cleared.freed_bytes += size
+    except OSError:  # On Windows, another process is reading it.
+        return False
+    return True

@@ -9,8 +9,6 @@ import platform
 
 import torch
 
-CPU = torch.device("cpu")
-
 
 def product_dtype(precision: str, device: torch.device) -> torch.dtype:
     """The type in which floating-point matrices are multiplied."""
@@ -70,7 +68,7 @@ def has_onednn_linear() -> bool:
     )
 
 
-def fingerprint(device: torch.device) -> str:
+def rounding_traits(device: torch.device) -> str:
     """All that decides how this machine rounds, for keys of intermediate results."""
     if device.type == "cpu":
         capability = torch.backends.cpu.get_cpu_capability()

@@ -38,9 +38,13 @@ class Int8Matrix:
         scales.mul_(math.nan if widener.hides_nan else widener.gain)
         return cls(values, scales if stored.scale is None else scales * stored.scale)
 
+    @property
+    def is_compiled(self) -> bool:
+        return compiled.suits(self.values, self.values.shape[1], "int8", torch.int8)
+
     def multiply(self, x: Tensor) -> Tensor:
         """fp32 [rows, in] -> fp32 [rows, out]"""
-        if compiled.suits(self.values, x.shape[1], "int8", torch.int8):
+        if self.is_compiled:
             return compiled.multiply(x, self.values, "int8", torch.int8, self.scales)
         levels, row_scales = _quantize(x)
         right = pad_rows(levels, torch.int8).t()

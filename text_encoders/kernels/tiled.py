@@ -25,16 +25,20 @@ class TiledMatrix:
     def __init__(self, stored: StoredTensor, dtype: torch.dtype) -> None:
         self._stored, self._dtype = stored, dtype
         self._widener = Widener(stored, dtype)
+        self._element = stored.ggml_type or str(stored.data.dtype).removeprefix("torch.")
+
+    @property
+    def is_compiled(self) -> bool:
+        return compiled.suits(self._stored.data, self._stored.shape[1], self._element, self._dtype)
 
     def multiply(self, x: Tensor) -> Tensor:
         """fp32 [rows, in] -> fp32 [rows, out]"""
         stored, widener = self._stored, self._widener
         if widener.hides_nan:
             return x.new_full((len(x), stored.shape[0]), math.nan)
-        storage = stored.ggml_type or str(stored.data.dtype).removeprefix("torch.")
-        if compiled.suits(stored.data, stored.shape[1], storage, self._dtype):
+        if self.is_compiled:
             scale = widener.gain if stored.scale is None else stored.scale * widener.gain
-            return compiled.multiply(x, stored.data, storage, self._dtype, scale)
+            return compiled.multiply(x, stored.data, self._element, self._dtype, scale)
         right, step = pad_rows(x, self._dtype), self._tile_rows()
         out = buffers.empty(stored.shape[0], len(right))
         if step < len(out) and len(x) > 1 and has_onednn_linear():  # repack once, not per tile

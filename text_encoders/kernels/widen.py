@@ -13,7 +13,6 @@ from torch import Tensor
 
 from .. import buffers
 from ..weights import StoredTensor
-from ..weights.gguf_blocks import dequantize
 
 _E4M3 = torch.float8_e4m3fn
 _E4M3_GAIN = 256.0  # both ways of moving its bits give a code's value / 256
@@ -54,7 +53,7 @@ class Widener:
                 torch.split(stored.data.view(torch.int8), rows), self._subnormals
             )
         else:
-            yield from _through_fp32(torch.split(stored.data, rows), stored, dtype)
+            yield from _through_fp32(stored, rows, dtype)
 
     @functools.cached_property
     def _subnormals(self) -> _Subnormals | None:
@@ -93,15 +92,14 @@ def _e4m3_to_bf16(tiles: tuple[Tensor, ...], subnormals: _Subnormals) -> Iterato
         yield floats.put_(at, values)
 
 
-def _through_fp32(
-    tiles: tuple[Tensor, ...], stored: StoredTensor, dtype: torch.dtype
-) -> Iterator[Tensor]:
-    shape = len(tiles[0]), stored.shape[1]
+def _through_fp32(stored: StoredTensor, rows: int, dtype: torch.dtype) -> Iterator[Tensor]:
+    shape = min(rows, stored.shape[0]), stored.shape[1]
     whole = [buffers.empty(*shape, dtype=each) for each in (torch.int16, torch.float32)]
-    for tile in tiles:
+    for start in range(0, stored.shape[0], rows):
+        tile = stored.data[start : start + rows]
         bits, floats = (buffer[: len(tile)] for buffer in whole)
         if stored.ggml_type is not None:
-            tile = dequantize(tile, stored.ggml_type)
+            tile = stored.expand(slice(start, start + rows), scaled=False)
         elif tile.dtype == _E4M3:
             # s eeee mmm becomes the fp16 s 0eeee mmm0000000, which is right for subnormals too.
             bits.copy_(tile.view(torch.int8)).mul_(1 << 7).bitwise_and_(~0x4000)

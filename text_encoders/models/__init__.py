@@ -1,1 +1,1 @@
-"""The two encoders, built from layers that a host may replace."""
+"""The encoders: trees of immutable layers, which a backend runs."""

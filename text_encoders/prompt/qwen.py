@@ -16,6 +16,7 @@ Piece = str | int
 END_OF_TEXT = 151643
 TURN_START = 151644
 IMAGE_TOKEN = 151655
+USER_HEADER = [TURN_START, 872, 198]  # <|im_start|>, user, newline
 IMAGE_PLACEHOLDER = "<|vision_start|><|image_pad|><|vision_end|>"
 
 # Ids count up from END_OF_TEXT. Decoding can skip the special ones only.

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
+from ..families import QWEN25_VL, Family, Taps
 from ..options import check_option
 
 
@@ -35,8 +36,8 @@ class Target:
 
     name: str
     title: str
-    layer: int | None
-    """Index into Qwen's hidden states, or None for the last block and the final norm."""
+    family: Family
+    taps: Taps
     template: str = field(repr=False)
     crop: int
     """How many leading rows the maker drops from the filled template."""
@@ -87,6 +88,7 @@ _DESCRIBE_EDIT = (
 
 # Qwen-Image-Edit's template, without the placeholders that go before the prompt.
 EDIT_TEMPLATE = _chat(_DESCRIBE_EDIT) + _ASSISTANT
+EDIT_CROP = 64
 
 # ComfyUI uses HunyuanImage's patterns for video too.
 CORE_QUOTES = QuotePatterns(passes=(('""',), ("‘’",), ("“”",)), keeps_duplicates=True)
@@ -94,7 +96,8 @@ CORE_QUOTES = QuotePatterns(passes=(('""',), ("‘’",), ("“”",)), keeps_du
 _HUNYUAN_IMAGE = Target(
     name="hunyuan_image",
     title="HunyuanImage 2.1",
-    layer=-3,
+    family=QWEN25_VL,
+    taps=Taps((26,)),
     template=_chat(_DESCRIBE_IMAGE),
     crop=34,
     core_template=_chat(_DESCRIBE_IMAGE),
@@ -119,7 +122,8 @@ REFINER = replace(
 _HUNYUAN_VIDEO = Target(
     name="hunyuan_video_15",
     title="HunyuanVideo 1.5",
-    layer=-3,
+    family=QWEN25_VL,
+    taps=Taps((26,)),
     template=_chat((" " * 9).join(_DESCRIBE_VIDEO)) + _ASSISTANT,
     crop=108,
     core_template=_chat("\n".join(_DESCRIBE_VIDEO)) + _ASSISTANT,
@@ -131,7 +135,8 @@ _HUNYUAN_VIDEO = Target(
 _QWEN_IMAGE = Target(
     name="qwen_image",
     title="Qwen-Image",
-    layer=None,
+    family=QWEN25_VL,
+    taps=Taps((28,), normed=True),
     template=_chat(_DESCRIBE_IMAGE) + _ASSISTANT,
     crop=34,
     core_template=_chat(_DESCRIBE_IMAGE) + _ASSISTANT,

@@ -1,17 +1,21 @@
 """Put a prompt into its chat template and tokenize the whole."""
 
-import re
 import string
+from typing import NamedTuple
 
 from ..errors import PromptError
-from . import qwen
+from . import like_comfyui, qwen
 from .limits import check_length, check_text
 from .qwen import IMAGE_PLACEHOLDER, Piece
-from .targets import EDIT_TEMPLATE, Rules, Target
-from .text import unescape_like_core
+from .targets import EDIT_CROP, EDIT_TEMPLATE, Rules, Target
 
 _TEMPLATE_STARTS = ("<|im_start|>", "<|start_header_id|>")
-_BEFORE_EMBEDDING = re.compile(r"(?<=\s)(?=embedding:)")
+
+
+class Frame(NamedTuple):
+    texts: list[str]  # the template's own. The prompt goes between each two of them
+    head: str = ""  # what is the same for all prompts
+    crop: int | None = None  # None for a hand-written template, whose boundary is not known
 
 
 def is_own_template(prompt: str, rules: Rules) -> bool:
@@ -20,16 +24,16 @@ def is_own_template(prompt: str, rules: Rules) -> bool:
 
 def frame_of(
     prompt: str, target: Target, rules: Rules, llama_template: str | None, image_count: int
-) -> list[str]:
-    """The template's own texts. The prompt goes between each two of them."""
+) -> Frame:
     if is_own_template(prompt, rules):
-        return ["", ""]
+        return Frame(["", ""])
     if llama_template is not None:
-        return split_template(check_text(llama_template, "llama_template"))
+        return Frame(split_template(check_text(llama_template, "llama_template")))
     if not image_count:
-        return split_template(target.template_for(rules))
-    before, after = split_template(EDIT_TEMPLATE)
-    return [before + _placeholders(prompt, rules, image_count), after]
+        texts = split_template(target.template_for(rules))
+        return Frame(texts, texts[0], target.crop)
+    head, tail = split_template(EDIT_TEMPLATE)
+    return Frame([head + _placeholders(prompt, rules, image_count), tail], head, EDIT_CROP)
 
 
 def split_template(template: str) -> list[str]:
@@ -53,7 +57,7 @@ def fill(frame: list[str], prompt: str, rules: Rules, image_count: int) -> list[
     """The ids of the filled template, at least one."""
     check_length(len(prompt) * (len(frame) - 1), "filled llama_template")
     if rules.follows_core:
-        ids = _encode_like_core(prompt.join(frame))
+        ids = like_comfyui.encode(prompt.join(frame))
     elif rules.literal and not is_own_template(prompt, rules):
         ids = qwen.encode(_pieces_with_literal_prompt(frame, prompt, image_count))
     else:
@@ -83,12 +87,3 @@ def _pieces_with_literal_prompt(frame: list[str], prompt: str, image_count: int)
     for text in frame[1:]:
         pieces += [*typed, *qwen.split_controls(text, qwen.CONTROLS)]
     return pieces
-
-
-def _encode_like_core(text: str) -> list[int]:
-    """ComfyUI starts afresh at each `embedding:`, though it loads none for this encoder."""
-    return [
-        token
-        for part in _BEFORE_EMBEDDING.split(unescape_like_core(text))
-        for token in qwen.encode(qwen.split_controls(part, qwen.CORE_CONTROLS))
-    ]

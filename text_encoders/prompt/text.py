@@ -26,12 +26,5 @@ def entries_of(texts: Iterable[str]) -> list[str]:
     return [line for line in lines if line]
 
 
-def unescape_like_core(text: str) -> str:
-    """ComfyUI drops a backslash before a parenthesis, by way of two sequences with a NUL."""
-    for escape, parenthesis in (("\\(", "("), ("\\)", ")"), ("\0\2", "("), ("\0\1", ")")):
-        text = text.replace(escape, parenthesis)
-    return text
-
-
 def count_of(number: int, noun: str) -> str:
     return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"

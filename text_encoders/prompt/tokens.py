@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from . import byt5, notices, template
-from .layout import layout_of
+from . import byt5, like_comfyui, notices, template
+from .boundary import Boundary, boundary_of
 from .limits import check_limits, check_text
 from .quotes import match_quotes, read_quotes
 from .qwen import IMAGE_PLACEHOLDER, IMAGE_TOKEN
 from .targets import Rules, Target, get_rules, get_target
-from .text import clean, entries_of, unescape_like_core
+from .template import Frame
+from .text import clean, entries_of
 
 
 @dataclass(frozen=True)
@@ -57,9 +58,9 @@ def tokenize(
     prompt = prompt or (" " if prevent_empty_text else model.empty_prompt)
 
     found: list[str] = []
-    qwen_ids = _qwen_ids(prompt, model, chosen, llama_template, image_count, found)
+    frame = template.frame_of(prompt, model, chosen, llama_template, image_count)
+    qwen_ids, boundary = _qwen_ids(prompt, frame, model, chosen, image_count, found)
     check_limits(len(qwen_ids), 0)
-    crop, template_length = layout_of(qwen_ids, model, rules)
 
     entries = _lettering(prompt, model, chosen, lettering, found)
     glyph_text = byt5.glyph_text_of(entries) if entries else None
@@ -70,9 +71,7 @@ def tokenize(
     if not template.is_own_template(prompt, chosen):
         typed = prompt.replace(IMAGE_PLACEHOLDER, "", image_count)
         found += notices.about_tags(typed, glyph_text, chosen)
-    return Tokens(
-        model, rules, qwen_ids, crop, template_length, entries, found, glyph_text, byt5_ids
-    )
+    return Tokens(model, rules, qwen_ids, *boundary, entries, found, glyph_text, byt5_ids)
 
 
 def without_byt5(tokens: Tokens) -> Tokens:
@@ -85,27 +84,21 @@ def without_byt5(tokens: Tokens) -> Tokens:
 
 
 def _qwen_ids(
-    prompt: str,
-    target: Target,
-    rules: Rules,
-    llama_template: str | None,
-    image_count: int,
-    found: list[str],
-) -> list[int]:
-    frame = template.frame_of(prompt, target, rules, llama_template, image_count)
-    ids = template.fill(frame, prompt, rules, image_count)
+    prompt: str, frame: Frame, target: Target, rules: Rules, image_count: int, found: list[str]
+) -> tuple[list[int], Boundary]:
+    ids = template.fill(frame.texts, prompt, rules, image_count)
     if template.is_own_template(prompt, rules):
         found.append(notices.OWN_TEMPLATE)
-    if len(frame) == 1:
+    if len(frame.texts) == 1:
         found.append(notices.PROMPT_LEFT_OUT)
     found += notices.about_images(image_count, ids.count(IMAGE_TOKEN))
 
-    crop, _ = layout_of(ids, target, rules.name)
-    # The edit pipelines have no limit.
-    if image_count or len(ids) - crop <= target.qwen_limit:
-        return ids
-    found.append(notices.about_length("prompt", "Qwen", len(ids) - crop, target.qwen_limit, rules))
-    return ids[: crop + target.qwen_limit] if rules.truncates else ids
+    boundary = boundary_of(ids, frame, target, rules)
+    kept = len(ids) - boundary.crop
+    if not image_count and kept > target.qwen_limit:  # the edit pipelines have no limit
+        found.append(notices.about_length("prompt", "Qwen", kept, target.qwen_limit, rules))
+        ids = ids[: boundary.crop + target.qwen_limit] if rules.truncates else ids
+    return ids, boundary
 
 
 def _lettering(
@@ -122,7 +115,7 @@ def _lettering(
         entries, unpaired = read_quotes(prompt) if rules.literal else match_quotes(prompt, patterns)
         found += notices.about_quotes(prompt, unpaired)
     if rules.follows_core:
-        entries = [unescape_like_core(entry) for entry in entries]
+        entries = [like_comfyui.unescape(entry) for entry in entries]
     return entries if patterns.keeps_duplicates else list(dict.fromkeys(entries))
 
 

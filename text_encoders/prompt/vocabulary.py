@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import itertools
+import threading
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -17,51 +18,18 @@ _WORD_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-# Words come out with one printable letter for each byte.
-_WORDS = pre_tokenizers.Sequence(
-    [
-        pre_tokenizers.Split(Regex(_WORD_PATTERN), "isolated"),
-        pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-    ]
-)
-_BYTES = sorted(pre_tokenizers.ByteLevel.alphabet())
-
-# The whole model takes half a second to build, which is most of a cache hit after a restart.
-# So a process's first short texts get a model of only the merges that can occur in them.
-_EARLY_TEXTS = 200
-_SHORT_CHARACTERS = 2000
-_LONGEST_TOKEN = 128
-_texts_seen = itertools.count()
+_building = threading.Lock()
 
 
 def encode_text(text: str) -> list[int]:
-    text = compose(text)
-    is_early = next(_texts_seen) < _EARLY_TEXTS and len(text) <= _SHORT_CHARACTERS
     # Only the batch calls start the threads that `tokenizers` warns of after a fork.
-    return list((tokenizer_for(text) if is_early else whole_tokenizer()).encode(text).ids)
+    return list(_tokenizer().encode(compose(text)).ids)
 
 
 def decode_text(ids: Iterable[int]) -> str:
     """Ids outside the vocabulary are left out."""
-    known = range(len(_ids()))
-    return str(whole_tokenizer().decode([id_ for id_ in ids if id_ in known]))
-
-
-@functools.cache
-def whole_tokenizer() -> Tokenizer:
-    return _tokenizer(_ids())
-
-
-def tokenizer_for(text: str) -> Tokenizer:
-    """Gives the whole model's ids for this text, since every merge makes a part of a word."""
-    ids = _ids()
-    parts = (
-        word[start:end]
-        for word in {word for word, _ in _WORDS.pre_tokenize_str(text)}
-        for start in range(len(word))
-        for end in range(start + 1, min(start + _LONGEST_TOKEN, len(word)) + 1)
-    )
-    return _tokenizer({part: ids[part] for part in parts if part in ids})
+    known = range(_tokenizer().get_vocab_size(with_added_tokens=False))
+    return str(_tokenizer().decode([id_ for id_ in ids if id_ in known]))
 
 
 def read_merges(folder: Path) -> list[str]:
@@ -80,22 +48,25 @@ def read_merges(folder: Path) -> list[str]:
     return data.decode().splitlines()
 
 
-@functools.cache
-def _merges() -> list[str]:
-    return read_merges(DATA_FOLDER)
+def _tokenizer() -> Tokenizer:
+    # Building holds the interpreter for half a second, so threads must not each do it.
+    with _building:
+        return _build()
 
 
 @functools.cache
-def _ids() -> dict[str, int]:
+def _build() -> Tokenizer:
     """The 256 bytes come first, and each merge makes the next id."""
-    merged = "\n".join(_merges()).replace(" ", "").split("\n")
-    return dict(zip([*_BYTES, *merged], itertools.count()))
-
-
-def _tokenizer(ids: dict[str, int]) -> Tokenizer:
-    lines = (_merges()[id_ - len(_BYTES)] for id_ in sorted(ids.values()) if id_ >= len(_BYTES))
-    halves = iter(" ".join(lines).split())
-    tokenizer = Tokenizer(models.BPE(ids, list(zip(halves, halves, strict=True))))
-    tokenizer.pre_tokenizer = _WORDS
+    merges = "\n".join(read_merges(DATA_FOLDER))
+    tokens = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *merges.replace(" ", "").split()]
+    halves = iter(merges.split())
+    pairs = list(zip(halves, halves, strict=True))
+    tokenizer = Tokenizer(models.BPE(dict(zip(tokens, itertools.count())), pairs))
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(Regex(_WORD_PATTERN), "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
     tokenizer.decoder = decoders.ByteLevel()
     return tokenizer

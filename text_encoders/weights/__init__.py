@@ -5,22 +5,21 @@ tensors canonical keys, `recognition` checks them, and `loading` makes `EncoderW
 """
 
 from .description import describe, pair_conflict
-from .gguf_blocks import GGML_TYPES, dequantize
-from .loading import EncoderWeights, fingerprint, open_encoders, weights_from_state_dict
+from .loading import EncoderWeights, change_mark, open_encoders, weights_from_state_dict
+from .residence import Residence
 from .stored import StoredTensor, saved_entries
-from .vision import vision_identity, vision_state
+from .vision import open_tower, tower_identity
 
 __all__ = [
-    "GGML_TYPES",
     "EncoderWeights",
+    "Residence",
     "StoredTensor",
-    "dequantize",
+    "change_mark",
     "describe",
-    "fingerprint",
     "open_encoders",
+    "open_tower",
     "pair_conflict",
     "saved_entries",
-    "vision_identity",
-    "vision_state",
+    "tower_identity",
     "weights_from_state_dict",
 ]

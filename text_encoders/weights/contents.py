@@ -7,12 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .disk import Stamp, WeightFile
+from ..files.identity import Stamp
+from ..files.mapping import WeightFile
 from .problems import cut_off, damaged
 
 
 @dataclass(frozen=True)
-class Entry:
+class Listing:
+    """One tensor of a file, still unread."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
     load: Callable[[], Tensor]
@@ -22,17 +25,17 @@ class Entry:
 @dataclass(frozen=True)
 class Contents:
     name: str
-    entries: dict[str, Entry]
+    entries: dict[str, Listing]
     stamps: tuple[Stamp, ...] = ()
     # ComfyUI's settings for each quantised layer, when they are in the header and not in tensors.
     layer_markers: dict[str, Any] = field(default_factory=dict)
     gguf_architecture: str | None = None
 
 
-def entries_of(state: Mapping[Any, Any]) -> dict[str, Entry]:
+def entries_of(state: Mapping[Any, Any]) -> dict[str, Listing]:
     """The entries of tensors that already exist."""
     return {
-        key: Entry(tuple(value.shape), value.dtype, value.detach)
+        key: Listing(tuple(value.shape), value.dtype, value.detach)
         for key, value in state.items()
         if isinstance(key, str) and isinstance(value, Tensor)
     }

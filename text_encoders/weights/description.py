@@ -3,56 +3,57 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from ..errors import WeightFileError
+from ..errors import UnusableFile, WeightFileError
+from ..families import GLYPH_BYT5, QWEN25_VL
 from .file_sets import file_sets, read_file_set
 from .loading import AnyPath, EncoderWeights, absolute, choose_pair, find_encoders, load
-from .problems import LINKS, TITLES, OtherModel, UnusableFile, refusing
+from .problems import OtherModel, refusal, refusing
 from .recognition import Recognised
 from .stored import StoredTensor
-from .vision import load_projector, projector_width, vision_state
+from .vision import load_projector, open_tower, projector_width
 
 
 def describe(path: AnyPath) -> str:
     """A few lines on what a file or folder holds. A bad one raises the loader's own error."""
     with refusing():
         try:
-            encoders = find_encoders(path, mmap=True, host_formats=True)
+            encoders = find_encoders(path, mmap=True)
         except OtherModel:
             contents = read_file_set(file_sets(absolute(path))[0], use_mmap=True)
             if not (width := projector_width(contents)):
                 raise
             return (
                 f"{contents.name} is a vision projector (mmproj) for a Qwen2.5-VL of width {width}."
-                f"\n  Stored as: {_storage(load_projector(contents).values())}"
+                f"\n  Stored as: {_storage(load_projector(contents, QWEN25_VL).tensors.values())}"
                 "\n  Keep it beside the Qwen file. It is not chosen in the loader."
             )
         lines = [line for encoder in encoders for line in _lines(encoder)]
-    if [encoder.kind for encoder in encoders] == ["byt5"]:
-        lines.append(f"  Use it with {TITLES['qwen']}: {LINKS['qwen']}")
+    if [encoder.family for encoder in encoders] == [GLYPH_BYT5]:
+        lines.append(f"  Use it with {QWEN25_VL.title}: {QWEN25_VL.link}")
     return "\n".join(lines)
 
 
 def pair_conflict(first: AnyPath, second: AnyPath) -> str | None:
     """Why two paths that are each good cannot be loaded together."""
     try:
-        sources = [find_encoders(path, mmap=True, host_formats=True) for path in (first, second)]
+        sources = [find_encoders(path, mmap=True) for path in (first, second)]
     except UnusableFile:
         return None  # a projector takes no slot, and `describe` explains everything else
     try:
         choose_pair(sources)
     except UnusableFile as problem:
-        return str(problem.refusal())
+        return str(refusal(problem))
     return None
 
 
 def _lines(encoder: Recognised) -> Iterator[str]:
-    weights, size = load(encoder, mmap=True, host_formats=True), encoder.dimensions
-    yield f"{weights.name} holds {TITLES[weights.kind]}."
-    yield f"  Size: {size.blocks} blocks of width {size.width}, {size.vocabulary:,} tokens"
+    weights, size = load(encoder, mmap=True), encoder.size
+    yield f"{weights.name} holds {weights.family.title}."
+    yield f"  Size: {size['blocks']} blocks of width {size['width']}, {size['vocabulary']:,} tokens"
     yield f"  Stored as: {_storage(weights.tensors.values())}"
     if any(stored.host_state for stored in weights.tensors.values()):
         yield "  Works only inside ComfyUI, whose own operations expand this format."
-    if weights.kind == "qwen":
+    if weights.family.tower:
         yield f"  Images: {_image_support(weights)}"
     for notice in weights.notices:
         yield f"  Notice: {notice}"
@@ -73,7 +74,7 @@ def _amount(size: int) -> str:
 
 def _image_support(qwen: EncoderWeights) -> str:
     try:
-        vision_state(qwen)
+        open_tower(qwen)
     except WeightFileError as error:
         return f"no, text only. {str(error).splitlines()[0]}"
     in_file = any(key.startswith("visual.") for key in qwen.unbuilt)

@@ -4,10 +4,11 @@ import json
 import re
 from pathlib import Path, PureWindowsPath
 
-from .contents import Contents, Entry
-from .disk import reading
+from ..errors import UnusableFile
+from ..files.identity import reading
+from .contents import Contents, Listing
 from .formats import HEAD_BYTES, failed_download, read_contents
-from .problems import UnusableFile, damaged
+from .problems import damaged
 
 _SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>[0-9]{5})-of-(?P<count>[0-9]{5})(?P<end>\..+)")
 _WEIGHT_SUFFIXES = (".safetensors", ".sft", ".gguf", ".pt", ".pth", ".bin", ".ckpt")
@@ -49,7 +50,7 @@ def read_file_set(files: FileSet, use_mmap: bool) -> Contents:
     if len(shards) == 1:
         return shards[0]
     name = f"{files[0].name} (with its {len(files) - 1} other shard{'s' * (len(files) > 2)})"
-    entries: dict[str, Entry] = {}
+    entries: dict[str, Listing] = {}
     for shard in shards:
         if repeated := shard.entries.keys() & entries.keys():
             raise UnusableFile(

@@ -3,10 +3,11 @@
 import codecs
 from pathlib import Path
 
+from ..errors import UnusableFile
+from ..files.mapping import WeightFile
 from .contents import Contents
-from .disk import WeightFile
 from .gguf_file import read_gguf
-from .problems import UnusableFile, cut_off
+from .problems import cut_off
 from .safetensors_file import read_safetensors
 from .torch_file import read_torch_archive
 

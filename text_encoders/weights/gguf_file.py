@@ -14,9 +14,11 @@ from typing import Any, BinaryIO
 
 import torch
 
-from .contents import Contents, Entry, check_spans
-from .disk import WeightFile
-from .problems import UnusableFile, cut_off, damaged
+from ..errors import UnusableFile
+from ..families import GLYPH_BYT5, QWEN25_VL
+from ..files.mapping import WeightFile
+from .contents import Contents, Listing, check_spans
+from .problems import cut_off, damaged
 
 _LONGEST_HEADER = 64 * 1024**2  # Qwen's takes 6 MB
 _MOST_RECORDS = 65536
@@ -28,30 +30,6 @@ _PLAIN_DTYPES = {
     "F32": torch.float32,
     "F16": torch.float16,
     "BF16": torch.bfloat16,
-}
-
-# llama.cpp's layer names, and the names that the same layers have in safetensors files.
-_LAYERS = {
-    "token_embd": "model.embed_tokens",
-    "output_norm": "model.norm",
-    "output": "lm_head",
-    "blk.{}.attn_norm": "model.layers.{}.input_layernorm",
-    "blk.{}.ffn_norm": "model.layers.{}.post_attention_layernorm",
-    "blk.{}.attn_output": "model.layers.{}.self_attn.o_proj",
-    "blk.{}.attn_q_norm": "model.layers.{}.self_attn.q_norm",
-    **{f"blk.{{}}.attn_{part}": f"model.layers.{{}}.self_attn.{part}_proj" for part in "qkv"},
-    **{f"blk.{{}}.ffn_{p}": f"model.layers.{{}}.mlp.{p}_proj" for p in ("gate", "up", "down")},
-}
-_T5_LAYERS = {
-    "token_embd": "shared",
-    "enc.output_norm": "encoder.final_layer_norm",
-    "enc.blk.{}.attn_norm": "encoder.block.{}.layer.0.layer_norm",
-    "enc.blk.{}.attn_rel_b": "encoder.block.{}.layer.0.SelfAttention.relative_attention_bias",
-    **{f"enc.blk.{{}}.attn_{p}": f"encoder.block.{{}}.layer.0.SelfAttention.{p}" for p in "qkvo"},
-    "enc.blk.{}.ffn_norm": "encoder.block.{}.layer.1.layer_norm",
-    "enc.blk.{}.ffn_gate": "encoder.block.{}.layer.1.DenseReluDense.wi_0",
-    "enc.blk.{}.ffn_up": "encoder.block.{}.layer.1.DenseReluDense.wi_1",
-    "enc.blk.{}.ffn_down": "encoder.block.{}.layer.1.DenseReluDense.wo",
 }
 _BLOCK_NUMBER = re.compile(r"(?<=blk\.)[0-9]+")
 
@@ -75,7 +53,8 @@ def read_gguf(file: WeightFile) -> Contents:
     if not isinstance(alignment, int) or alignment <= 0:
         raise damaged(file.name, "its header gives an impossible alignment")
     data_start = header.position + -header.position % alignment
-    layers = _T5_LAYERS if any(name.startswith("enc.blk.") for name, *_ in records) else _LAYERS
+    is_t5 = any(name.startswith(GLYPH_BYT5.architecture.gguf_stem) for name, *_ in records)
+    layers = (GLYPH_BYT5 if is_t5 else QWEN25_VL).architecture.gguf_names()
     entries, spans = {}, []
     for name, shape, type_number, offset in records:
         if offset % alignment:
@@ -91,7 +70,7 @@ def read_gguf(file: WeightFile) -> Contents:
 def rename(name: str, layers: dict[str, str]) -> str:
     """Translate a tensor's name by a table in which `{}` stands for the block's number."""
     layer, _, suffix = name.rpartition(".")
-    pattern = layers.get(_BLOCK_NUMBER.sub("{}", layer))
+    pattern = layers.get(layer) or layers.get(_BLOCK_NUMBER.sub("{}", layer))
     number = _BLOCK_NUMBER.search(layer)
     return f"{pattern.format(number[0] if number else '')}.{suffix}" if pattern else name
 
@@ -114,7 +93,7 @@ def _entry(
     shape: tuple[int, ...],
     type_number: int,
     start: int,
-) -> tuple[Entry, int]:
+) -> tuple[Listing, int]:
     """A tensor's entry, and its length in bytes."""
     if type_number not in gguf.GGML_QUANT_SIZES:
         raise UnusableFile(
@@ -128,9 +107,9 @@ def _entry(
     rows, row_bytes = math.prod(shape[:-1]), shape[-1] // block_values * block_bytes
     length = rows * row_bytes
     if dtype := _PLAIN_DTYPES.get(type_name):
-        return Entry(shape, dtype, partial(file.tensor, start, length, dtype, shape)), length
+        return Listing(shape, dtype, partial(file.tensor, start, length, dtype, shape)), length
     load = partial(file.tensor, start, length, torch.uint8, (rows, row_bytes))
-    return Entry(shape, torch.uint8, load, type_name), length
+    return Listing(shape, torch.uint8, load, type_name), length
 
 
 class _Header:

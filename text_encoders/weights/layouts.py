@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from .contents import Contents, Entry
-from .problems import Kind
+from ..families import GLYPH_BYT5, QWEN25_VL, Family
+from .contents import Contents, Listing
 
 # The group is the stem: whatever precedes the numbered blocks.
 _DECODER_BLOCK = re.compile(
@@ -28,8 +28,8 @@ _MOST_MODELS = 8
 class Layout:
     """A model built like one of the encoders, which may yet prove to be a relative."""
 
-    kind: Kind
-    entries: dict[str, Entry]
+    family: Family
+    entries: dict[str, Listing]
     header_markers: dict[str, Any]
 
 
@@ -38,13 +38,14 @@ def find_layouts(contents: Contents) -> Iterator[Layout]:
     for stem in decoders:
         ending = next((each for each in _DECODER_STEMS if f".{stem}".endswith(f".{each}")), "")
         root = stem.removesuffix(ending)
-        yield _layout("qwen", contents, root, t5_stacks, partial(_qwen_key, ending))
+        yield _layout(QWEN25_VL, contents, root, t5_stacks, partial(_decoder_key, ending))
     for stem in t5_stacks:
         if not stem.endswith("decoder."):
             ending = "encoder." if f".{stem}".endswith(".encoder.") else ""
             root = stem.removesuffix(ending)
             has_shared = f"{root}shared.weight" in contents.entries
-            yield _layout("byt5", contents, root, decoders, partial(_byt5_key, ending, has_shared))
+            canonical = partial(_t5_key, ending, has_shared)
+            yield _layout(GLYPH_BYT5, contents, root, decoders, canonical)
 
 
 def _stems(contents: Contents, block: re.Pattern[str]) -> list[str]:
@@ -55,7 +56,7 @@ def _stems(contents: Contents, block: re.Pattern[str]) -> list[str]:
 
 
 def _layout(
-    kind: Kind,
+    family: Family,
     contents: Contents,
     root: str,
     other_stems: list[str],
@@ -72,10 +73,10 @@ def _layout(
         canonical(f"{layer.removeprefix(root)}.").removesuffix("."): marker
         for layer, marker in contents.layer_markers.items()
     }
-    return Layout(kind, entries, markers)
+    return Layout(family, entries, markers)
 
 
-def _qwen_key(stem: str, key: str) -> str:
+def _decoder_key(stem: str, key: str) -> str:
     if key.startswith((f"{stem}layers.", f"{stem}embed_tokens.", f"{stem}norm.")):
         return f"model.{key.removeprefix(stem)}"
     if key.startswith(("model.visual.", "language_model.lm_head.")):
@@ -83,7 +84,7 @@ def _qwen_key(stem: str, key: str) -> str:
     return key
 
 
-def _byt5_key(stem: str, has_shared: bool, key: str) -> str:
+def _t5_key(stem: str, has_shared: bool, key: str) -> str:
     if key.startswith(f"{stem}embed_tokens.") and not has_shared:
         return f"shared.{key.removeprefix(f'{stem}embed_tokens.')}"
     if key.startswith((f"{stem}block.", f"{stem}final_layer_norm.")):

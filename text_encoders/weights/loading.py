@@ -2,17 +2,23 @@
 
 import math
 import os
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
+from ..errors import UnusableFile
+from ..families import FAMILIES, GLYPH_BYT5, QWEN25_VL, Architecture, Family, Size
+from ..files.identity import Stamp, identify
 from .contents import Contents, entries_of
-from .disk import Stamp, identify
 from .file_sets import file_sets, read_file_set
-from .problems import KINDS, TITLES, Kind, OtherModel, UnusableFile, damaged, refusing
+from .problems import OtherModel, damaged, refusal, refusing
+from .quantisation import USE_ANOTHER
 from .recognition import Recognised, recognise
+from .residence import Residence
 from .stored import StoredTensor
 
 AnyPath = str | os.PathLike[str]
@@ -20,62 +26,79 @@ AnyPath = str | os.PathLike[str]
 
 @dataclass(frozen=True, eq=False)
 class EncoderWeights:
-    """One complete encoder, under canonical keys."""
+    """One complete encoder, or its vision tower, under canonical keys."""
 
-    kind: Kind
-    path: Path | None
-    """The file, or the first of its shards. None for weights that came from memory."""
+    family: Family
+    architecture: Architecture = field(repr=False)
+    size: Size
     name: str
     tensors: dict[str, StoredTensor] = field(repr=False)
-    unbuilt: dict[str, StoredTensor] = field(repr=False)
+    unbuilt: dict[str, StoredTensor] = field(default_factory=dict, repr=False)
     """What the source holds besides, such as `visual.*` and `lm_head.weight`."""
-    notices: list[str]
-    identity: str | None
+    notices: list[str] = field(default_factory=list)
+    identity: str | None = None
     """The same in every process, until the file is replaced or rewritten."""
     stamps: tuple[Stamp, ...] = field(default=(), repr=False)
+    """Of the file or its shards. Weights that came from memory have none, and no identity."""
     mmap: bool = True
-    host_formats: bool = False
-    """How it was opened, which is also how its vision tower will be."""
+    residence: Residence = field(default_factory=Residence, repr=False)
+
+    @cached_property
+    def matrices(self) -> dict[str, StoredTensor]:
+        """The weights of the linear layers, by the layer's name."""
+        parts = self.architecture.parts(self.size["blocks"])
+        return {p.name: self.tensors[f"{p.name}.weight"] for p in parts if p.kind == "linear"}
+
+    def worth_holding(self, blocks: int) -> list[StoredTensor]:
+        """What a GPU needs to run that many blocks. Tables are read by the row, on the CPU."""
+        parts = (part for part in self.architecture.parts(blocks) if part.kind != "table")
+        return [self.tensors[key] for part in parts for key in part.shapes(self.size)]
+
+    def narrowed(self, dtype: torch.dtype | None) -> "EncoderWeights":
+        """The same, with the matrices rounded to `dtype` at first use if that is smaller."""
+        return replace(self, residence=Residence(dtype, self.matrices.values()))
+
+    def check_formats(self, obstacle: Callable[[StoredTensor], str | None]) -> None:
+        """Refuse the file if a backend says that it cannot multiply one of the tensors."""
+        for key, stored in self.tensors.items():
+            if reason := obstacle(stored):
+                diagnosis = f"{self.name} stores {key} as {stored.storage}, {reason}. {USE_ANOTHER}"
+                raise refusal(UnusableFile(diagnosis, self.family))
 
     def check_unchanged(self) -> None:
-        """Call before reading the tensors: those of a rewritten file change under their readers."""
+        """The tensors of a rewritten file change under their readers. Call before and after use."""
         for stamp in self.stamps:
             stamp.check_unchanged()
 
 
 def open_encoders(
-    paths: Iterable[AnyPath], *, mmap: bool = True, host_formats: bool = False
+    paths: Iterable[AnyPath], *, mmap: bool = True
 ) -> tuple[EncoderWeights, EncoderWeights | None]:
-    """Qwen and, if it is there, ByT5, from files or folders in any order.
-
-    `host_formats` admits the formats that only ComfyUI's operations can expand.
-    """
+    """Qwen and, if it is there, ByT5, from files or folders in any order."""
     sources, problems = [], []
     for path in paths:
         try:
-            sources.append(find_encoders(path, mmap, host_formats))
+            sources.append(find_encoders(path, mmap))
         except UnusableFile as problem:
             # Its traceback would form a cycle, and keep the files mapped until a collection.
             problems.append(problem.with_traceback(None))
     if problems:
-        found = {encoder.kind for source in sources for encoder in source}
-        raise problems[0].refusal(found) from problems[0].__cause__
+        found = {encoder.family for source in sources for encoder in source}
+        raise refusal(problems[0], found) from problems[0].__cause__
 
     with refusing():
         qwen, byt5 = choose_pair(sources)
-        return load(qwen, mmap, host_formats), load(byt5, mmap, host_formats) if byt5 else None
+        return load(qwen, mmap), load(byt5, mmap) if byt5 else None
 
 
-def weights_from_state_dict(
-    state_dict: Mapping[str, Tensor], name: str, host_formats: bool = False
-) -> list[EncoderWeights]:
+def weights_from_state_dict(state_dict: Mapping[str, Tensor], name: str) -> list[EncoderWeights]:
     """The encoders in a state dict, which is left as it is and whose tensors are not copied."""
     with refusing():
-        encoders = recognise(Contents(name, entries_of(state_dict)), host_formats)
-        return [load(encoder, False, host_formats) for encoder in encoders]
+        encoders = recognise(Contents(name, entries_of(state_dict)))
+        return [load(encoder, False) for encoder in encoders]
 
 
-def fingerprint(path: AnyPath) -> str:
+def change_mark(path: AnyPath) -> str:
     """Text that changes when any file that a path stands for does. Reads no weight file."""
     try:
         return repr([Stamp.of(file) for files in file_sets(absolute(path)) for file in files])
@@ -83,46 +106,46 @@ def fingerprint(path: AnyPath) -> str:
         return str(problem)
 
 
-def find_encoders(path: AnyPath, mmap: bool, host_formats: bool) -> list[Recognised]:
-    """The encoders in a file or folder: at least one, and at most one of each kind."""
+def find_encoders(path: AnyPath, mmap: bool) -> list[Recognised]:
+    """The encoders in a file or folder: at least one, and at most one of each family."""
     sources, others = [], []
     for files in file_sets(absolute(path)):
         try:
-            sources.append(recognise(read_file_set(files, mmap), host_formats))
+            sources.append(recognise(read_file_set(files, mmap)))
         except OtherModel as other:
             others.append(other.with_traceback(None))
     if not sources:
         raise others[0]
     encoders = [encoder for source in sources for encoder in source]
-    for kind in KINDS:
-        names = [encoder.contents.name for encoder in encoders if encoder.kind == kind]
+    for family in FAMILIES:
+        names = [encoder.contents.name for encoder in encoders if encoder.family == family]
         if len(names) > 1:
             raise UnusableFile(
-                f"The folder {path} holds {TITLES[kind]} more than once ({', '.join(names)}). "
+                f"The folder {path} holds {family.title} more than once ({', '.join(names)}). "
                 "Choose one of those files.",
-                kind,
+                family,
             )
     return encoders
 
 
-def load(encoder: Recognised, mmap: bool, host_formats: bool) -> EncoderWeights:
+def load(encoder: Recognised, mmap: bool) -> EncoderWeights:
     name, stamps = encoder.contents.name, encoder.contents.stamps
-    needed = encoder.dimensions.shapes()
+    needed = encoder.family.architecture.shapes(encoder.size)
     tensors = {key: encoder.weights[key].load(shape) for key, shape in needed.items()}
     for key, stored in tensors.items():
         if stored.scale is not None and not math.isfinite(stored.scale.item()):
-            raise damaged(name, f"the scale of {key} is {stored.scale.item()}", encoder.kind)
+            raise damaged(name, f"the scale of {key} is {stored.scale.item()}", encoder.family)
     weights = EncoderWeights(
-        kind=encoder.kind,
-        path=stamps[0].path if stamps else None,
+        family=encoder.family,
+        architecture=encoder.family.architecture,
+        size=encoder.size,
         name=name,
         tensors=tensors,
         unbuilt={key: each.load() for key, each in encoder.weights.items() if key not in needed},
         notices=encoder.notices,
-        identity=identify(encoder.kind, stamps) if stamps else None,
+        identity=identify(encoder.family.name, stamps) if stamps else None,
         stamps=stamps,
         mmap=mmap,
-        host_formats=host_formats,
     )
     weights.check_unchanged()
     return weights
@@ -130,29 +153,29 @@ def load(encoder: Recognised, mmap: bool, host_formats: bool) -> EncoderWeights:
 
 def choose_pair(sources: list[list[Recognised]]) -> tuple[Recognised, Recognised | None]:
     # Of two files that each hold both encoders, each serves the slot that it is in.
-    qwen, byt5 = _choose("qwen", sources), _choose("byt5", sources[::-1])
+    qwen, byt5 = _choose(QWEN25_VL, sources), _choose(GLYPH_BYT5, sources[::-1])
     if qwen is None:
         raise UnusableFile(
-            f"{byt5.contents.name} is Glyph-ByT5 alone, which reads only the lettering."
+            f"{byt5.contents.name} is {byt5.family.title} alone, which reads only the lettering."
             if byt5
             else "No encoder file was chosen.",
-            "qwen",
+            QWEN25_VL,
         )
     return qwen, byt5
 
 
-def _choose(kind: Kind, sources: list[list[Recognised]]) -> Recognised | None:
+def _choose(family: Family, sources: list[list[Recognised]]) -> Recognised | None:
     """A file of its own outranks a file that holds both encoders."""
-    alone = [source[0] for source in sources if len(source) == 1 and source[0].kind == kind]
+    alone = [source[0] for source in sources if len(source) == 1 and source[0].family == family]
     if len(alone) > 1:
         names = " and ".join(sorted({encoder.contents.name for encoder in alone}))
-        other: Kind = "byt5" if kind == "qwen" else "qwen"
+        [other] = set(FAMILIES) - {family}
         raise UnusableFile(
-            f"The same encoder, {TITLES[kind]}, was chosen twice: {names}. The other file must be "
-            f"{TITLES[other]}{', or none' * (other == 'byt5')}.",
+            f"The same encoder, {family.title}, was chosen twice: {names}. The other file must be "
+            f"{other.title}{', or none' * (other == GLYPH_BYT5)}.",
             other,
         )
-    embedded = [encoder for source in sources for encoder in source if encoder.kind == kind]
+    embedded = [encoder for source in sources for encoder in source if encoder.family == family]
     return next(iter(alone + embedded), None)
 
 

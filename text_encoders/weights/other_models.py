@@ -2,9 +2,9 @@
 
 import re
 
-from .architectures import Byt5Dimensions, QwenDimensions
 from .contents import Contents
 from .layouts import Layout
+from .sizes import measure
 
 # By the width of the model and of its keys, from the published configurations.
 _OTHER_QWENS = {
@@ -53,31 +53,31 @@ def name_relative(layout: Layout, gguf_architecture: str | None) -> str | None:
     def has(part: str) -> bool:
         return any(part in key for key in shapes)
 
-    if layout.kind == "byt5":
-        return _name_t5(Byt5Dimensions.of(shapes), has(".wi.weight"))
+    size = measure(layout.family.architecture, shapes)
+    if layout.family.rope is None:
+        return _name_t5(size["width"], size["vocabulary"], has(".wi.weight"))
     if has("pre_feedforward_layernorm") or (gguf_architecture or "").startswith("gemma"):
         return "a Gemma language model"
-    if has("self_attn.q_norm."):
+    if has("self_attn.q_norm.") or has(".attn_q_norm."):
         return "Qwen3-VL" if has("visual.") or "vl" in (gguf_architecture or "") else "Qwen3"
     if gguf_architecture == "qwen2":
         return "a text-only Qwen2 or Qwen2.5 (GGUF architecture qwen2, not qwen2vl)"
     if not any(key.endswith(("q_proj.bias", "k_proj.bias", "v_proj.bias")) for key in shapes):
         return "a Llama, Mistral or similar language model"
-    size = QwenDimensions.of(shapes)
-    if name := _OTHER_QWENS.get((size.width, size.key_width)):
+    if name := _OTHER_QWENS.get((size["width"], size["key_width"])):
         return name
     if has("visual.blocks.0.mlp.fc1."):
         return "Qwen2-VL, the generation before Qwen2.5-VL"
     return "Qwen2.5-Omni" if has("audio_tower.") else None
 
 
-def _name_t5(size: Byt5Dimensions, ungated: bool) -> str | None:
-    if size.vocabulary == _PLAIN_BYT5_VOCABULARY:
-        name = "byt5-small" if size.width == 1472 else "ByT5"
+def _name_t5(width: int, vocabulary: int, ungated: bool) -> str | None:
+    if vocabulary == _PLAIN_BYT5_VOCABULARY:
+        name = "byt5-small" if width == 1472 else "ByT5"
         return f"Google's plain {name}, without Glyph's training (384 tokens instead of 1,510)"
-    if size.vocabulary >= _SMALLEST_WORD_VOCABULARY or size.width == _T5_XXL_WIDTH or ungated:
-        family = {256384: "UMT5", 250112: "mT5"}.get(size.vocabulary, "T5")
-        return f"{family}-{_T5_SIZES[size.width]}" if size.width in _T5_SIZES else f"a {family}"
+    if vocabulary >= _SMALLEST_WORD_VOCABULARY or width == _T5_XXL_WIDTH or ungated:
+        family = {256384: "UMT5", 250112: "mT5"}.get(vocabulary, "T5")
+        return f"{family}-{_T5_SIZES[width]}" if width in _T5_SIZES else f"a {family}"
     return None
 
 

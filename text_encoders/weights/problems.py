@@ -2,47 +2,16 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from typing import Literal
 
-from ..errors import WeightFileError
-
-Kind = Literal["qwen", "byt5"]
-KINDS: tuple[Kind, ...] = ("qwen", "byt5")
-TITLES: dict[Kind, str] = {"qwen": "Qwen2.5-VL-7B", "byt5": "Glyph-ByT5"}
-
-_FOLDER = (
-    "https://huggingface.co/Comfy-Org/HunyuanImage_2.1_ComfyUI"
-    "/resolve/main/split_files/text_encoders"
-)
-LINKS: dict[Kind, str] = {
-    "qwen": f"{_FOLDER}/qwen_2.5_vl_7b.safetensors",
-    "byt5": f"{_FOLDER}/byt5_small_glyphxl_fp16.safetensors",
-}
-
-
-class UnusableFile(Exception):
-    """A diagnosis on its way to becoming a `WeightFileError`.
-
-    A reader knows what a file is. Only its caller knows which encoder is still lacking.
-    """
-
-    def __init__(self, diagnosis: str, needed: Kind | None = None) -> None:
-        super().__init__(diagnosis)
-        self.needed = needed
-
-    def refusal(self, found: Collection[Kind] = ()) -> WeightFileError:
-        lacking = [kind for kind in KINDS if kind not in found]
-        if self.needed and len(lacking) != 1:
-            lacking = [self.needed]
-        lines = [f"{TITLES[kind]} is needed: {LINKS[kind]}" for kind in lacking or KINDS]
-        return WeightFileError("\n".join([str(self), *lines]))
+from ..errors import UnusableFile, WeightFileError
+from ..families import FAMILIES, Family
 
 
 class OtherModel(UnusableFile):
     """A sound file that holds neither encoder."""
 
 
-def damaged(name: str, detail: str, needed: Kind | None = None) -> UnusableFile:
+def damaged(name: str, detail: str, needed: Family | None = None) -> UnusableFile:
     return UnusableFile(f"{name} is damaged: {detail}. Download it again.", needed)
 
 
@@ -54,10 +23,19 @@ def cut_off(name: str, size: int, promised: int | None = None) -> UnusableFile:
     )
 
 
+def refusal(problem: UnusableFile, found: Collection[Family] = ()) -> WeightFileError:
+    """The diagnosis, with a link to each encoder that is still lacking."""
+    lacking = [family for family in FAMILIES if family not in found]
+    if isinstance(problem.needed, Family) and len(lacking) != 1:
+        lacking = [problem.needed]
+    lines = [f"{family.title} is needed: {family.link}" for family in lacking or FAMILIES]
+    return WeightFileError("\n".join([str(problem), *lines]))
+
+
 @contextmanager
 def refusing() -> Iterator[None]:
     """Turn a diagnosis into the public error."""
     try:
         yield
     except UnusableFile as problem:
-        raise problem.refusal() from problem.__cause__
+        raise refusal(problem) from problem.__cause__

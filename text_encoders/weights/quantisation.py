@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
-from .contents import Entry, entries_of
+from ..errors import UnusableFile
+from .contents import Listing, entries_of
 from .gguf_blocks import GGML_TYPES, packed_shape
-from .problems import UnusableFile, damaged
+from .problems import damaged
 from .stored import FP8_FORMATS, GGML_BLOCKS_FORMAT, StoredTensor, marker_tensor
 
 _FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16, *FP8_FORMATS.values())
@@ -38,8 +39,8 @@ USE_ANOTHER = "Use a bf16, fp16, fp8 or GGUF file."
 class Weight:
     """A tensor's entry with all that is needed to interpret it, still unread."""
 
-    entry: Entry
-    scales: dict[str, Entry] = field(default_factory=dict)
+    entry: Listing
+    scales: dict[str, Listing] = field(default_factory=dict)
     marker: dict[str, Any] | None = None
     host_only: bool = False
 
@@ -48,7 +49,7 @@ class Weight:
         """The description of a tensor that is already loaded, so that it can be checked."""
         if stored.host_state is None:
             scales = entries_of({"weight_scale": stored.scale})
-            entry = Entry(stored.shape, stored.data.dtype, stored.data.detach, stored.ggml_type)
+            entry = Listing(stored.shape, stored.data.dtype, stored.data.detach, stored.ggml_type)
             return cls(entry, scales)
         entries = entries_of(stored.host_state)
         return cls(entries.pop("weight"), entries, {"format": stored.storage}, host_only=True)
@@ -70,12 +71,10 @@ class Weight:
         # A later ComfyUI may pack a row in a way that is unknown here.
         return rows and (columns or self.marker["format"] not in _VALUES_PER_BYTE)
 
-    def obstacle(self, host_formats: bool) -> str | None:
-        """Why the weight cannot be computed with, to follow "stores KEY"."""
-        if self.host_only and self.marker:
-            if host_formats:
-                return None
-            return f"as {self.marker['format']}, which only ComfyUI's own operations can expand"
+    def obstacle(self) -> str | None:
+        """Why nobody can tell the weight's values, to follow "stores KEY"."""
+        if self.host_only:
+            return None
         if self.entry.ggml_type:
             if self.entry.ggml_type in GGML_TYPES:
                 return None
@@ -102,22 +101,22 @@ class Weight:
             scale = self.scales["weight_scale"].load().to(torch.float32, copy=True).squeeze()
         stored = StoredTensor(data, shape, scale, self.entry.ggml_type)
         packed = stored.ggml_type or scale is not None
-        if len(shape) == 1 and packed and not self.obstacle(host_formats=False):
+        if len(shape) == 1 and packed and not self.obstacle():
             return StoredTensor(stored.expand(), shape)  # the models take vectors as plain tensors
         return stored
 
 
-def foreign_scheme(entries: Mapping[str, Entry]) -> str | None:
+def foreign_scheme(entries: Mapping[str, Listing]) -> str | None:
     endings = tuple(_FOREIGN_SCHEMES)
     key = next((key for key in entries if key.endswith(endings)), "")
     return next((name for ending, name in _FOREIGN_SCHEMES.items() if key.endswith(ending)), None)
 
 
 def join_weights(
-    name: str, entries: Mapping[str, Entry], header_markers: Mapping[str, Any]
+    name: str, entries: Mapping[str, Listing], header_markers: Mapping[str, Any]
 ) -> dict[str, Weight]:
     """Every entry that is not a scale or a marker, with those that belong to it."""
-    companions: dict[str, dict[str, Entry]] = defaultdict(dict)
+    companions: dict[str, dict[str, Listing]] = defaultdict(dict)
     weights = {}
     for key, entry in entries.items():
         layer, _, suffix = key.rpartition(".")
@@ -143,7 +142,7 @@ def join_weights(
     return weights
 
 
-def _interpret(entry: Entry, scales: dict[str, Entry], marker: dict[str, Any] | None) -> Weight:
+def _interpret(entry: Listing, scales: dict[str, Listing], marker: dict[str, Any] | None) -> Weight:
     weight_scales = {suffix: scale for suffix, scale in scales.items() if suffix != "input_scale"}
     if marker is None:
         return Weight(entry, weight_scales)
@@ -160,7 +159,7 @@ def _interpret(entry: Entry, scales: dict[str, Entry], marker: dict[str, Any] | 
     return Weight(entry, weight_scales, marker)
 
 
-def _saved_blocks(name: str, layer: str, entry: Entry, marker: dict[str, Any]) -> Entry:
+def _saved_blocks(name: str, layer: str, entry: Listing, marker: dict[str, Any]) -> Listing:
     match marker:
         case {"type": str(ggml_type), "shape": [*shape]} if (
             shape
@@ -176,7 +175,9 @@ def _malformed(name: str, layer: str) -> UnusableFile:
     return damaged(name, f"the quantisation marker of {layer} is malformed")
 
 
-def _marker(name: str, layer: str, entry: Entry | None, settings: object) -> dict[str, Any] | None:
+def _marker(
+    name: str, layer: str, entry: Listing | None, settings: object
+) -> dict[str, Any] | None:
     if settings is None and entry is not None:
         if entry.dtype != torch.uint8 or math.prod(entry.shape) > _LONGEST_MARKER:
             raise _malformed(name, layer)

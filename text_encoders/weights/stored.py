@@ -29,22 +29,34 @@ class StoredTensor:
 
     @property
     def storage(self) -> str:
-        """The name of the format, for people."""
+        """The name of the format. Its wording is hashed into users' `encoder.json`: keep it."""
         if self.host_state is not None:
             return str(json.loads(bytes(self.host_state["comfy_quant"].tolist()))["format"])
         dtype = str(self.data.dtype).removeprefix("torch.")
         return self.ggml_type or (dtype if self.scale is None else f"scaled {dtype}")
 
-    def expand(self) -> Tensor:
-        """The values, as a new fp32 tensor."""
+    def expand(
+        self,
+        rows: slice | Tensor | None = None,
+        dtype: torch.dtype = torch.float32,
+        scaled: bool = True,
+    ) -> Tensor:
+        """The values, or some rows of them, on the device of `data`. Never write into them."""
         if self.host_state is not None:
             raise WeightFileError(
                 f"Only ComfyUI can expand {self.storage} weights. Use a bf16, fp8 or GGUF file."
             )
+        data = self.data
+        if isinstance(rows, Tensor):  # as bytes, since torch cannot index fp8
+            data = data.view(torch.uint8).index_select(0, rows).view(data.dtype)
+        elif rows is not None:
+            data = data[rows]
         if self.ggml_type:
-            return dequantize(self.data, self.ggml_type, torch.float32).view(self.shape)
-        values = self.data.to(torch.float32, copy=True)
-        return values if self.scale is None else values.mul_(self.scale)
+            values = dequantize(data, self.ggml_type, dtype)
+            values = values.view(self.shape) if rows is None else values
+        else:
+            values = data.to(dtype)
+        return values * self.scale if scaled and self.scale is not None else values
 
 
 def marker_tensor(settings: object) -> Tensor:

@@ -4,6 +4,7 @@ import pytest
 import torch
 from comfy.lora import model_lora_keys_clip
 from comfy_extras import nodes_hooks
+from comfy_extras.nodes_lora_debug import LoraLoaderBypass
 
 import glyph_encoder as ge
 from glyph_encoder.devtools.oracles import relative_error
@@ -74,6 +75,15 @@ def test_the_same_lora_hits_after_a_restart_and_leaves_the_other_encoder_cached(
     assert "Cache: miss" in report(ours(cache=True))
     assert "Cache: hit for ByT5 only" in report(with_lora(ours(cache=True), name))
     assert "Cache: hit, in" in report(with_lora(ours(cache=True), name))
+
+
+def test_a_bypass_lora_applies_to_its_clone_alone(ours, encode, write_lora, with_lora):
+    name, clip = write_lora(QWEN), ours(cache=True)
+    plain, _ = encode(clip)
+    found, _ = encode(LoraLoaderBypass().load_lora(None, clip, name, 0, 0.8)[1])
+    assert relative_error(found, encode(with_lora(ours(), name, 0.8))[0]) < 1e-4
+    assert torch.equal(encode(clip, "a cat")[0], encode(ours(), "a cat")[0])
+    assert relative_error(found, plain) > 0.01
 
 
 def test_a_lora_of_another_size_is_refused(ours, encode, write_lora, with_lora):

@@ -6,6 +6,7 @@ import comfy.model_management as management
 import comfy.utils
 import folder_paths
 import pytest
+import safetensors.torch
 import torch
 from utils.extra_config import load_extra_path_config
 
@@ -113,8 +114,11 @@ def test_disable_mmap_reads_the_weights_into_memory(
     set_flag("disable_mmap")
     path = shutil.copy(qwen_in("bf16"), text_encoders_dir / "unmapped.safetensors")
     clip = ours(qwen=path)
-    assert not clip.cond_stage_model.combined.qwen_weights.mmap
     assert torch.equal(encode(clip)[0], encode(ours("bf16"))[0])
+    key = "qwen25_7b.transformer.model.layers.0.mlp.up_proj.weight"
+    path.write_bytes(bytes(path.stat().st_size))  # a mapping would now show zeros
+    found, expected = (each.cond_stage_model.state_dict()[key] for each in (clip, ours("bf16")))
+    assert torch.equal(found, expected)
 
 
 def test_the_fp32_flag_means_exact(ours, encode, set_flag):
@@ -123,12 +127,17 @@ def test_the_fp32_flag_means_exact(ours, encode, set_flag):
     assert torch.equal(encode(ours("bf16", precision="balanced"))[0], expected)
 
 
-def test_the_fp8_flag_narrows_qwen_under_its_own_cache_key(ours, encode, set_flag):
+def test_the_fp8_flag_narrows_qwen_under_its_own_cache_key(
+    ours, encode, qwen_in, text_encoders_dir, set_flag
+):
+    state = safetensors.torch.load_file(qwen_in("bf16"))
+    state |= {k: v.to(torch.float8_e4m3fn) for k, v in state.items() if "_proj.weight" in k}
+    safetensors.torch.save_file(state, path := text_encoders_dir / "plain_fp8.safetensors")
+    expected, _ = encode(ours(qwen=path))
     wide, glyphs = encode(ours("bf16", cache=True))
     set_flag("fp8_e4m3fn_text_enc")
     clip = ours("bf16", cache=True)
     narrow, same_glyphs = encode(clip)
-    weights = clip.cond_stage_model.state_dict()
-    assert weights["qwen25_7b.transformer.model.layers.0.mlp.up_proj.weight"].itemsize == 1
+    assert torch.equal(narrow, expected)
     assert 1e-3 < relative_error(narrow, wide) < 0.1
     assert torch.equal(glyphs, same_glyphs)

@@ -1,5 +1,6 @@
 """A wheel, installed away from the checkout, gives the command and the whole pack."""
 
+import importlib.metadata
 import json
 import os
 import shutil
@@ -7,6 +8,7 @@ import subprocess
 import sys
 
 import pytest
+from packaging.requirements import Requirement
 
 from glyph_encoder import __version__
 from glyph_encoder.devtools.graphs import encoding, node
@@ -45,6 +47,21 @@ def files_in(root):
 def test_the_wheel_holds_all_of_the_product_and_nothing_else(folder):
     product = {path for path in files_in(folder / "source") if path.parts[0] not in NOT_SHIPPED}
     assert files_in(folder / "site" / "glyph_encoder") == product
+
+
+def test_a_plain_install_brings_what_comfyui_manager_does(folder):
+    lines = (ROOT / "requirements.txt").read_text(encoding="utf-8").splitlines()
+    listed = {Requirement(line) for line in lines if not line.startswith("#")}
+    [installed] = importlib.metadata.distributions(path=[str(folder / "site")])
+    assert listed <= set(map(Requirement, installed.requires))
+    assert set(installed.metadata.get_all("Provides-Extra")) == {"gguf", "speed", "ray"}
+    by_name = {each.name: each for each in listed}
+    assert by_name["gguf"].marker is None and not by_name["llvmlite"].specifier
+    machines = [("win32", "AMD64"), ("linux", "x86_64"), ("darwin", "arm64"), ("darwin", "x86_64")]
+    assert [
+        by_name["llvmlite"].marker.evaluate({"sys_platform": system, "platform_machine": machine})
+        for system, machine in machines
+    ] == [True, True, True, False]  # there is no wheel for an Intel Mac
 
 
 def test_the_installed_command_encodes(folder, qwen_file, byt5_file):

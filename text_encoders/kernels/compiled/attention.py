@@ -1,4 +1,8 @@
-"""Attention through the compiled kernel where it may run, and through torch's elsewhere."""
+"""Attention through the compiled kernel where it may run, and through torch's elsewhere.
+
+The kernel is here for its bits, not its speed: a row's result does not depend on how many rows
+stand beside it, so a prompt gives the same bits alone and as the beginning of a longer one.
+"""
 
 import math
 
@@ -52,7 +56,7 @@ def _suits(queries: Tensor, keys: Tensor, values: Tensor) -> bool:
     batch, heads, _, size = queries.shape
     return (
         all(
-            each.device == hardware.CPU and each.dtype == torch.float32 and each.numel()
+            each.device == buffers.CPU and each.dtype == torch.float32 and each.numel()
             for each in (queries, keys, values)
         )
         and keys.shape == values.shape == (batch, heads, keys.shape[2], size)

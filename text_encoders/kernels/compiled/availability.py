@@ -3,6 +3,7 @@
 import functools
 import logging
 import os
+import sys
 
 from ...options import check_option
 from .. import hardware
@@ -30,6 +31,6 @@ def _obstacle() -> str | None:
 
         return engine.obstacle()
     except ModuleNotFoundError:
-        return "they need llvmlite (python -m pip install llvmlite)"
+        return f'they need llvmlite. Run "{sys.executable}" -m pip install llvmlite, and restart'
     except Exception as error:  # other packs bring their own llvmlite, which must not break ours
         return f"this llvmlite does not work ({error!r})"

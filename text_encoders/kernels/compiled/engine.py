@@ -56,7 +56,9 @@ class Kernel:
 
 def obstacle() -> str | None:
     if binding.llvm_version_info < _OLDEST_LLVM:
-        return "they need llvmlite 0.45 or later"
+        return (
+            f'they need llvmlite 0.45 or later. Run "{sys.executable}" -m pip install -U llvmlite'
+        )
     try:
         _parallel_for()
     except (AttributeError, OSError):
@@ -80,13 +82,13 @@ def packer(arithmetic: Arithmetic) -> Kernel:
 
 
 @functools.cache
-def multiplier(arithmetic: Arithmetic, storage: str) -> Kernel:
-    return Kernel(lambda code: write_product(code, arithmetic, storage), arithmetic)
+def multiplier(arithmetic: Arithmetic, element: str) -> Kernel:
+    return Kernel(lambda code: write_product(code, arithmetic, element), arithmetic)
 
 
 @functools.cache
-def vector_multiplier(arithmetic: Arithmetic, storage: str) -> Kernel:
-    return Kernel(lambda code: write_vector_product(code, storage), arithmetic)
+def vector_multiplier(arithmetic: Arithmetic, element: str) -> Kernel:
+    return Kernel(lambda code: write_vector_product(code, element), arithmetic)
 
 
 @functools.cache

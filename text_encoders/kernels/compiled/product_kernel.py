@@ -27,15 +27,15 @@ _LINE_WORDS = _LINE // WORD
 _UNROLL = 2
 
 
-def write_product(code: Code, arithmetic: Arithmetic, storage: str) -> None:
+def write_product(code: Code, arithmetic: Arithmetic, element: str) -> None:
     """Each step of the range is a worker."""
-    _Product(code, arithmetic, storage).write()
+    _Product(code, arithmetic, element).write()
 
 
 class _Product:
-    def __init__(self, code: Code, arithmetic: Arithmetic, storage: str) -> None:
+    def __init__(self, code: Code, arithmetic: Arithmetic, element: str) -> None:
         self._code, self._arithmetic = code, arithmetic
-        self._storage, self._format = storage, FORMATS[storage]
+        self._element, self._format = element, FORMATS[element]
         self._words = vector(I32, arithmetic.lanes)
         self._job: ProductJob[Value] = code.job(ProductJob)
         self._group = self._job.scratch + code.begin * WORKER_BYTES
@@ -80,7 +80,7 @@ class _Product:
                 block = source + index * size
                 if self._arithmetic.dtype != torch.bfloat16:
                     lines = read(block)
-                elif self._storage == "bfloat16":
+                elif self._element == "bfloat16":
                     lines = [block.load(self._words)]
                 else:
                     lines = bf16_pairs(read(block))

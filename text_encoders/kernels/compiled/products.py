@@ -16,19 +16,19 @@ _SLICE_BYTES = 1 << 18  # of packed tokens, which are to stay in the second-leve
 _LARGEST_BLOCK = 256  # values in a block of any format
 
 
-def suits(data: Tensor, columns: int, storage: str, dtype: torch.dtype) -> bool:
-    """Whether `multiply` takes these weights. `storage` is a GGUF type or a dtype's name."""
+def suits(data: Tensor, columns: int, element: str, dtype: torch.dtype) -> bool:
+    """Whether `multiply` takes these weights. `element` is a GGUF type or a dtype's name."""
     # With AMX, oneDNN has matrix instructions, which these kernels do not use.
     if why_not() is not None or (dtype != torch.float32 and hardware.cpu_has_amx()):
         return False
     from .formats import FORMATS
 
-    if storage not in FORMATS or not hardware.cpu_multiplies(dtype):
+    if element not in FORMATS or not hardware.cpu_multiplies(dtype):
         return False
-    values, size, _ = FORMATS[storage]
+    values, size, _ = FORMATS[element]
     return (
-        (storage == "int8") == (dtype == torch.int8)
-        and data.device == hardware.CPU
+        (element == "int8") == (dtype == torch.int8)
+        and data.device == buffers.CPU
         and data.is_contiguous()
         and len(data) % layout.ROW_MULTIPLE == 0
         and columns % math.lcm(layout.COLUMN_MULTIPLE, values) == 0
@@ -37,19 +37,19 @@ def suits(data: Tensor, columns: int, storage: str, dtype: torch.dtype) -> bool:
 
 
 def multiply(
-    x: Tensor, data: Tensor, storage: str, dtype: torch.dtype, scale: Tensor | float
+    x: Tensor, data: Tensor, element: str, dtype: torch.dtype, scale: Tensor | float
 ) -> Tensor:
     """[tokens, in] -> fp32 [tokens, out]. `scale` is one number, or one for each row of `data`."""
     from . import engine
 
     (tokens, columns), rows = x.shape, len(data)
     # The kernels get bare addresses, so no later step would notice a mistake.
-    if not (x.device == data.device and tokens and suits(data, columns, storage, dtype)):
-        raise ValueError(f"Cannot multiply {tuple(x.shape)} by {storage} {tuple(data.shape)}.")
+    if not (x.device == data.device and tokens and suits(data, columns, element, dtype)):
+        raise ValueError(f"Cannot multiply {tuple(x.shape)} by {element} {tuple(data.shape)}.")
     x, arithmetic = x.float().contiguous(), Arithmetic(dtype, hardware.vector_lanes())
     if tokens == 1 and dtype != torch.int8:
         out = buffers.empty(1, rows)
-        engine.vector_multiplier(arithmetic, storage).run(rows, VectorJob(data, x, out, columns))
+        engine.vector_multiplier(arithmetic, element).run(rows, VectorJob(data, x, out, columns))
         return out.mul_(scale)
     padded = math.ceil(tokens / arithmetic.lanes) * arithmetic.lanes
     starts, token_scales = x.new_zeros(padded, dtype=torch.int32), x.new_ones(padded)
@@ -77,7 +77,7 @@ def multiply(
         padded_tokens=padded,
         slice_columns=_slice_words(padded) * arithmetic.per_word,
     )
-    engine.multiplier(arithmetic, storage).run(workers, job)
+    engine.multiplier(arithmetic, element).run(workers, job)
     return out[:tokens]
 
 
@@ -104,4 +104,4 @@ def _task_bounds(rows: int, workers: int) -> Tensor:
     while left := rows - bounds[-1]:
         share = max(left // (2 * workers * least), 1) * least
         bounds.append(bounds[-1] + min(share, layout.MOST_TASK_ROWS, left))
-    return torch.tensor(bounds, dtype=torch.int64, device=hardware.CPU)
+    return torch.tensor(bounds, dtype=torch.int64, device=buffers.CPU)

@@ -10,9 +10,9 @@ from .vectors import folded
 _ROWS = 4  # sums in flight, which hide the latency of an addition
 
 
-def write_vector_product(code: Code, storage: str) -> None:
+def write_vector_product(code: Code, element: str) -> None:
     """Each step of the range is a row. The arithmetic is fp32."""
-    job, (values, size, read), floats = code.job(VectorJob), FORMATS[storage], vector(F32, RUN)
+    job, (values, size, read), floats = code.job(VectorJob), FORMATS[element], vector(F32, RUN)
     blocks = job.columns // values
     with code.loop(code.begin, code.end, _ROWS) as first:
         rows = [(first + row).at_most(code.end - 1) for row in range(_ROWS)]

@@ -1,19 +1,16 @@
-"""What goes into an encode, and what comes out."""
+"""What comes out of an encode."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
-from .conditioning_file import GLYPHS_KEY, Conditioning
+from ..buffers import CPU
+from ..conditioning_file import GLYPHS_KEY, Conditioning
+from ..prompt import Tokens, report
 from .placement import Placement
-from .prompt import Tokens, report
-
-
-@dataclass(frozen=True)
-class Request:
-    tokens: Tokens
-    images: Sequence[Tensor] = ()  # one for each image placeholder in the ids
+from .plan import Plan
+from .work import Job, Work
 
 
 @dataclass(frozen=True)
@@ -26,6 +23,7 @@ class Encoding:
     placement: Placement | None  # None when nothing had to be computed
     arithmetic: str
     seconds: float  # of the whole call, which for a batch covers its other prompts too
+    kernels: str = ""  # the CPU's, if it computed anything
 
     @property
     def cached(self) -> bool:
@@ -35,19 +33,20 @@ class Encoding:
     def notices(self) -> list[str]:
         return self.tokens.notices
 
-    def conditioning(self) -> Conditioning:
+    def conditioning(self, device: torch.device = CPU) -> Conditioning:
         """ComfyUI's form. Zeros, padding or a mask would each change or break the picture."""
-        glyphs = {} if self.glyphs is None else {GLYPHS_KEY: self.glyphs}
-        return [[self.text, {"pooled_output": None, **glyphs}]]
+        glyphs = {} if self.glyphs is None else {GLYPHS_KEY: self.glyphs.to(device)}
+        return [[self.text.to(device), {"pooled_output": None, **glyphs}]]
 
     def summary(self) -> str:
         """The device, the time and the cache's part."""
         if self.cached or self.placement is None:
             return f"Cache: hit, in {self.seconds * 1000:.0f} ms. No weights were read."
         hit = "Qwen" if self.text_cached else "ByT5" if self.glyphs_cached else None
+        kernels = f"Kernels: {self.kernels}\n" if self.kernels else ""
         return (
             f"Device: {self.placement.mode} ({self.placement.reason})\n"
-            f"Precision: {self.arithmetic}\n"
+            f"Precision: {self.arithmetic}\n{kernels}"
             f"Time: {self.seconds:.2f} s\n"
             f"Cache: {f'hit for {hit} only' if hit else 'miss'}"
         )
@@ -57,3 +56,27 @@ class Encoding:
         if self.glyphs is not None:
             shapes += f"\nByT5 output: {list(self.glyphs.shape)}"
         return f"{report(self.tokens)}\n{shapes}\n{self.summary()}"
+
+
+def encodings_of(work: Work, plan: Plan | None, seconds: float) -> list[Encoding]:
+    """One for each request. There is no plan if the cache answered them all."""
+    return [
+        Encoding(
+            text=_copy(text),
+            glyphs=_copy(glyphs) if glyphs else None,
+            tokens=replace(tokens, notices=[*tokens.notices, *(plan.notices if plan else ())]),
+            text_cached=text.cached,
+            glyphs_cached=glyphs is not None and glyphs.cached,
+            placement=plan.placement if plan else None,
+            arithmetic=plan.arithmetic if plan else "",
+            seconds=seconds,
+            kernels=plan.kernels if plan else "",
+        )
+        for tokens, text, glyphs in work.answers
+    ]
+
+
+def _copy(job: Job) -> Tensor:
+    """Callers may write into a result, which equal prompts and kept beginnings share."""
+    assert job.result is not None
+    return job.result.clone()

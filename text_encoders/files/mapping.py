@@ -1,11 +1,9 @@
-"""A weight file's bytes, shared between all who open it, and the facts that show it changed."""
+"""A file's bytes as tensors, shared between all who open it."""
 
-import hashlib
 import mmap
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 from weakref import WeakValueDictionary
@@ -14,67 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import WeightFileError
-from .problems import UnusableFile
-
-_HEAD_BYTES = 256 * 1024  # the published headers take about 90 kB
-_SAMPLES, _SAMPLE_BYTES = 8, 4096
+from ..errors import UnusableFile
+from .identity import Stamp, reading
 
 # Tensors own these buffers, so a mapping closes, and Windows unlocks its file, with the last one.
 _mappings: WeakValueDictionary[tuple[object, ...], mmap.mmap] = WeakValueDictionary()
 _copies: WeakValueDictionary[tuple[object, ...], Any] = WeakValueDictionary()
-
-
-@dataclass(frozen=True)
-class Stamp:
-    """What the file system said about a file when it was opened."""
-
-    path: Path
-    size: int
-    # Inode, modification time and change time. Copying tools can restore only the second.
-    version: tuple[int, int, int]
-
-    @classmethod
-    def of(cls, path: Path) -> "Stamp":
-        facts = path.stat()
-        return cls(path, facts.st_size, (facts.st_ino, facts.st_mtime_ns, facts.st_ctime_ns))
-
-    def check_unchanged(self) -> None:
-        try:
-            if Stamp.of(self.path) == self:
-                return
-            event = "changed on disk"
-        except OSError:
-            event = "was moved or deleted"
-        raise WeightFileError(
-            f"{self.path.name} {event} after it was loaded. Reload the encoder: in ComfyUI, run "
-            "the workflow again."
-        )
-
-
-@contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """Explain the operating system's errors."""
-    try:
-        yield
-    except FileNotFoundError as error:
-        state = "is a link whose target is missing" if path.is_symlink() else "does not exist"
-        raise UnusableFile(f"{path} {state}.") from error
-    except OSError as error:
-        raise UnusableFile(f"{path} cannot be read: {error.strerror or error}.") from error
-
-
-def identify(label: str, stamps: Iterable[Stamp]) -> str:
-    """A digest that changes with the files, from their stamps, headers and a few samples."""
-    digest = hashlib.sha256(label.encode())
-    for stamp in stamps:
-        digest.update(repr((stamp.size, stamp.version)).encode())
-        with reading(stamp.path), stamp.path.open("rb") as stream:
-            digest.update(stream.read(_HEAD_BYTES))
-            for sample in range(1, _SAMPLES + 1):
-                stream.seek(max(0, stamp.size * sample // _SAMPLES - _SAMPLE_BYTES))
-                digest.update(stream.read(_SAMPLE_BYTES))
-    return digest.hexdigest()
 
 
 class WeightFile:

@@ -1,30 +1,21 @@
 """The library's encoder."""
 
-import logging
 import os
 from collections.abc import Iterable
 from pathlib import Path
 
 from .cache.location import standalone_cache_folder
 from .cache.store import DiskStore
-from .combined import CombinedEncoder, Settings
-from .encoding import Encoding, Request
+from .engine.engine import Engine
+from .engine.host import Host
+from .engine.lineup import Lineup
+from .engine.result import Encoding
+from .engine.work import Request
 from .errors import GlyphEncoderError
-from .options import DEVICES, PRECISIONS, check_option
-from .prompt import RULES, Tokens, get_target, tokenize
-from .runtime import Runtime
-from .weights import open_encoders
-
-_log = logging.getLogger(__name__)
+from .options import BATCH_TOKENS, Options
+from .prompt import Tokens, tokenize
 
 FilePath = str | os.PathLike[str]
-
-
-def check_choices(target: str, rules: str, precision: str, device: str) -> None:
-    get_target(target)
-    check_option("rules", rules, RULES)
-    check_option("precision", precision, PRECISIONS)
-    check_option("device", device, DEVICES)
 
 
 class TextEncoder:
@@ -34,9 +25,12 @@ class TextEncoder:
     >>> [result] = encoder.encode(['A sign that says "OPEN"'])
     """
 
-    def __init__(self, combined: CombinedEncoder, target: str, rules: str, device: str) -> None:
-        self.combined, self.target, self.rules, self.device = combined, target, rules, device
-        self.qwen_weights, self.byt5_weights = combined.qwen_weights, combined.byt5_weights
+    def __init__(self, engine: Engine) -> None:
+        lineup, options = engine.lineup, engine.lineup.options
+        self.engine = engine
+        self.target, self.rules, self.device = options.target, options.rules, options.device_option
+        self.qwen_weights = lineup.text.weights
+        self.byt5_weights = lineup.glyphs.weights if lineup.glyphs else None
 
     @classmethod
     def load(
@@ -48,16 +42,14 @@ class TextEncoder:
         precision: str = "balanced",
         device: str = "auto",
         cache_dir: FilePath | None = None,
+        batch_tokens: int = BATCH_TOKENS,
     ) -> "TextEncoder":
         """Check and map the files. No weight is read until a prompt misses the cache."""
-        check_choices(target, rules, precision, device)
-        qwen, byt5 = open_encoders([Path(p) for p in (qwen_path, byt5_path) if p is not None])
-        for notice in [*qwen.notices, *(byt5.notices if byt5 else ())]:
-            _log.warning("%s", notice)
+        paths = [Path(path) for path in (qwen_path, byt5_path) if path is not None]
+        lineup = Lineup.open(paths, Options(target, rules, precision, device, batch_tokens), Host)
         folder = standalone_cache_folder() if cache_dir is None else Path(cache_dir)
         store = None if cache_dir is None else DiskStore(folder)
-        combined = CombinedEncoder(qwen, byt5, Settings(precision, store, folder / "prepared"))
-        return cls(combined, target, rules, device)
+        return cls(Engine(lineup, store, folder / "prepared"))
 
     def encode(self, prompts: Iterable[str]) -> list[Encoding]:
         """One result for each prompt. They are packed, and share passes over the weights."""
@@ -74,5 +66,4 @@ class TextEncoder:
                     f"These tokens are for {request.tokens.target.name}, but the encoder was "
                     f"loaded for {self.target}. Pass the same target to tokenize."
                 )
-        layer = get_target(self.target).layer
-        return self.combined.encode(requests, layer, Runtime.standalone(self.device))
+        return self.engine.encode(requests, Host.standalone(self.device))

@@ -1,0 +1,56 @@
+"""What all backends do alike."""
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from .. import buffers
+from ..models.layers import Branch
+from ..weights import Residence, StoredTensor
+
+
+@dataclass
+class BaseBackend(ABC):
+    """It meets `models.layers.Backend`, which describes the methods."""
+
+    residence: Residence
+    device: torch.device
+    dtype: torch.dtype  # of floating-point products
+    after_block: Callable[[], object] = lambda: None  # reports progress, and may cancel
+
+    @staticmethod
+    def obstacle(weight: StoredTensor) -> str | None:
+        """Why it cannot multiply this format, to follow the format's name."""
+        is_ours = weight.host_state is None
+        return None if is_ours else "which only ComfyUI's own operations can expand"
+
+    @abstractmethod
+    def multiply(self, weight: StoredTensor, x: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor: ...
+
+    @contextlib.contextmanager
+    def fetched(self, weight: StoredTensor) -> Iterator[StoredTensor]:
+        """The weight on this backend's device, for the length of one product."""
+        yield self._on(weight, self.device)
+
+    def values(self, weight: StoredTensor, device: torch.device) -> Tensor:
+        return self._on(weight, device).expand()
+
+    def look_up(self, table: StoredTensor, ids: Tensor) -> Tensor:
+        return table.expand(ids)
+
+    def walk(self, blocks: Sequence[Branch], run: Callable[[int, Branch], None]) -> None:
+        with buffers.recycling():
+            for index, block in enumerate(blocks):
+                run(index, block)
+                self.after_block()
+
+    def _on(self, weight: StoredTensor, device: torch.device) -> StoredTensor:
+        nearest = self.residence.nearest(weight, device)
+        return replace(nearest, data=nearest.data.to(device))

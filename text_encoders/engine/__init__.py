@@ -1,0 +1,1 @@
+"""One encode, from tokens to conditioning. Start at `engine.Engine.encode`."""

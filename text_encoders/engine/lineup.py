@@ -1,0 +1,81 @@
+"""The models that one loader loaded, and which of them does what in a call."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from ..families import Taps
+from ..models.byt5 import ByT5
+from ..models.layers import Model
+from ..models.qwen import Qwen
+from ..options import Options
+from ..prompt import get_rules, get_target, without_byt5
+from ..weights import EncoderWeights, Residence, open_encoders, open_tower, tower_identity
+from .host import Host
+from .work import Request, Share, Work
+
+_log = logging.getLogger(__name__)
+
+
+class Lineup:
+    def __init__(
+        self, text: EncoderWeights, glyphs: EncoderWeights | None, options: Options
+    ) -> None:
+        self.options = options
+        self.text, self.glyphs = Qwen(text), ByT5(glyphs) if glyphs else None
+        self.models: list[Model] = [self.text, self.glyphs] if self.glyphs else [self.text]
+        self.tower: EncoderWeights | None = None  # opened when the first image arrives
+        self.taps = self.text.fit(get_target(options.target).taps)
+        text.residence.wanted = text.worth_holding(self.taps.blocks[-1])
+        if glyphs:
+            glyphs.residence.wanted = glyphs.worth_holding(glyphs.size["blocks"])
+
+    @classmethod
+    def open(
+        cls,
+        paths: Iterable[Path],
+        options: Options,
+        host: type[Host],
+        mmap: bool = True,
+        narrow_to: torch.dtype | None = None,
+    ) -> "Lineup":
+        """Check and map the files. No weight is read until a prompt misses the cache."""
+        get_target(options.target)  # a misspelt option is told before a wrong file
+        get_rules(options.rules)
+        text, glyphs = open_encoders(paths, mmap=mmap)
+        for weights in filter(None, (text, glyphs)):
+            weights.check_formats(host.obstacle)
+            for notice in weights.notices:
+                _log.warning("Glyph Encoder: %s", notice)
+        return cls(text.narrowed(narrow_to), glyphs, options)
+
+    @property
+    def residences(self) -> list[Residence]:
+        loaded = [*(model.weights for model in self.models), self.tower]
+        return [weights.residence for weights in loaded if weights]
+
+    def divide(self, requests: Sequence[Request], host: Host, taps: Taps | None) -> Work:
+        def share(model: Model, precision: str, taps: Taps) -> Share:
+            model.weights.check_unchanged()
+            return Share(model, precision, taps, host.patches(model.weights.family))
+
+        text, glyphs = share(self.text, self.options.precision, taps or self.taps), None
+        if self.glyphs is None:
+            requests = [replace(each, tokens=without_byt5(each.tokens)) for each in requests]
+        else:  # always in fp32: it is small, and loses much in bf16
+            glyphs = share(self.glyphs, "exact", Taps((len(self.glyphs.blocks),), normed=True))
+        return Work(requests, text, glyphs, self.options.batch_tokens)
+
+    def get_ready(self, work: Work) -> list[Residence]:
+        """Open the tower if the work needs it, and tell each residence what a GPU would hold."""
+        text, has_images = self.text.weights, any(job.images for job in work.text.missing())
+        text.residence.wanted = text.worth_holding(work.text.taps.blocks[-1])
+        # A GGUF projector may have been replaced.
+        if has_images and not (self.tower and self.tower.identity == tower_identity(text)):
+            self.tower = open_tower(text)
+        if tower := self.tower:
+            tower.residence.wanted = tower.worth_holding(tower.size["blocks"]) if has_images else ()
+        return self.residences

@@ -1,0 +1,49 @@
+"""Imitations of the built-in encoder's rules, faults included."""
+
+import re
+
+from ..families import Taps
+from . import qwen
+from .qwen import TURN_START, USER_HEADER
+from .targets import REFINER, Rules, Target
+
+_BEFORE_EMBEDDING = re.compile(r"(?<=\s)(?=embedding:)")
+_LESS_THAN = 27  # the id with which the refiner's template starts
+
+
+def unescape(text: str) -> str:
+    """It drops a backslash before a parenthesis, by way of two sequences with a NUL."""
+    for escape, parenthesis in (("\\(", "("), ("\\)", ")"), ("\0\2", "("), ("\0\1", ")")):
+        text = text.replace(escape, parenthesis)
+    return text
+
+
+def encode(text: str) -> list[int]:
+    """It starts afresh at each `embedding:`, though it loads none for this encoder."""
+    return [
+        token
+        for part in _BEFORE_EMBEDDING.split(unescape(text))
+        for token in qwen.encode(qwen.split_controls(part, qwen.CORE_CONTROLS))
+    ]
+
+
+def crop(ids: list[int], target: Target) -> int:
+    """Its guess at the template's end. With no turn at all, one row survives."""
+    is_hunyuan = not target.taps.normed
+    if is_hunyuan and len(ids) > REFINER.crop and ids[0] == _LESS_THAN:
+        return REFINER.crop
+    turns = [index for index, token in enumerate(ids) if token == TURN_START][:2]
+    start = turns[-1] if turns else -1
+    end = start + len(USER_HEADER)
+    if len(ids) > end and ids[start + 1 : end] == USER_HEADER[1:]:
+        return end
+    return start if turns else len(ids)
+
+
+def taps_of_layer(layer: int | None, blocks: int, target: Target, rules: Rules) -> Taps:
+    """What its option `layer`, which CLIP Set Last Layer sets, reads from so many blocks."""
+    # -1 means "skip nothing", yet it then drops the final norm that Qwen-Image needs.
+    skips_nothing = layer == -1 and target.taps.normed and not rules.follows_core
+    if layer is None or skips_nothing or not -blocks <= layer < blocks:
+        return Taps((blocks,), normed=True)
+    return Taps((layer % blocks + 1,))
