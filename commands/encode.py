@@ -11,7 +11,7 @@ from ..corpus.errors import OutputError, SourceError
 from ..corpus.manifest import MANIFEST_NAME, own_paths
 from ..corpus.plan import Plan, Tokenizer
 from ..corpus.report import Report
-from ..corpus.settings import Batching, Cluster, EncoderSettings, Selection
+from ..corpus.settings import Cluster, EncoderSettings, Selection
 from ..corpus.sources import SourceOptions, read_source
 from ..corpus.sources.records import FORMATS, QUOTINGS
 from ..text_encoders.errors import GlyphEncoderError
@@ -75,8 +75,8 @@ def _add_selection_flags(parser: argparse.ArgumentParser) -> None:
 def _add_work_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("sharing out the work").add_argument
     for flag, default, meaning in (
-        ("--batch-tokens", Batching.tokens, "tokens in a batch"),
-        ("--window", Batching.window, "prompts sorted by length together"),
+        ("--batch-tokens", 2048, "tokens in a batch"),
+        ("--window", 1024, "prompts sorted by length together"),
     ):
         add(flag, type=_positive, default=default, metavar="N", help=f"{meaning} ({default})")
     add("--ray", action="store_true", help="run on Ray Data, started on this machine")
@@ -140,12 +140,8 @@ def _encode(
     from ..corpus.pipeline import Destination, Pipeline
 
     uses_ray = arguments.ray or arguments.ray_address
-    destination = Destination(
-        arguments.out,
-        Batching(arguments.batch_tokens, arguments.window),
-        Cluster(arguments.ray_address, arguments.workers) if uses_ray else None,
-        arguments.prune,
-    )
+    cluster = Cluster(arguments.ray_address, arguments.workers) if uses_ray else None
+    destination = Destination(arguments.out, arguments.window, cluster, arguments.prune)
     pipeline = Pipeline(settings, destination, report)
     _read(arguments, plan, pipeline.tokenize, report)
     try:

@@ -14,14 +14,14 @@ from .output_folder import OutputFolder, check_folder, open_folder
 from .plan import Job, Plan
 from .ray_session import require_ray
 from .report import Report, progress_bar
-from .settings import Batching, Cluster, EncoderSettings
+from .settings import Cluster, EncoderSettings
 from .writer import Outcome, Writer
 
 
 @dataclass(frozen=True)
 class Destination:
     root: Path
-    batching: Batching
+    window: int  # prompts that are sorted by length together
     cluster: Cluster | None = None
     prune: bool = False
 
@@ -83,7 +83,7 @@ class Pipeline:
 
     def _write(self, plan: Plan) -> Generator[Outcome, None, None]:
         destination = self._destination
-        batches = pack_batches(plan.jobs(), destination.batching)
+        batches = pack_batches(plan.jobs(), destination.window, self._settings.options.batch_tokens)
         if destination.cluster is None:
             return (self._writer.write(batch) for batch in batches)
         return write_on_ray(
@@ -108,7 +108,7 @@ class Pipeline:
                 self._report.leftovers += 1
 
 
-def pack_batches(jobs: Iterator[Job], batching: Batching) -> Iterator[list[Job]]:
+def pack_batches(jobs: Iterator[Job], window: int, tokens: int) -> Iterator[list[Job]]:
     """Longest first within each window, so that a lack of memory shows at once."""
-    while window := sorted(islice(jobs, batching.window), key=lambda job: -job.tokens):
-        yield from pack(window, lambda job: job.tokens, batching.tokens)
+    while longest_first := sorted(islice(jobs, window), key=lambda job: -job.tokens):
+        yield from pack(longest_first, lambda job: job.tokens, tokens)

@@ -29,12 +29,6 @@ class Selection:
 
 
 @dataclass(frozen=True)
-class Batching:
-    tokens: int = 2048
-    window: int = 1024  # prompts that are sorted by length together
-
-
-@dataclass(frozen=True)
 class Cluster:
     address: str | None = None  # None: start a private Ray on this machine
     workers: int | None = None  # None: one for each GPU, or else for each node

@@ -34,16 +34,7 @@ class Writer:
             raise GlyphEncoderError("Name the Qwen2.5-VL file with --qwen, or pass --dry-run.")
         self._settings = settings
         self._root = root
-        options = settings.options
-        self._encoder = TextEncoder.load(
-            settings.qwen,
-            settings.byt5,
-            target=options.target,
-            rules=options.rules,
-            precision=options.precision,
-            device=options.device_option,
-            batch_tokens=options.batch_tokens,
-        )
+        self._encoder = TextEncoder([settings.qwen, settings.byt5], settings.options)
 
     def identity(self) -> dict[str, str | None]:
         """Everything but the prompt that decides a file's content, under the flags' names."""

@@ -4,6 +4,8 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+import torch
+
 from .cache.location import standalone_cache_folder
 from .cache.store import DiskStore
 from .engine.engine import Engine
@@ -12,7 +14,7 @@ from .engine.lineup import Lineup
 from .engine.result import Encoding
 from .engine.work import Request
 from .errors import GlyphEncoderError
-from .options import BATCH_TOKENS, Options
+from .options import Options
 from .prompt import Tokens, tokenize
 
 FilePath = str | os.PathLike[str]
@@ -25,9 +27,13 @@ class TextEncoder:
     >>> [result] = encoder.encode(['A sign that says "OPEN"'])
     """
 
-    def __init__(self, engine: Engine) -> None:
-        lineup, options = engine.lineup, engine.lineup.options
-        self.engine = engine
+    def __init__(
+        self, files: Iterable[FilePath | None], options: Options, cache_dir: FilePath | None = None
+    ) -> None:
+        lineup = Lineup.open([Path(file) for file in files if file is not None], options, Host)
+        folder = standalone_cache_folder() if cache_dir is None else Path(cache_dir)
+        store = None if cache_dir is None else DiskStore(folder)
+        self.engine = Engine(lineup, store, folder / "prepared")
         self.target, self.rules, self.device = options.target, options.rules, options.device_option
         self.qwen_weights = lineup.text.weights
         self.byt5_weights = lineup.glyphs.weights if lineup.glyphs else None
@@ -42,14 +48,9 @@ class TextEncoder:
         precision: str = "balanced",
         device: str = "auto",
         cache_dir: FilePath | None = None,
-        batch_tokens: int = BATCH_TOKENS,
     ) -> "TextEncoder":
         """Check and map the files. No weight is read until a prompt misses the cache."""
-        paths = [Path(path) for path in (qwen_path, byt5_path) if path is not None]
-        lineup = Lineup.open(paths, Options(target, rules, precision, device, batch_tokens), Host)
-        folder = standalone_cache_folder() if cache_dir is None else Path(cache_dir)
-        store = None if cache_dir is None else DiskStore(folder)
-        return cls(Engine(lineup, store, folder / "prepared"))
+        return cls([qwen_path, byt5_path], Options(target, rules, precision, device), cache_dir)
 
     def encode(self, prompts: Iterable[str]) -> list[Encoding]:
         """One result for each prompt. They are packed, and share passes over the weights."""
@@ -66,4 +67,6 @@ class TextEncoder:
                     f"These tokens are for {request.tokens.target.name}, but the encoder was "
                     f"loaded for {self.target}. Pass the same target to tokenize."
                 )
-        return self.engine.encode(requests, Host.standalone(self.device))
+        has_gpu = self.device != "cpu" and torch.cuda.is_available()
+        gpu = torch.device("cuda", torch.cuda.current_device()) if has_gpu else None
+        return self.engine.encode(requests, Host(self.device, gpu))

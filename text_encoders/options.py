@@ -7,8 +7,6 @@ from .errors import GlyphEncoderError
 
 PRECISIONS = ("balanced", "exact", "fast")
 DEVICES = ("auto", "cpu", "gpu", "gpu_streamed")
-# Products reach their full rate well below this, and activations stay near 200 MB.
-BATCH_TOKENS = 1024
 
 
 @dataclass(frozen=True)
@@ -19,7 +17,8 @@ class Options:
     rules: str
     precision: str
     device_option: str  # one of DEVICES. Elsewhere, `device` is always torch's
-    batch_tokens: int = BATCH_TOKENS  # the most that prompts in one pass may have together
+    # The most in one pass. Products reach their full rate well below this, in about 200 MB.
+    batch_tokens: int = 1024
 
     def __post_init__(self) -> None:
         check_option("precision", self.precision, PRECISIONS)

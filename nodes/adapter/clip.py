@@ -92,9 +92,9 @@ class GlyphCLIP(comfy.sd.CLIP):
 
     def state_dict_for_saving(self) -> dict[str, Tensor]:
         """Every tensor of the source files, built or not, with patches merged."""
-        lineup, patched = self.cond_stage_model.engine.lineup, self.patcher.all_patches()
+        patched = self.patcher.all_patches()
         state: dict[str, Tensor] = {}
-        for weights in (model.weights for model in lineup.models):
+        for weights in (model.weights for model in self.cond_stage_model.engine.lineup.models):
             weights.check_unchanged()
             for name, stored in {**weights.tensors, **weights.unbuilt}.items():
                 key = weights.family.prefix + name

@@ -5,7 +5,7 @@ import functools
 import math
 import uuid
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import comfy.model_patcher
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ...text_encoders.buffers import CPU
 from ...text_encoders.engine.engine import Engine
 from ...text_encoders.families import Family
-from ...text_encoders.weights import Residence, StoredTensor
+from ...text_encoders.weights import StoredTensor
 from .backends import values_of
 from .patches import Patch, patches_key
 
@@ -45,18 +45,14 @@ class GlyphPatcher(comfy.model_patcher.ModelPatcher):
 
     model: ManagedModel
 
-    @property
-    def _residences(self) -> Sequence[Residence]:
-        return self.model.engine.lineup.residences
-
     def make_current(self) -> None:
         self.model.current = weakref.ref(self)
 
     def model_size(self) -> int:
-        return sum(residence.full_bytes for residence in self._residences)
+        return sum(residence.full_bytes for residence in self.model.engine.lineup.residences)
 
     def loaded_size(self) -> int:
-        return sum(residence.held_bytes for residence in self._residences)
+        return sum(residence.held_bytes for residence in self.model.engine.lineup.residences)
 
     def current_loaded_device(self) -> Any:
         return self.load_device if self.loaded_size() else CPU
@@ -80,7 +76,7 @@ class GlyphPatcher(comfy.model_patcher.ModelPatcher):
             return 0
         loaded = 0
         try:
-            for residence in self._residences:
+            for residence in self.model.engine.lineup.residences:
                 loaded += residence.hold(device_to, extra_memory - loaded)
         except Exception:
             self.partially_unload(CPU, math.inf)  # ComfyUI lists a model only once it has loaded
@@ -91,7 +87,7 @@ class GlyphPatcher(comfy.model_patcher.ModelPatcher):
         self, device_to: torch.device, memory_to_free: float = 0, force_patch_weights: bool = False
     ) -> int:
         freed = 0
-        for residence in reversed(self._residences):
+        for residence in reversed(self.model.engine.lineup.residences):
             freed += residence.release(memory_to_free - freed)
         return freed
 

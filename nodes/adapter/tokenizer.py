@@ -1,7 +1,7 @@
 """`tokenize` in the shape that ComfyUI and other packs expect, and the way back."""
 
-import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
@@ -11,17 +11,11 @@ from ...text_encoders.engine.work import Request
 from ...text_encoders.errors import PromptError
 from ...text_encoders.families import GLYPH_BYT5
 from ...text_encoders.options import Options
-from ...text_encoders.prompt import (
-    IMAGE_TOKEN,
-    Tokens,
-    check_limits,
-    decode,
-    get_rules,
-    get_target,
-    guess_boundary,
-    tokenize,
-)
+from ...text_encoders.prompt import IMAGE_TOKEN, Tokens, check_limits, decode, tokenize
+from ...text_encoders.prompt.boundary import guess_boundary
+from ...text_encoders.prompt.targets import get_rules, get_target
 
+_GLYPH_KEY = GLYPH_BYT5.token_key
 # A list of sections, each a list of (id or image, weight) or (id or image, weight, word).
 TokenPairs = Mapping[str, Sequence[Sequence[tuple[Any, ...]]]]
 
@@ -35,7 +29,6 @@ class _Section(list[tuple[Any, ...]]):
 class GlyphTokenizer:
     def __init__(self, options: Options) -> None:
         self.target, self.rules = get_target(options.target), get_rules(options.rules)
-        self._text_key, self._glyph_key = self.target.family.token_key, GLYPH_BYT5.token_key
 
     def tokenize_with_weights(
         self,
@@ -62,43 +55,28 @@ class GlyphTokenizer:
             (next(pending, id_) if id_ == IMAGE_TOKEN else id_, *tail) for id_ in tokens.qwen_ids
         )
         section.tokens = tokens
-        if tokens.byt5_ids is None:
-            return {self._text_key: [section]}
-        return {
-            self._text_key: [section],
-            self._glyph_key: [[(id_, *tail) for id_ in tokens.byt5_ids]],
-        }
+        pairs: dict[str, list[list[tuple[Any, ...]]]] = {self.target.family.token_key: [section]}
+        if tokens.byt5_ids is not None:
+            pairs[_GLYPH_KEY] = [[(id_, *tail) for id_ in tokens.byt5_ids]]
+        return pairs
 
     def request_of(self, pairs: TokenPairs) -> Request:
         """The pairs decide, since another pack may have built or edited them."""
-        if not any(pairs.get(self._text_key, ())):
-            raise PromptError(
-                f"These tokens have none for {self._text_key}. Tokenize with this CLIP."
-            )
-        qwen_ids, images = _ids_and_images(pairs[self._text_key])
-        byt5_ids = _ids_and_images(pairs.get(self._glyph_key, ()))[0] or None
-        check_limits(len(qwen_ids), len(byt5_ids or ()))
+        key = self.target.family.token_key
+        text, glyphs = pairs.get(key, ()), pairs.get(_GLYPH_KEY, ())
+        if not any(text):
+            raise PromptError(f"These tokens have none for {key}. Tokenize with this CLIP.")
+        (qwen_ids, images), (byt5_ids, _) = _ids_and_images(text), _ids_and_images(glyphs)
+        check_limits(len(qwen_ids), len(byt5_ids))
 
-        source = getattr(pairs[self._text_key][0], "tokens", None)
-        made_here = source and (source.target, source.rules) == (self.target, self.rules.name)
-        if source and made_here and source.qwen_ids == qwen_ids:
-            crop, template_length = source.crop, source.template_length
-        else:
-            crop, template_length = guess_boundary(qwen_ids, self.target, self.rules)
-        source = source or tokenize("", self.target, self.rules.name)
-        notices = list(source.notices)
-        sections = [*pairs[self._text_key], *pairs.get(self._glyph_key, ())]
-        if any(pair[1] != 1 for section in sections for pair in section):
+        tokens = getattr(text[0], "tokens", None) or tokenize("", self.target, self.rules.name)
+        if tokens.qwen_ids != qwen_ids:
+            crop, shared = guess_boundary(qwen_ids, self.target, self.rules)
+            tokens = replace(tokens, qwen_ids=qwen_ids, crop=crop, template_length=shared)
+        notices = list(tokens.notices)
+        if any(pair[1] != 1 for section in (*text, *glyphs) for pair in section):
             notices.append("Token weights were ignored: these encoders read every token alike.")
-        tokens = dataclasses.replace(
-            source,
-            qwen_ids=qwen_ids,
-            byt5_ids=byt5_ids,
-            crop=crop,
-            template_length=template_length,
-            notices=notices,
-        )
-        return Request(tokens, images)
+        return Request(replace(tokens, byt5_ids=byt5_ids or None, notices=notices), images)
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         return decode(token_ids, skip_special_tokens)

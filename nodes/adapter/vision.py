@@ -14,14 +14,6 @@ from ...text_encoders.weights import EncoderWeights
 _MERGE = 2  # 2 x 2 patches make one token
 
 
-class _BoundLinear(nn.Module):
-    """The tower's modules call their layers with nothing but the input."""
-
-    def __init__(self, linear: Linear, backend: Backend) -> None:
-        super().__init__()
-        self.forward = functools.partial(linear, backend=backend)
-
-
 def embed_image(image: Tensor, weights: EncoderWeights, backend: Backend) -> Tensor:
     """[1, height, width, 3] -> [rows, columns, Qwen's width], on the CPU."""
     patches, grid = qwen_vl.process_qwen2vl_images(image[..., :3])
@@ -44,11 +36,10 @@ def _build(weights: EncoderWeights, backend: Backend) -> nn.Module:
     )
     for part in weights.architecture.parts(size["blocks"]):
         stored = [weights.tensors[key] for key in part.shapes(size)]
-        name = part.name.removeprefix("visual.")
+        module = tower.get_submodule(part.name.removeprefix("visual."))
         if part.kind == "linear":
-            parent, _, child = name.rpartition(".")
-            setattr(tower.get_submodule(parent), child, _BoundLinear(Linear(*stored), backend))
+            module.forward = functools.partial(Linear(*stored), backend=backend)
         else:  # the norms and the patch embedding, all small
             values = backend.values(stored[0], backend.device)
-            tower.get_submodule(name).weight = nn.Parameter(values, requires_grad=False)
+            module.weight = nn.Parameter(values, requires_grad=False)
     return tower

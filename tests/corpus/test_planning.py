@@ -12,7 +12,6 @@ from glyph_encoder import tokenize
 from glyph_encoder.corpus.ids import file_stem
 from glyph_encoder.corpus.pipeline import pack_batches
 from glyph_encoder.corpus.plan import Job
-from glyph_encoder.corpus.settings import Batching
 
 AWKWARD_IDS = ["../../x", "/etc/x", r"C:\x", "nul", "NUL", "com1", "aux.txt", "a.", "a ", "a", "A"]
 
@@ -95,5 +94,5 @@ def test_a_dry_run_needs_no_torch_and_writes_nothing(tmp_path, out):
 
 def test_batches_are_sorted_within_a_window_and_keep_to_the_budget():
     jobs = (Job("", "", "", tokens) for tokens in [1, 9, 4, 5, 30, 2])
-    batches = pack_batches(jobs, Batching(tokens=10, window=4))
+    batches = pack_batches(jobs, window=4, tokens=10)
     assert [[job.tokens for job in batch] for batch in batches] == [[9], [5, 4, 1], [30], [2]]

@@ -12,7 +12,7 @@ from glyph_encoder.devtools.oracles import relative_error
 from glyph_encoder.text_encoders.cache import prepared
 from glyph_encoder.text_encoders.cache.beginnings import Beginnings
 from glyph_encoder.text_encoders.kernels.int8 import Int8Matrix
-from glyph_encoder.text_encoders.models.qwen import Beginning, Qwen
+from glyph_encoder.text_encoders.models.qwen import Qwen
 
 pytestmark = pytest.mark.usefixtures("int8")
 posix = pytest.mark.skipif(os.name == "nt", reason="changes a mapped file")
@@ -170,11 +170,10 @@ def test_other_precisions_compute_the_whole_edit(load, passes):
 
 
 def test_beginnings_are_bounded_and_keep_contexts_apart():
-    prefix = Beginning(torch.zeros(3, 8), torch.zeros(1, 1, 3, 8), torch.zeros(1, 1, 3, 8))
-    store = Beginnings(2 * prefix.size)
+    kept = Beginnings(limit_bytes=20)
     for first in (1, 2):
-        store.put("plain", [first, 7, 8], prefix)
-    assert len(store.longest_shared("plain", [1, 7, 9])) == 2
-    assert store.longest_shared("with a LoRA", [1, 7, 8]) is None
-    store.put("plain", [3, 7, 8], prefix)
-    assert [store.get("plain", [first, 7, 8]) is prefix for first in (1, 2, 3)] == [1, 0, 1]
+        kept.put("plain", [first, 7, 8], f"rows of {first}", size=10)
+    assert kept.longest_shared("plain", [1, 7, 9]) == ("rows of 1", 2)
+    assert kept.longest_shared("with a LoRA", [1, 7, 8]) == (None, 0)
+    kept.put("plain", [3, 7, 8], "rows of 3", size=10)
+    assert [kept.get("plain", [n, 7, 8]) for n in (1, 2, 3)] == ["rows of 1", None, "rows of 3"]

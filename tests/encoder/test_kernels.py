@@ -7,11 +7,12 @@ import torch
 
 from glyph_encoder.devtools.oracles import relative_error
 from glyph_encoder.text_encoders import buffers
-from glyph_encoder.text_encoders.kernels import portable, tiled
+from glyph_encoder.text_encoders.backends.gpu import GpuBackend
+from glyph_encoder.text_encoders.kernels import tiled
 from glyph_encoder.text_encoders.kernels.int8 import Int8Matrix
 from glyph_encoder.text_encoders.kernels.tiled import TiledMatrix
 from glyph_encoder.text_encoders.kernels.widen import Widener
-from glyph_encoder.text_encoders.weights import StoredTensor
+from glyph_encoder.text_encoders.weights import Residence, StoredTensor
 
 FP8 = [torch.float8_e4m3fn, torch.float8_e5m2]
 PRODUCTS = [torch.float32, torch.bfloat16]
@@ -47,9 +48,10 @@ def test_tiles_with_a_ragged_end(rows, dtype, product, onednn, monkeypatch):
     weights = stored(random(4777, 1000).mul(10).to(dtype), 0.37)
     x = random(1000, rows).t() if rows == 17 else random(rows, 1000)
     expected = x @ weights.expand().t()
+    as_on_a_gpu = GpuBackend(Residence(), x.device, product)
     tolerance = 1e-5 if product == torch.float32 else 5e-3
     assert relative_error(TiledMatrix(weights, product).multiply(x), expected) < tolerance
-    assert relative_error(portable.multiply(x, weights, product), expected) < tolerance
+    assert relative_error(as_on_a_gpu.multiply(weights, x), expected) < tolerance
 
 
 @pytest.mark.parametrize("deviation", [0.02, 3, 50])

@@ -1,7 +1,6 @@
 """What all backends do alike."""
 
 import contextlib
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -9,14 +8,12 @@ import torch
 from torch import Tensor
 
 from .. import buffers
-from ..models.layers import Branch
+from ..models.layers import Backend, Branch
 from ..weights import Residence, StoredTensor
 
 
 @dataclass
-class BaseBackend(ABC):
-    """It meets `models.layers.Backend`, which describes the methods."""
-
+class BaseBackend(Backend):
     residence: Residence
     device: torch.device
     dtype: torch.dtype  # of floating-point products
@@ -28,11 +25,9 @@ class BaseBackend(ABC):
         is_ours = weight.host_state is None
         return None if is_ours else "which only ComfyUI's own operations can expand"
 
-    @abstractmethod
-    def multiply(self, weight: StoredTensor, x: Tensor) -> Tensor: ...
-
-    @abstractmethod
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor: ...
+    def kernels(self) -> str:
+        """Which kernels multiply, for people, where there is a choice."""
+        return ""
 
     @contextlib.contextmanager
     def fetched(self, weight: StoredTensor) -> Iterator[StoredTensor]:

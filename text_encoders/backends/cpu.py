@@ -23,7 +23,6 @@ class CpuBackend(BaseBackend):
         )
 
     def kernels(self) -> str:
-        """Which kernels multiply, for people."""
         if obstacle := compiled.why_not():
             return f"plain torch, which is slower than the compiled kernels ({obstacle})"
         left_out = {

@@ -1,6 +1,6 @@
 """int8 products on the CPU, on matrices that were prepared beforehand."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -45,10 +45,6 @@ def prepare(weights: EncoderWeights, after_matrix: Callable[[], object]) -> Iter
         after_matrix()
 
 
-def matrices(
-    weights: EncoderWeights, prepared: Mapping[str, Tensor]
-) -> dict[StoredTensor, Int8Matrix]:
-    return {
-        stored: Int8Matrix(prepared[f"{name}.values"], prepared[f"{name}.scales"])
-        for name, stored in weights.matrices.items()
-    }
+def matrices(weights: EncoderWeights, prepared: Sequence[Tensor]) -> dict[StoredTensor, Int8Matrix]:
+    made = map(Int8Matrix, prepared[::2], prepared[1::2])
+    return dict(zip(weights.matrices.values(), made, strict=True))

@@ -2,18 +2,11 @@
 
 from collections import OrderedDict
 from collections.abc import Sequence
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, TypeVar
 
 from ..prompt.boundary import shared_length
 
-Kept = TypeVar("Kept", bound="_Rows")
-
-
-class _Rows(Protocol):
-    @property
-    def size(self) -> int: ...
-
-    def first(self: Kept, rows: int) -> Kept: ...
+Kept = TypeVar("Kept")
 
 
 class Beginnings(Generic[Kept]):
@@ -21,29 +14,25 @@ class Beginnings(Generic[Kept]):
 
     def __init__(self, limit_bytes: int) -> None:
         self.limit_bytes = limit_bytes
-        self._entries: OrderedDict[tuple[str, tuple[int, ...]], Kept] = OrderedDict()
+        self._entries: OrderedDict[tuple[str, tuple[int, ...]], tuple[Kept, int]] = OrderedDict()
 
     def get(self, context: str, ids: Sequence[int]) -> Kept | None:
-        key = context, tuple(ids)
-        if key in self._entries:
-            self._entries.move_to_end(key)
-        return self._entries.get(key)
+        if (key := (context, tuple(ids))) not in self._entries:
+            return None
+        self._entries.move_to_end(key)
+        return self._entries[key][0]
 
-    def longest_shared(self, context: str, ids: Sequence[int]) -> Kept | None:
-        """The most leading rows of `ids` that any entry has."""
-        best, shared = None, 0
-        for entry_context, entry_ids in self._entries:
-            if entry_context == context:
-                length = shared_length(entry_ids, ids)
-                if length > shared:
-                    best, shared = entry_ids, length
-        rows = self.get(context, best) if best else None
-        return rows.first(shared) if rows is not None else None
+    def longest_shared(self, context: str, ids: Sequence[int]) -> tuple[Kept | None, int]:
+        """The entry that has the most leading rows of `ids`, and how many."""
+        known = (each for its_context, each in self._entries if its_context == context)
+        best = max(known, key=lambda each: shared_length(each, ids), default=())
+        shared = shared_length(best, ids)
+        return self.get(context, best) if shared else None, shared
 
-    def put(self, context: str, ids: Sequence[int], rows: Kept) -> None:
-        if rows.size <= self.limit_bytes:
-            self._entries[context, tuple(ids)] = rows
-            while sum(entry.size for entry in self._entries.values()) > self.limit_bytes:
+    def put(self, context: str, ids: Sequence[int], rows: Kept, size: int) -> None:
+        if size <= self.limit_bytes:
+            self._entries[context, tuple(ids)] = rows, size
+            while sum(each for _, each in self._entries.values()) > self.limit_bytes:
                 self._entries.popitem(last=False)
 
     def clear(self) -> None:

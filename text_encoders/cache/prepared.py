@@ -1,7 +1,7 @@
 """Tensors that are costly to make and too large to read at each use: written once, then mapped.
 
-The file is checked against its checksums when it is opened. After that, a look at its stamp shows
-whether it has been touched.
+The last tensor holds a CRC-32 of each of the others, which are checked when the file is opened.
+After that, a look at its stamp shows whether it has been touched.
 """
 
 import contextlib
@@ -21,24 +21,22 @@ from ..files.atomic import PARTIAL_NAME, writing
 from ..files.header import Outline, encode_header, header_for
 from ..files.identity import Stamp
 from ..files.mapping import WeightFile
+from .store import USE_SUFFIX, evict, files_in
 
 LIMIT_BYTES = 14_000_000_000  # two encoders of the published size, at 6.5 GB each
-# An empty file beside it marks its last use. Touching the file itself would look like damage.
-USE_SUFFIX = ".used"
 _SPARE_DISK_BYTES = 1_000_000_000
 _METADATA = {"format": "glyph-encoder-int8", "version": "2"}
-_CHECKSUMS = "checksums"  # the last tensor: a CRC-32 of each of the others
 _PAGE = 4096
 
 
 class PreparedFile:
     def __init__(self, folder: Path, key: str, outlines: Iterable[Outline], use_mmap: bool) -> None:
         self.path = folder / f"{key}.safetensors"
-        self.tensors: dict[str, Tensor] = {}
+        self.tensors: list[Tensor] = []
         self._use_mmap = use_mmap
         self._stamp: Stamp | None = None
         self._outlines = list(outlines)
-        self._outlines.append((_CHECKSUMS, torch.int64, (len(self._outlines),)))
+        self._outlines.append(("checksums", torch.int64, (len(self._outlines),)))
         self._header = encode_header(header_for(self._outlines, _METADATA), _PAGE)
         sizes = [math.prod(shape) * dtype.itemsize for _, dtype, shape in self._outlines]
         self._size = len(self._header) + sum(sizes)
@@ -49,7 +47,7 @@ class PreparedFile:
 
     def open(self) -> bool:
         """False if the file is missing or damaged. It reads all of the file."""
-        self.tensors, self._stamp = {}, None  # Windows cannot replace a file that is mapped
+        self.tensors, self._stamp = [], None  # Windows cannot replace a file that is mapped
         with contextlib.suppress(UnusableFile, WeightFileError):
             file = WeightFile(self.path, self._use_mmap)
             if tensors := self._read(file):
@@ -67,17 +65,17 @@ class PreparedFile:
                 if not self.open():
                     raise OSError("the file cannot be read back")
 
-    def _read(self, file: WeightFile) -> dict[str, Tensor] | None:
+    def _read(self, file: WeightFile) -> list[Tensor] | None:
         with file.open() as stream:
             if file.size != self._size or stream.read(len(self._header)) != self._header:
                 return None
-        tensors, start = {}, len(self._header)
-        for key, dtype, shape in self._outlines:
-            tensors[key] = file.tensor(start, math.prod(shape) * dtype.itemsize, dtype, shape)
-            start += tensors[key].nbytes
-        expected = tensors.pop(_CHECKSUMS).tolist()
+        tensors, start = [], len(self._header)
+        for _, dtype, shape in self._outlines:
+            tensors.append(file.tensor(start, math.prod(shape) * dtype.itemsize, dtype, shape))
+            start += tensors[-1].nbytes
+        expected = tensors.pop().tolist()
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            found = list(pool.map(zlib.crc32, map(_bytes_of, tensors.values())))
+            found = list(pool.map(zlib.crc32, map(_bytes_of, tensors)))
         return tensors if found == expected else None
 
     def _write(self, tensors: Iterable[Tensor]) -> None:
@@ -108,16 +106,8 @@ class PreparedFile:
         for file in folder.iterdir():
             if file == self.path or PARTIAL_NAME.fullmatch(file.name):
                 file.unlink()
-        files = sorted(folder.glob("*.safetensors"), key=_last_use)
-        excess = size + sum(file.stat().st_size for file in files) - LIMIT_BYTES
-        for file in files:
-            if excess > 0 and size <= LIMIT_BYTES:
-                with contextlib.suppress(PermissionError):  # Windows keeps a mapped file
-                    freed = file.stat().st_size
-                    file.unlink()
-                    excess -= freed
-                    file.with_suffix(USE_SUFFIX).unlink(missing_ok=True)
-        if excess > 0:
+        files = sorted(files_in(folder, "*.safetensors"), key=lambda file: _last_use(file[0]))
+        if evict(files, LIMIT_BYTES, size) < size:
             raise OSError(f"they would pass the limit of {LIMIT_BYTES / 1e9:g} GB")
         if shutil.disk_usage(folder).free < size + _SPARE_DISK_BYTES:
             raise OSError(f"they need {(size + _SPARE_DISK_BYTES) / 1e9:.1f} GB of free disk")

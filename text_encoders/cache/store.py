@@ -21,10 +21,11 @@ import torch
 from ..errors import GlyphEncoderError
 from ..files.atomic import PARTIAL_NAME, writing
 from ..files.tensor_file import TensorFileError, TensorFormat
-from .prepared import USE_SUFFIX
 
 DEFAULT_LIMIT_BYTES = 2 * 10**9
 LIMIT_VARIABLE = "GLYPH_ENCODER_CACHE_GB"
+# An empty file beside a prepared one marks its last use. Touching that one would look like damage.
+USE_SUFFIX = ".used"
 
 _FORMAT = TensorFormat("glyph-encoder cache entry", version=1)
 _KEY = re.compile(r"[0-9a-f]{2,128}")
@@ -110,13 +111,13 @@ class DiskStore:
 
     def info(self) -> CacheInfo:
         entries = [status.st_size for _, status in self._scan()]
-        prepared = [status.st_size for _, status in _files(self.prepared_folder, "*.safetensors")]
+        prepared = [status.st_size for _, status in files_in(self.prepared_folder, "*.safetensors")]
         return CacheInfo(len(entries), sum(entries), self.limit_bytes, len(prepared), sum(prepared))
 
     def clear(self) -> Cleared:
         """Delete the entries and the prepared weights, and no other file."""
         cleared = Cleared()
-        for path, status in [*self._scan(), *_files(self.prepared_folder, "*.safetensors")]:
+        for path, status in [*self._scan(), *files_in(self.prepared_folder, "*.safetensors")]:
             try:
                 path.unlink(missing_ok=True)
             except OSError as error:
@@ -131,13 +132,10 @@ class DiskStore:
     def _make_room(self, size: int, replaced: Path) -> int:
         """Evict for `size` bytes and some more, and return how many may now be written."""
         self._delete_abandoned_files()
-        others = [entry for entry in self._scan() if entry[0] != replaced]
         wanted = max(size, self.limit_bytes // _LISTINGS_A_LIMIT)
-        free = self.limit_bytes - sum(status.st_size for _, status in others)
-        for path, status in sorted(others, key=lambda entry: entry[1].st_mtime_ns):
-            if free < wanted and _delete(path):
-                free += status.st_size
-        return min(free, wanted)
+        others = [entry for entry in self._scan() if entry[0] != replaced]
+        others.sort(key=lambda entry: entry[1].st_mtime_ns)
+        return min(evict(others, self.limit_bytes, wanted), wanted)
 
     def _mark_used(self, path: Path) -> None:
         # Windows' clock can stand still for 16 ms, and its files keep times to 100 ns.
@@ -146,17 +144,14 @@ class DiskStore:
             os.utime(path, ns=(now, now))
 
     def _delete_abandoned_files(self) -> None:
-        for folder, pattern in (
-            (self._entries, "*/*.partial"),
-            (self.prepared_folder, "*.partial"),
-        ):
-            for path, status in _files(folder, pattern):
+        for pattern in ("entries/*/*.partial", "prepared/*.partial"):
+            for path, status in files_in(self.folder, pattern):
                 is_old = time.time() - status.st_mtime > _ABANDONED_SECONDS
                 if is_old and PARTIAL_NAME.fullmatch(path.name):
                     _delete(path)
 
     def _scan(self) -> Iterator[_Found]:
-        for path, status in _files(self._entries, "??/*.safetensors"):
+        for path, status in files_in(self._entries, "??/*.safetensors"):
             if _KEY.fullmatch(path.stem) and path.parent.name == path.stem[:2]:
                 yield path, status
 
@@ -176,7 +171,17 @@ class DiskStore:
             )
 
 
-def _files(folder: Path, pattern: str) -> Iterator[_Found]:
+def evict(oldest_first: list[_Found], limit: int, wanted: int) -> int:
+    """Delete files until `wanted` bytes of the limit are free, and return how many are."""
+    free = limit - sum(status.st_size for _, status in oldest_first)
+    for path, status in oldest_first:
+        if free < wanted <= limit and _delete(path):
+            free += status.st_size
+            _delete(path.with_suffix(USE_SUFFIX))
+    return free
+
+
+def files_in(folder: Path, pattern: str) -> Iterator[_Found]:
     for path in folder.glob(pattern):
         try:
             status = path.stat()
@@ -188,6 +193,6 @@ def _files(folder: Path, pattern: str) -> Iterator[_Found]:
 def _delete(path: Path) -> bool:
     try:
         path.unlink(missing_ok=True)
-    except OSError:  # On Windows, another process is reading it.
+    except OSError:  # On Windows, another process has it open or mapped.
         return False
     return True

@@ -28,12 +28,6 @@ class Host:
         self.device_option = device_option
         self.gpu = gpu
 
-    @classmethod
-    def standalone(cls, device_option: str) -> "Host":
-        if device_option == "cpu" or not torch.cuda.is_available():
-            return cls(device_option, None)
-        return cls(device_option, torch.device("cuda", torch.cuda.current_device()))
-
     def patches(self, family: Family) -> str | None:
         """The key of whatever alters this family's weights, or None if there can be none."""
         return ""

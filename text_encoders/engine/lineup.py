@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -12,7 +11,8 @@ from ..models.byt5 import ByT5
 from ..models.layers import Model
 from ..models.qwen import Qwen
 from ..options import Options
-from ..prompt import get_rules, get_target, without_byt5
+from ..prompt import without_byt5
+from ..prompt.targets import get_rules, get_target
 from ..weights import EncoderWeights, Residence, open_encoders, open_tower, tower_identity
 from .host import Host
 from .work import Request, Share, Work
@@ -42,7 +42,6 @@ class Lineup:
         mmap: bool = True,
         narrow_to: torch.dtype | None = None,
     ) -> "Lineup":
-        """Check and map the files. No weight is read until a prompt misses the cache."""
         get_target(options.target)  # a misspelt option is told before a wrong file
         get_rules(options.rules)
         text, glyphs = open_encoders(paths, mmap=mmap)
@@ -64,7 +63,7 @@ class Lineup:
 
         text, glyphs = share(self.text, self.options.precision, taps or self.taps), None
         if self.glyphs is None:
-            requests = [replace(each, tokens=without_byt5(each.tokens)) for each in requests]
+            requests = [Request(without_byt5(tokens), images) for tokens, images in requests]
         else:  # always in fp32: it is small, and loses much in bf16
             glyphs = share(self.glyphs, "exact", Taps((len(self.glyphs.blocks),), normed=True))
         return Work(requests, text, glyphs, self.options.batch_tokens)

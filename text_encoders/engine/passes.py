@@ -1,8 +1,7 @@
 """Runs a model on as few rows as it may: never the template twice, and in `fast` only the edit."""
 
-import dataclasses
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -39,11 +38,11 @@ class SharedBeginnings:
         key = keys.of_template(context, ids)
         if found is None and self._store and (stored := self._store.get(key)):
             found = Beginning(**stored)
-            self._templates.put(context, ids, found)
+            self._templates.put(context, ids, found, found.size)
         return found
 
     def keep_template(self, context: str, ids: Sequence[int], template: Beginning) -> None:
-        self._templates.put(context, ids, template)
+        self._templates.put(context, ids, template, template.size)
         if self._store is not None:
             self._store.put(keys.of_template(context, ids), vars(template))
 
@@ -84,16 +83,16 @@ class Pass:
         return [rows[job.boundary.crop :] for job, rows in zip(jobs, results, strict=True)]
 
     def _continue_recent(self, job: Job, context: str) -> Tensor:
-        beginning = self.beginnings.recent.longest_shared(context, job.ids)
-        if beginning is None or len(beginning) <= job.boundary.template_length:
-            beginning = self._template(job)
-        elif len(beginning) == len(job.ids):
+        recent, shared = self.beginnings.recent.longest_shared(context, job.ids)
+        is_more = shared > job.boundary.template_length
+        beginning = recent.first(shared) if recent and is_more else self._template(job)
+        if beginning and len(beginning) == len(job.ids):
             return beginning.hidden
         keep = bool(beginning and beginning.size / len(beginning) * len(job.ids) <= _RECENT_BYTES)
         span = self.share.model.text_span(job.ids, beginning, self._backend, keep)
         [(hidden, kept)] = self._decode([span], self._backend)
         if kept is not None:
-            self.beginnings.recent.put(context, job.ids, kept)
+            self.beginnings.recent.put(context, job.ids, kept, kept.size)
         return hidden
 
     def _span(self, job: Job) -> Span:
@@ -135,9 +134,7 @@ class Pass:
                 position += max(grid.shape[:2])
                 check_limits(sum(map(len, embeddings)), 0)
         self.tower.check_unchanged()
-        return dataclasses.replace(
-            span, embeddings=torch.cat(embeddings), positions=torch.cat(positions, dim=1)
-        )
+        return replace(span, embeddings=torch.cat(embeddings), positions=torch.cat(positions, 1))
 
     def _decode(self, spans: Sequence[Span], backend: Backend) -> list[Decoded]:
         decoded: list[Decoded] = self.share.model(spans, self.share.taps, backend)
@@ -147,7 +144,7 @@ class Pass:
     def _make_backend(self, weights: EncoderWeights, precision: str, steps: int) -> Backend:
         """Each block counts as `steps` of progress."""
         advance = self.advance  # not `self`: a cycle would keep the files mapped
-        return self.plan.backend(weights, precision, lambda: advance(steps))
+        return self.plan.host.wrap(self.plan.backend(weights, precision, lambda: advance(steps)))
 
     def _check(self, results: Sequence[Tensor]) -> None:
         self.share.weights.check_unchanged()

@@ -7,13 +7,13 @@ from pathlib import Path
 import torch
 
 from ..backends import int8
+from ..backends.base import BaseBackend
 from ..backends.cpu import CpuBackend
 from ..buffers import CPU
 from ..cache import keys
 from ..cache.keys import Route
 from ..cache.prepared import PreparedFile
 from ..kernels.hardware import product_dtype
-from ..models.layers import Backend
 from ..weights import EncoderWeights, Residence
 from .host import Host
 from .lineup import Lineup
@@ -38,6 +38,7 @@ class Plan:
     notices: tuple[str, ...] = ()
     int8_file: PreparedFile | None = None  # the text model's matrices, if `fast` really runs
     int8_tries: int = 0
+    why_no_int8: str | None = None  # if it runs as `balanced` instead
     arithmetic: str = ""  # this and the next are for people
     kernels: str = ""
 
@@ -51,20 +52,11 @@ class Plan:
 
     def backend(
         self, weights: EncoderWeights, precision: str, after_block: Callable[[], object]
-    ) -> Backend:
-        if self.device == CPU:
-            return self.host.wrap(self.cpu_backend(weights, precision, after_block))
-        dtype = product_dtype(precision, self.device)
-        backend = self.host.gpu_backend(weights.residence, self.device, dtype, after_block)
-        return self.host.wrap(backend)
-
-    def cpu_backend(
-        self, weights: EncoderWeights, precision: str, after_block: Callable[[], object]
-    ) -> CpuBackend:
-        common = weights.residence, CPU, product_dtype(precision, CPU), after_block
-        if precision != "fast" or self.int8_file is None:
-            return CpuBackend(*common)
-        return int8.Int8Backend(*common, matrices=int8.matrices(weights, self.int8_file.tensors))
+    ) -> BaseBackend:
+        common = weights.residence, self.device, product_dtype(precision, self.device), after_block
+        if precision == "fast" and (file := self.int8_file):
+            return int8.Int8Backend(*common, matrices=int8.matrices(weights, file.tensors))
+        return CpuBackend(*common) if self.device == CPU else self.host.gpu_backend(*common)
 
     def check_unchanged(self) -> None:
         if self.int8_file is not None and not self.int8_file.is_intact():
@@ -119,7 +111,7 @@ class Planner:
                 reason = error.strerror or error
                 obstacle = f"its int8 weights cannot be kept in {self._folder} ({reason})"
                 self._disk_obstacle = obstacle
-        return plan.noting(f"Precision fast ran as balanced: {obstacle}.")
+        return replace(plan, why_no_int8=obstacle)
 
     def _open_int8(self, host: Host) -> bool:
         """Returns whether a file had to be replaced."""
@@ -154,20 +146,14 @@ def _fall_back(failed: Plan, residences: Sequence[Residence]) -> Plan:
         residence.release()
     failed.host.empty_cache()
     placement = step_down(failed.placement)
-    # Whether `fast` can run is decided anew.
-    earlier = tuple(notice for notice in failed.notices if notice.startswith("Fell back"))
-    plan = Plan(failed.host, placement, failed.working_bytes, earlier)
+    plan = Plan(failed.host, placement, failed.working_bytes, failed.notices)
     return plan.noting(f"Fell back to {placement.mode}: {placement.reason}.")
 
 
 def _described(plan: Plan, work: Work) -> Plan:
     share = work.passes()[0][0]
-    is_wide = product_dtype(share.precision, plan.device) == torch.float32
-    arithmetic = f"{'int8' if plan.int8_file else 'fp32' if is_wide else 'bf16'} products"
-    if share is work.text:
-        fell_back = share.precision == "fast" and plan.int8_file is None
-        arithmetic = f"{'balanced' if fell_back else share.precision} ({arithmetic})"
-    if plan.device != CPU:
-        return replace(plan, arithmetic=arithmetic)
-    kernels = plan.cpu_backend(share.weights, share.precision, lambda: None).kernels()
-    return replace(plan, arithmetic=arithmetic, kernels=kernels)
+    backend = plan.backend(share.weights, share.precision, lambda: None)
+    kind = "int8" if plan.int8_file else "fp32" if backend.dtype == torch.float32 else "bf16"
+    ran_as = "balanced" if plan.why_no_int8 else share.precision
+    arithmetic = f"{ran_as} ({kind} products)" if share is work.text else f"{kind} products"
+    return replace(plan, arithmetic=arithmetic, kernels=backend.kernels())

@@ -60,11 +60,14 @@ class Encoding:
 
 def encodings_of(work: Work, plan: Plan | None, seconds: float) -> list[Encoding]:
     """One for each request. There is no plan if the cache answered them all."""
+    notices = list(plan.notices) if plan else []
+    if plan and plan.why_no_int8:
+        notices.append(f"Precision fast ran as balanced: {plan.why_no_int8}.")
     return [
         Encoding(
             text=_copy(text),
             glyphs=_copy(glyphs) if glyphs else None,
-            tokens=replace(tokens, notices=[*tokens.notices, *(plan.notices if plan else ())]),
+            tokens=replace(tokens, notices=[*tokens.notices, *notices]),
             text_cached=text.cached,
             glyphs_cached=glyphs is not None and glyphs.cached,
             placement=plan.placement if plan else None,

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from torch import Tensor
 
@@ -21,8 +21,7 @@ _NO_TEMPLATE = Boundary(0, 0)
 _PIXELS_A_TOKEN = 28 * 28
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(NamedTuple):
     tokens: Tokens
     images: Sequence[Tensor] = ()  # one for each image placeholder in the ids
 
@@ -86,12 +85,10 @@ class Work:
         self.is_batch = len(requests) > 1
         self._batch_tokens = batch_tokens
         self.answers: list[tuple[Tokens, Job, Job | None]] = []
-        for request in requests:
-            tokens = request.tokens
-            boundary = Boundary(tokens.crop, tokens.template_length)
-            text_job = text.add(tokens.qwen_ids, boundary, request.images)
+        for tokens, images in requests:
+            job = text.add(tokens.qwen_ids, Boundary(tokens.crop, tokens.template_length), images)
             glyph_job = glyphs.add(tokens.byt5_ids) if glyphs and tokens.byt5_ids else None
-            self.answers.append((tokens, text_job, glyph_job))
+            self.answers.append((tokens, job, glyph_job))
 
     def passes(self) -> list[tuple[Share, list[Job]]]:
         """The jobs that still lack a result."""

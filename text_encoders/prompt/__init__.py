@@ -1,10 +1,9 @@
 """From a prompt to token ids, without weights. Nothing here imports torch or ComfyUI."""
 
-from .boundary import guess_boundary
 from .limits import MAX_BYT5_TOKENS, MAX_CHARACTERS, MAX_QWEN_TOKENS, check_limits
 from .qwen import IMAGE_TOKEN, decode
 from .reports import report, report_data
-from .targets import RULES, TARGETS, Target, get_rules, get_target
+from .targets import RULES, TARGETS, Target, get_target
 from .tokens import Tokens, tokenize, without_byt5
 
 __all__ = [
@@ -18,9 +17,7 @@ __all__ = [
     "Tokens",
     "check_limits",
     "decode",
-    "get_rules",
     "get_target",
-    "guess_boundary",
     "report",
     "report_data",
     "tokenize",

@@ -31,6 +31,8 @@ _PLAIN_DTYPES = {
     "F16": torch.float16,
     "BF16": torch.bfloat16,
 }
+# The `struct` codes of GGUF's value types, by their numbers. 8 and 9 are strings and arrays.
+_SCALARS = {number: f"<{code}" for number, code in enumerate("BbHhIif?..Qqd") if code != "."}
 _BLOCK_NUMBER = re.compile(r"(?<=blk\.)[0-9]+")
 
 
@@ -118,20 +120,7 @@ class _Header:
     def __init__(self, file: WeightFile, stream: BinaryIO, gguf: ModuleType) -> None:
         self.position = 0
         self._file, self._stream, self._bytes = file, stream, bytearray()
-        self._types = types = gguf.GGUFValueType
-        self._scalars = {
-            types.UINT8: "<B",
-            types.INT8: "<b",
-            types.UINT16: "<H",
-            types.INT16: "<h",
-            types.UINT32: "<I",
-            types.INT32: "<i",
-            types.UINT64: "<Q",
-            types.INT64: "<q",
-            types.FLOAT32: "<f",
-            types.FLOAT64: "<d",
-            types.BOOL: "<?",
-        }
+        self._types = gguf.GGUFValueType
 
     def unpack(self, layout: str) -> tuple[Any, ...]:
         return struct.unpack_from(layout, self._bytes, self._advance(struct.calcsize(layout)))
@@ -163,9 +152,9 @@ class _Header:
         return name, tuple(reversed(shape)), type_number, offset
 
     def _scalar_layout(self, value_type: int) -> str:
-        if value_type not in self._scalars:
+        if value_type not in _SCALARS:
             raise damaged(self._file.name, f"its header has a value of unknown type {value_type}")
-        return self._scalars[value_type]
+        return _SCALARS[value_type]
 
     def _skip_strings(self, count: int) -> None:
         self._read_to(self.position + 8 * count)

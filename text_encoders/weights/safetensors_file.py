@@ -16,7 +16,13 @@ _MOST_DIMENSIONS = 8
 
 
 def read_safetensors(file: WeightFile) -> Contents:
-    header, data_start = _read_header(file)
+    with file.open() as stream:
+        try:
+            header, data_start = read_header(stream), stream.tell()
+        except EOFError:
+            raise cut_off(file.name, file.size) from None
+        except ValueError as error:
+            raise damaged(file.name, str(error)) from error
     metadata = header.pop(METADATA, None)
     entries, spans = {}, []
     for key, record in header.items():
@@ -26,16 +32,6 @@ def read_safetensors(file: WeightFile) -> Contents:
         spans.append((start, length, key))
     check_spans(file, spans)
     return Contents(file.name, entries, (file.stamp,), _layer_markers(file, metadata))
-
-
-def _read_header(file: WeightFile) -> tuple[dict[str, Any], int]:
-    with file.open() as stream:
-        try:
-            return read_header(stream), stream.tell()
-        except EOFError:
-            raise cut_off(file.name, file.size) from None
-        except ValueError as error:
-            raise damaged(file.name, str(error)) from error
 
 
 def _read_record(

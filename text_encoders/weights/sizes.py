@@ -35,18 +35,14 @@ def fault(architecture: Architecture, size: Size) -> str | None:
     for name, divisor in architecture.divisors:
         number = size[divisor] if isinstance(divisor, str) else divisor
         if size[name] % number:
-            return f"its {_spelled(name)} of {size[name]} does not make equal groups of {number}"
+            return f"its {name.replace('_', ' ')}, {size[name]}, is no multiple of {number}"
     return None
 
 
 def differences(architecture: Architecture, size: Size) -> str:
     """How the size departs from the published one, if it does."""
     return ", ".join(
-        f"{_spelled(name)} {size[name]} instead of {published}"
+        f"{name.replace('_', ' ')} {size[name]} instead of {published}"
         for name, published in architecture.published.items()
         if size[name] != published
     )
-
-
-def _spelled(name: str) -> str:
-    return name.replace("_", " ")

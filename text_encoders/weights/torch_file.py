@@ -6,7 +6,7 @@ They are read into memory, and only once their table of tensors has shown them t
 import pickle
 import struct
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cache, partial
 from typing import Any
 
@@ -27,12 +27,17 @@ def read_torch_archive(file: WeightFile) -> Contents:
     table = _unpickle(file, "meta")
     if sum(tensor.nbytes for tensor in table.values()) > _MOST_TIES * file.size:
         raise damaged(file.name, "its tensors claim more values than the file holds")
-    read = cache(partial(_read_values, file))
-    entries = {}
+    read, entries = cache(partial(_read_values, file)), {}
+
+    def take(key: str) -> Tensor:
+        if read()[key].is_meta:
+            raise damaged(file.name, f"it holds no values for {key}")
+        return read()[key]
+
     for key, tensor in table.items():
         if tensor.nbytes > tensor.untyped_storage().nbytes():
             raise damaged(file.name, f"{key} claims more values than the file holds for it")
-        entries[key] = Listing(tuple(tensor.shape), tensor.dtype, partial(_take, file, read, key))
+        entries[key] = Listing(tuple(tensor.shape), tensor.dtype, partial(take, key))
     return Contents(file.name, entries, (file.stamp,))
 
 
@@ -93,9 +98,3 @@ def _read_values(file: WeightFile) -> dict[str, Tensor]:
         else:
             seen.add(storage.data_ptr())
     return state
-
-
-def _take(file: WeightFile, read: Callable[[], dict[str, Tensor]], key: str) -> Tensor:
-    if read()[key].is_meta:
-        raise damaged(file.name, f"it holds no values for {key}")
-    return read()[key]

@@ -48,7 +48,7 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tenso
         head_stride=values.stride(1),
         value_stride=values.stride(2),
     )
-    engine.attention(arithmetic).run(workers, job)
+    engine.kernel("attention", arithmetic).run(workers, job)
     return out
 
 

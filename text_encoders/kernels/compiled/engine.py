@@ -20,16 +20,23 @@ from .token_kernels import write_pack, write_quantize
 from .vector_kernel import write_vector_product
 
 _FEATURES = {torch.float32: "", torch.bfloat16: "+avx512bf16", torch.int8: "+avx512vnni"}
+_WRITERS: dict[str, Callable[..., None]] = {
+    "attention": write_attention,
+    "pack": write_pack,
+    "product": write_product,
+    "quantize": write_quantize,
+    "vector product": write_vector_product,
+}
 _LIBRARY = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}
 _OLDEST_LLVM = (20,)
 _compiling = threading.Lock()
 
 
 class Kernel:
-    def __init__(self, write: Callable[[Code], None], arithmetic: Arithmetic) -> None:
+    def __init__(self, name: str, arithmetic: Arithmetic, *element: str) -> None:
         module = ir.Module()
         code = Code(module, "kernel")
-        write(code)
+        _WRITERS[name](code, arithmetic, *element)
         code.emit("ret_void")
         with _compiling:
             binding.initialize_native_target()
@@ -54,6 +61,9 @@ class Kernel:
             raise RuntimeError("torch could not run a kernel on its threads.")
 
 
+kernel = functools.cache(Kernel)  # each is compiled once
+
+
 def obstacle() -> str | None:
     if binding.llvm_version_info < _OLDEST_LLVM:
         return (
@@ -67,33 +77,8 @@ def obstacle() -> str | None:
         binding.check_jit_execution()
     except OSError:
         return "this system forbids compiling at run time"
-    packer(Arithmetic(torch.float32, vector_lanes()))  # a trial, with one that every encode needs
+    kernel("pack", Arithmetic(torch.float32, vector_lanes()))  # a trial: every encode needs it
     return None
-
-
-@functools.cache
-def quantizer(arithmetic: Arithmetic) -> Kernel:
-    return Kernel(lambda code: write_quantize(code, arithmetic), arithmetic)
-
-
-@functools.cache
-def packer(arithmetic: Arithmetic) -> Kernel:
-    return Kernel(lambda code: write_pack(code, arithmetic), arithmetic)
-
-
-@functools.cache
-def multiplier(arithmetic: Arithmetic, element: str) -> Kernel:
-    return Kernel(lambda code: write_product(code, arithmetic, element), arithmetic)
-
-
-@functools.cache
-def vector_multiplier(arithmetic: Arithmetic, element: str) -> Kernel:
-    return Kernel(lambda code: write_vector_product(code, element), arithmetic)
-
-
-@functools.cache
-def attention(arithmetic: Arithmetic) -> Kernel:
-    return Kernel(lambda code: write_attention(code, arithmetic), arithmetic)
 
 
 @functools.cache

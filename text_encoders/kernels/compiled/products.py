@@ -49,14 +49,15 @@ def multiply(
     x, arithmetic = x.float().contiguous(), Arithmetic(dtype, hardware.vector_lanes())
     if tokens == 1 and dtype != torch.int8:
         out = buffers.empty(1, rows)
-        engine.vector_multiplier(arithmetic, element).run(rows, VectorJob(data, x, out, columns))
+        vector = VectorJob(data, x, out, columns)
+        engine.kernel("vector product", arithmetic, element).run(rows, vector)
         return out.mul_(scale)
     padded = math.ceil(tokens / arithmetic.lanes) * arithmetic.lanes
     starts, token_scales = x.new_zeros(padded, dtype=torch.int32), x.new_ones(padded)
     if dtype == torch.int8:
         levels = buffers.empty(tokens, columns, dtype=dtype)
         rounding = QuantizeJob(x, levels, token_scales, starts, columns)
-        engine.quantizer(arithmetic).run(tokens, rounding)
+        engine.kernel("quantize", arithmetic).run(tokens, rounding)
         x = levels
 
     out, workers = buffers.empty(padded, rows), torch.get_num_threads()
@@ -77,7 +78,7 @@ def multiply(
         padded_tokens=padded,
         slice_columns=_slice_words(padded) * arithmetic.per_word,
     )
-    engine.multiplier(arithmetic, element).run(workers, job)
+    engine.kernel("product", arithmetic, element).run(workers, job)
     return out[:tokens]
 
 
@@ -88,7 +89,7 @@ def pack(x: Tensor, padded_tokens: int, arithmetic: Arithmetic) -> Tensor:
     tokens, columns = x.shape
     packed = buffers.empty(padded_tokens, columns, dtype=arithmetic.dtype)
     steps = columns // arithmetic.per_word // arithmetic.lanes
-    engine.packer(arithmetic).run(steps, PackJob(x, packed, tokens, padded_tokens, columns))
+    engine.kernel("pack", arithmetic).run(steps, PackJob(x, packed, tokens, padded_tokens, columns))
     return packed
 
 

@@ -4,13 +4,13 @@ import operator
 
 from .code import F32, Code, vector
 from .formats import FORMATS, RUN
-from .layout import WORD, VectorJob
+from .layout import WORD, Arithmetic, VectorJob
 from .vectors import folded
 
 _ROWS = 4  # sums in flight, which hide the latency of an addition
 
 
-def write_vector_product(code: Code, element: str) -> None:
+def write_vector_product(code: Code, _: Arithmetic, element: str) -> None:
     """Each step of the range is a row. The arithmetic is fp32."""
     job, (values, size, read), floats = code.job(VectorJob), FORMATS[element], vector(F32, RUN)
     blocks = job.columns // values
