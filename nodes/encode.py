@@ -7,7 +7,15 @@ from comfy_api.latest import io
 
 from ..text_encoders.errors import GlyphEncoderError, PromptError
 from ..text_encoders.prompt import report, report_data, tokenize
-from .inputs import CATEGORY, clip_input, given_lettering, prompt_input, rules_input, target_input
+from .inputs import (
+    CATEGORY,
+    choices_input,
+    clip_input,
+    given_lettering,
+    prompt_input,
+    rules_input,
+    target_input,
+)
 
 if TYPE_CHECKING:
     from .adapter.clip import GlyphCLIP
@@ -38,6 +46,13 @@ class GlyphTextEncode(io.ComfyNode):
                     tooltip="Text to draw, one entry a line. It replaces the prompt's quotes. "
                     "Leave it empty to use them.",
                 ),
+                io.Boolean.Input(
+                    "no_lettering",
+                    default=False,
+                    optional=True,
+                    tooltip="Send nothing to ByT5, whatever is quoted. For negative prompts.",
+                ),
+                choices_input(),
             ],
             outputs=[
                 io.Conditioning.Output(tooltip="For the sampler."),
@@ -48,16 +63,28 @@ class GlyphTextEncode(io.ComfyNode):
                 io.Boolean.Output(
                     display_name="has_lettering", tooltip="Whether ByT5 was given any lettering."
                 ),
+                io.String.Output(
+                    display_name="lettering", tooltip="The lettering, one entry a line."
+                ),
             ],
         )
 
     @classmethod
-    def execute(cls, clip: Any, text: str, lettering: str | None = None) -> io.NodeOutput:
-        tokens = _ours(clip).tokenize(text, lettering=given_lettering(lettering))
+    def execute(
+        cls,
+        clip: Any,
+        text: str,
+        lettering: str | None = None,
+        no_lettering: bool = False,
+        choices: str = "",
+    ) -> io.NodeOutput:
+        given = given_lettering(lettering, no_lettering)
+        tokens = _ours(clip).tokenize(text, lettering=given, choices=choices)
         [(conditioning, encoding)] = clip.encode_together([tokens])
         has_lettering = encoding.glyphs is not None
         shown = {_STATUS: [encoding.summary()], _READING: [report_data(encoding.tokens)]}
-        return io.NodeOutput(conditioning, encoding.report(), has_lettering, ui=shown)
+        entries = "\n".join(encoding.tokens.lettering)
+        return io.NodeOutput(conditioning, encoding.report(), has_lettering, entries, ui=shown)
 
 
 class GlyphTextEncodeBatch(io.ComfyNode):
@@ -108,13 +135,15 @@ class GlyphInspectPrompt(io.ComfyNode):
             "model.",
             search_aliases=["count tokens", "preview lettering", "check prompt", "quotes"],
             is_output_node=True,
-            inputs=[prompt_input(), target_input(), rules_input()],
+            inputs=[prompt_input(), target_input(), rules_input(), choices_input()],
             outputs=[io.String.Output(display_name="report", tooltip="For Preview as Text.")],
         )
 
     @classmethod
-    def execute(cls, text: str, target: str, rules: str = "standard") -> io.NodeOutput:
-        tokens = tokenize(text, target, rules)
+    def execute(
+        cls, text: str, target: str, rules: str = "standard", choices: str = ""
+    ) -> io.NodeOutput:
+        tokens = tokenize(text, target, rules, choices=choices)
         described = report(tokens)
         return io.NodeOutput(described, ui={"text": [described], _READING: [report_data(tokens)]})
 

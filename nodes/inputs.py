@@ -33,10 +33,23 @@ def prompt_input(tooltip: str = "The prompt. Put text that should appear in quot
     return io.String.Input("text", multiline=True, dynamic_prompts=False, tooltip=tooltip)
 
 
+def choices_input() -> Any:
+    return io.String.Input(
+        "choices",
+        default="",
+        optional=True,
+        advanced=True,
+        tooltip="Set by clicking an entry in the preview. A line +TEXT sends that entry to ByT5, "
+        "and -TEXT leaves it out.",
+    )
+
+
 def clip_input() -> Any:
     return io.Clip.Input("clip", tooltip="The CLIP from Glyph CLIP Loader.")
 
 
-def given_lettering(typed: str | None) -> str | None:
+def given_lettering(typed: str | None, no_lettering: bool) -> str | None:
     """On a node, a blank `lettering` leaves the prompt's quotes in charge."""
+    if no_lettering:
+        return ""
     return typed if typed and typed.strip() else None

@@ -19,6 +19,8 @@ _DEFAULTS = {
     "target": "hunyuan_image",
     "rules": "standard",
     "byt5": True,
+    "no_lettering": False,
+    "choices": "",
 }
 
 
@@ -42,8 +44,10 @@ async def _preview(request: web.Request) -> web.Response:
 
 def _read(body: bytes) -> dict[str, Any]:
     asked = _fields(body)
-    lettering = given_lettering(asked["lettering"])
-    tokens = tokenize(asked["text"], asked["target"], asked["rules"], lettering)
+    lettering = given_lettering(asked["lettering"], asked["no_lettering"])
+    tokens = tokenize(
+        asked["text"], asked["target"], asked["rules"], lettering, choices=asked["choices"]
+    )
     return report_data(tokens if asked["byt5"] else without_byt5(tokens))
 
 

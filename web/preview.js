@@ -3,7 +3,7 @@
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { draw } from "./panel.js";
-import { questionOf } from "./upstream.js";
+import { questionOf, widgetOf } from "./upstream.js";
 
 const NODES = ["GlyphTextEncode", "GlyphInspectPrompt"];
 const TICK_MS = 150;
@@ -66,11 +66,29 @@ class Preview {
     this.show(this.reading, this.hint);
   }
 
+  /** Turns a quote on or off. A second click takes the choice back. */
+  toggle({ text, left_out }) {
+    const widget = widgetOf(this.node, "choices");
+    if (!widget) return;
+    const lines = widget.value.split("\n").filter(Boolean);
+    const others = lines.filter((line) => line.slice(1).trim() !== text.trim());
+    if (others.length === lines.length) others.push((left_out ? "+" : "-") + text);
+    app.canvas.emitBeforeChange(); // For undo, and to mark the workflow as unsaved.
+    widget.value = others.join("\n");
+    app.canvas.emitAfterChange();
+    // The server cannot be asked about a computed prompt, so its last reading is corrected here.
+    for (const quote of this.hint === "linked" ? this.lastRun.reading.quotes : []) {
+      if (quote.text === text) quote.left_out = left_out ? null : "choice";
+    }
+    this.show(this.reading, this.hint);
+  }
+
   show(reading, hint) {
     Object.assign(this, { reading, hint });
     const shown = hint === "linked" ? this.lastRun.reading : reading;
     const locale = app.extensionManager.setting.get("Comfy.Locale");
-    draw(this.panel, { reading: shown, hint, status: this.lastRun.status }, locale);
+    const state = { reading: shown, hint, status: this.lastRun.status };
+    draw(this.panel, state, locale, (quote) => this.toggle(quote));
   }
 }
 
@@ -93,6 +111,9 @@ app.registerExtension({
     // The classic canvas shows advanced inputs, and would give this one half the prompt's room.
     const lettering = node.widgets.find(({ name }) => name === "lettering");
     if (lettering) lettering.options.getMaxHeight = () => LETTERING_HEIGHT;
+    // The panel is how this one is edited. The two canvases each have their own flag.
+    const choices = node.widgets.find(({ name }) => name === "choices");
+    choices.hidden = choices.options.hidden = true;
     node.setSize([node.size[0], node.size[1] + HEIGHT]);
     const onExecuted = node.onExecuted;
     node.onExecuted = function (output) {

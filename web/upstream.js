@@ -2,15 +2,18 @@
 
 const MUTED = 2;
 const BYPASSED = 4;
-const PRIMITIVES = ["PrimitiveNode", "PrimitiveString", "PrimitiveStringMultiline"];
+const PRIMITIVES = ["PrimitiveNode", "PrimitiveString", "PrimitiveStringMultiline", "PrimitiveBoolean"];
 const MAX_HOPS = 200; // A graph may hold a loop while it is being edited.
 
 /** The preview route's request for `node`, or null if only a run can tell. */
 export function questionOf(node) {
   const inspects = node.comfyClass === "GlyphInspectPrompt";
   const loader = inspects ? node : loaderOf(node);
-  const request = { text: valueOf(node, "text") };
-  if (!inspects) request.lettering = valueOf(node, "lettering");
+  const request = { text: valueOf(node, "text"), choices: valueOf(node, "choices") };
+  if (!inspects) {
+    request.lettering = valueOf(node, "lettering");
+    request.no_lettering = valueOf(node, "no_lettering");
+  }
   if (loader) {
     request.target = valueOf(loader, "target");
     request.rules = valueOf(loader, "rules");
@@ -31,11 +34,14 @@ function loaderOf(start) {
   return null;
 }
 
-/** An input's value, or undefined if another node computes it. */
 function valueOf(node, name) {
+  return widgetOf(node, name)?.value;
+}
+
+/** The widget that holds an input's value, or undefined if another node computes it. */
+export function widgetOf(node, name) {
   const source = sourceOf(node, node.inputs.find((input) => input.name === name) ?? { name });
-  if (source.widget) return source.widget.value;
-  return PRIMITIVES.includes(source.node?.type) ? source.node.widgets?.[0]?.value : undefined;
+  return PRIMITIVES.includes(source.node?.type) ? source.node.widgets?.[0] : source.widget;
 }
 
 /** The widget or the node that feeds an input, looking through reroutes and subgraphs. */

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Iterator, Mapping, Sequence
+from textwrap import shorten
 from typing import Any
 
 import comfy.model_management as management
@@ -16,12 +17,15 @@ from ...text_encoders.engine.result import Encoding
 from ...text_encoders.errors import GlyphEncoderError
 from ...text_encoders.families import GLYPH_BYT5, Taps
 from ...text_encoders.prompt import like_comfyui
+from ...text_encoders.prompt.reports import left_out_lines
 from ...text_encoders.weights import weights_from_state_dict
 from .host import ComfyHost
 from .patcher import ManagedModel
 from .tokenizer import GlyphTokenizer, TokenPairs
 
 _log = logging.getLogger(__name__)
+
+_LONGEST_LOG_LINE = 300
 
 
 class GlyphTextModel(ManagedModel):
@@ -65,6 +69,9 @@ class GlyphTextModel(ManagedModel):
         encodings = self.engine.encode(requests, ComfyHost(patcher, option), self._taps)
         for notice in dict.fromkeys(notice for each in encodings for notice in each.notices):
             _log.warning("Glyph Encoder: %s", notice)
+        for each in encodings:  # a stock node has no report
+            if left_out := left_out_lines(each.tokens):
+                _log.info("Glyph Encoder: %s", shorten(" ".join(left_out), _LONGEST_LOG_LINE))
         for recording in self._recordings:
             recording.extend(encodings)
         return encodings

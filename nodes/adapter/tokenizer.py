@@ -38,6 +38,7 @@ class GlyphTokenizer:
         images: Sequence[Tensor] = (),
         prevent_empty_text: bool = False,
         lettering: str | Sequence[str] | None = None,
+        choices: str = "",
         **_: object,
     ) -> TokenPairs:
         tokens = tokenize(
@@ -48,6 +49,7 @@ class GlyphTokenizer:
             llama_template=llama_template,
             image_count=len(images),
             prevent_empty_text=prevent_empty_text,
+            choices=choices,
         )
         tail = (1.0, 1) if return_word_ids else (1.0,)  # unweighted text is one word to core
         pending = iter({"type": "image", "data": i, "original_type": "image"} for i in images)

@@ -31,6 +31,8 @@ def refusal(server, body):
         ({"lettering": " \n"}, ["Open (9:30)", "营业中"]),
         ({"lettering": "ONE\r\nTWO"}, ["ONE", "TWO"]),
         ({"target": "qwen_image"}, []),
+        ({"lettering": "ONE", "no_lettering": True}, []),
+        ({"choices": "-营业中"}, ["Open (9:30)"]),
     ],
 )
 def test_it_answers_with_the_lettering(server, fields, lettering):
@@ -49,12 +51,26 @@ def test_it_foretells_what_a_run_sends(server, qwen_file, byt5_file, byt5):
 
 
 @pytest.mark.parametrize(
+    ("inputs", "lettering"),
+    [({}, "A\nB"), ({"choices": "-A\n+C"}, "B\nC"), ({"no_lettering": True}, "")],
+)
+def test_a_queued_graph_chooses_its_lettering(server, qwen_file, byt5_file, inputs, lettering):
+    graph = encoding(qwen_file.name, byt5_file.name, 'Tiles "A" and "B", but no "C"')
+    graph["positive"]["inputs"] |= inputs
+    run = server.run({**graph, "show": node("PreviewAny", source=["positive", 3])})
+    assert run.outputs["show"]["text"] == [lettering]
+    [reading] = run.outputs["positive"]["glyph_reading"]
+    assert reading["byt5_tokens"] == (21 if lettering else 0)
+
+
+@pytest.mark.parametrize(
     ("body", "status", "cause"),
     [
         (["text"], 400, "JSON object"),
         ({"text": 5}, 400, "text must be a string"),
         ({"target": ["qwen_image"]}, 400, "target must be a string"),
         ({"prompt": "a"}, 400, "Unknown field 'prompt'"),
+        ({"choices": "OPEN"}, 400, "has no sign"),
         ({"rules": "lax"}, 400, "Choose one of"),
         ({"text": "\ud83d"}, 400, "lone surrogate"),
         ({"text": "a" * (MAX_CHARACTERS + 1)}, 400, "100,001 characters"),

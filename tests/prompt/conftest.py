@@ -19,7 +19,7 @@ def pytest_generate_tests(metafunc):
         misread = pytest.mark.xfail(strict=True, reason="the reader is known to misread this")
         rows = [
             pytest.param(row, id=f"{name}:{line}", marks=[misread] if "misread" in row else [])
-            for name in ("lettering", "lettering_mixed")
+            for name in ("lettering", "lettering_mixed", "lettering_meant")
             for line, row in enumerate(read_cases(name), 1)
         ]
         metafunc.parametrize("lettering_case", rows)

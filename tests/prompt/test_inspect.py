@@ -54,6 +54,7 @@ def test_json_holds_the_recorded_ids(inspect, vendor_cases):
         "byt5_tokens": len(case["byt5_ids"]),
         "byt5_limit": 256,
         "notices": [],
+        "quotes": [{"text": "清风徐来", "left_out": None}],
     }
 
 

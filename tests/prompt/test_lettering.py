@@ -36,14 +36,20 @@ clauses = st.lists(quotes | st.sampled_from([(text, []) for text in DISTRACTIONS
 jumbles = st.text("\"'“”‘’„«»「」\\ \n,.27asné字", max_size=40)
 
 
+def read(prompt):
+    reading = read_quotes(prompt)
+    return reading.lettering, reading.unpaired
+
+
 def test_labelled_prompts(lettering_case):
-    assert tokenize(lettering_case["prompt"]).lettering == lettering_case["lettering"]
+    tokens = tokenize(lettering_case["prompt"], lettering_case.get("target", "hunyuan_image"))
+    assert tokens.lettering == lettering_case["lettering"]
 
 
 @given(clauses, st.sampled_from([", ", ". ", "\n"]))
 def test_quotes_are_found_in_order_among_other_marks(parts, separator):
     prompt = separator.join(text for text, _ in parts)
-    assert read_quotes(prompt) == ([entry for _, found in parts for entry in found], [])
+    assert read(prompt) == ([entry for _, found in parts for entry in found], [])
 
 
 @given(quotes, clauses, st.sampled_from(['"{}', '{}"', '"{}"', "“{}”", "'{}'"]))
@@ -55,7 +61,7 @@ def test_marks_left_from_pasting_change_nothing(first, others, frame):
 
 @given(jumbles)
 def test_any_lettering_is_trimmed_text_of_the_prompt_in_order(prompt):
-    lettering, unpaired = read_quotes(prompt)
+    lettering, unpaired = read(prompt)
     assert all(entry.strip().splitlines() == [entry] for entry in lettering)
     in_order = ".*".join(re.escape(entry.replace("\\", "")) for entry in lettering)
     assert re.search(in_order, prompt.replace("\\", ""), re.DOTALL)
@@ -79,11 +85,11 @@ def test_the_makers_patterns_equal_regular_expressions(prompt):
 
 def test_a_prompt_crowded_with_marks_is_still_read():
     prompt = 'A 27" monitor showing "Room 101" and ‘Joe’s’. ' * 500
-    assert read_quotes(prompt) == (["Room 101", "Joe’s"] * 500, [])
+    assert read(prompt) == (["Room 101", "Joe’s"] * 500, [])
 
 
 def test_forty_thousand_unmatched_marks_give_no_lettering():
-    lettering, unpaired = read_quotes(" “a" * 40_000)
+    lettering, unpaired = read(" “a" * 40_000)
     assert lettering == []
     assert unpaired == list(range(1, 120_000, 3))
 

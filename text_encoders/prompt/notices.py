@@ -17,12 +17,31 @@ NO_BYT5 = (
 )
 JSON_QUOTES = (
     "The prompt looks like JSON, so its keys and values are all read as lettering. "
-    "Give the lettering separately to choose what is drawn."
+    "Give the lettering separately, or use the standard rules."
 )
 
-_WEIGHT = re.compile(r"\([^():\n]{1,200}:\s?-?(?:\d+(?:\.\d*)?|\.\d+)\s?\)")
-_CLOCK_TIME = re.compile(r"\d:\d+\)")
-_EMBEDDING = re.compile(r"\bembedding:\S{0,40}")
+# What other encoders and nodes obey, and what to say of it.
+_SYNTAX = {
+    # The look-ahead passes over clock times and aspect ratios.
+    r"\((?![^():\n]{0,199}\d:\d+\))[^():\n]{1,200}:\s?-?(?:\d+(?:\.\d*)?|\.\d+)\s?\)": (
+        "Weights such as {} are read as plain text by these encoders. Use words for emphasis."
+    ),
+    r"\bembedding:[^\s\"”]{0,40}": "{} is read as plain text: these encoders load no embeddings.",
+    r"\{[^{}|\"\n]{0,200}\|[^{}\"\n]{0,200}\}": (
+        "Choices such as {} are read as plain text. Choose one, or use a dynamic prompts node."
+    ),
+    r"(?<![A-Za-z\d_])__[^\W_][\w/*.-]{0,80}__": (
+        "Wildcards such as {} are read as plain text. Fill them in with a wildcard node."
+    ),
+    r"<(?:lora|lyco):[^<>\n]{1,200}>": "{} is read as plain text. Use a LoRA loader node.",
+    r"(?<![A-Z] )\bBREAK\b(?! [A-Z]{2})": (
+        "{} is read as plain text. These encoders take a long prompt whole, so remove it."
+    ),
+    r"(?<![^\s,])//[^\n\"”]{0,20}|/\*(?=.{0,1000}?\*/)[^\n\"”]{0,20}": (
+        "Comments such as {} are read as part of the prompt. Remove them."
+    ),
+}
+_WINDOWS_PATH = re.compile(r"\b[A-Za-z]:\\")
 _JSON_START = re.compile(r'[\s\[]*\{\s*"[^"\n]*"\s*:')
 _EXCERPT_LENGTH = 20
 
@@ -30,15 +49,13 @@ _EXCERPT_LENGTH = 20
 def about_syntax(prompt: str, lettering: Sequence[str]) -> list[str]:
     """Syntax that other text encoders obey. Inside lettering it is meant literally."""
     drawn = "\n".join(lettering)
-    weights = (text for text in _WEIGHT.findall(prompt) if not _CLOCK_TIME.search(text))
     found = []
-    if weight := next((text for text in weights if text not in drawn), None):
-        found.append(
-            f"Weights such as {weight} are read as plain text by these encoders. "
-            "Use words for emphasis."
-        )
-    if "embedding:" not in drawn and (embedding := _EMBEDDING.search(prompt)):
-        found.append(f"{embedding[0]} is read as plain text: these encoders load no embeddings.")
+    for pattern, notice in _SYNTAX.items():
+        examples = re.findall(pattern, prompt, re.DOTALL)
+        if example := next((text for text in examples if text.strip() not in drawn), None):
+            found.append(notice.format(example.strip()))
+    if any("\\n" in entry and not _WINDOWS_PATH.search(entry) for entry in lettering):
+        found.append("A typed \\n in lettering is drawn as it stands. Press Enter for a new line.")
     return found
 
 
@@ -60,8 +77,8 @@ def about_tags(prompt: str, glyph_text: str | None, rules: Rules) -> list[str]:
     return found
 
 
-def about_quotes(prompt: str, unpaired: Sequence[int]) -> list[str]:
-    found = [JSON_QUOTES] if _JSON_START.match(prompt) else []
+def about_quotes(prompt: str, unpaired: Sequence[int], rules: Rules) -> list[str]:
+    found = [JSON_QUOTES] if not rules.literal and _JSON_START.match(prompt) else []
     if unpaired:
         at = unpaired[0]
         excerpt = " ".join(prompt[max(at - _EXCERPT_LENGTH, 0) : at + _EXCERPT_LENGTH].split())

@@ -19,12 +19,17 @@ def report_data(tokens: Tokens) -> dict[str, Any]:
         "byt5_tokens": len(tokens.byt5_ids or ()),
         "byt5_limit": tokens.target.byt5_limit,
         "notices": list(tokens.notices),
+        "quotes": [
+            {"text": text, "left_out": reason and reason.name.lower()}
+            for text, reason in tokens.quotes
+        ],
     }
 
 
 def report(tokens: Tokens) -> str:
     target = tokens.target
     lines = [f"Target: {target.name} ({tokens.rules} rules)", *_lettering_lines(tokens)]
+    lines += left_out_lines(tokens)
     kept = len(tokens.qwen_ids) - tokens.crop
     lines.append(
         f"Qwen tokens: {kept:,} (maker's limit {target.qwen_limit:,}), "
@@ -33,6 +38,10 @@ def report(tokens: Tokens) -> str:
     if tokens.byt5_ids is not None:
         lines.append(f"ByT5 tokens: {len(tokens.byt5_ids):,} (maker's limit {target.byt5_limit})")
     return "\n".join([*lines, *(f"Notice: {notice}" for notice in tokens.notices)])
+
+
+def left_out_lines(tokens: Tokens) -> list[str]:
+    return [f"Left out ({reason.value}): {text}" for text, reason in tokens.quotes if reason]
 
 
 def _lettering_lines(tokens: Tokens) -> list[str]:

@@ -49,6 +49,8 @@ class Target:
     quotes: QuotePatterns | None = None
     """The maker's quote patterns, or None for a model that has no ByT5."""
     empty_prompt: str = ""
+    is_video: bool = False
+    """In a video, what someone says is not written anywhere."""
 
     @property
     def reads_lettering(self) -> bool:
@@ -131,6 +133,7 @@ _HUNYUAN_VIDEO = Target(
     byt5_limit=256,
     quotes=QuotePatterns(passes=(('""', "“”"),), keeps_duplicates=False),
     empty_prompt=" ",
+    is_video=True,
 )
 _QWEN_IMAGE = Target(
     name="qwen_image",

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from ..errors import PromptError
 from . import byt5, like_comfyui, notices, template
 from .boundary import Boundary, boundary_of
 from .limits import check_limits, check_text
-from .quotes import match_quotes, read_quotes
+from .quotes import Quote, Reason, match_quotes, read_quotes
 from .qwen import IMAGE_PLACEHOLDER, IMAGE_TOKEN
 from .targets import Rules, Target, get_rules, get_target
 from .template import Frame
@@ -30,6 +31,8 @@ class Tokens:
     glyph_text: str | None
     """ByT5's input, before any truncation."""
     byt5_ids: list[int] | None
+    quotes: Sequence[Quote] = ()
+    """The lettering and what was left out of it, each with its reason, in reading order."""
 
 
 def tokenize(
@@ -41,12 +44,14 @@ def tokenize(
     llama_template: str | None = None,
     image_count: int = 0,
     prevent_empty_text: bool = False,
+    choices: str = "",
 ) -> Tokens:
     """Tokenize a prompt for both encoders. No weights are needed.
 
     `lettering` replaces the prompt's quotes. It is a sequence of entries, or a string with one
     entry a line; an empty one means no lettering. `llama_template` replaces the target's template
-    and has `{}` where the prompt goes.
+    and has `{}` where the prompt goes. `choices` has a line for each entry that is to be sent
+    (`+TEXT`) or left out (`-TEXT`) whatever the reader makes of it.
 
     >>> tokenize('A 27" monitor showing "HELLO"').glyph_text
     'Text "HELLO". '
@@ -62,7 +67,10 @@ def tokenize(
     qwen_ids, boundary = _qwen_ids(prompt, frame, model, chosen, image_count, found)
     check_limits(len(qwen_ids), 0)
 
-    entries = _lettering(prompt, model, chosen, lettering, found)
+    quotes = _with_choices(_quotes(prompt, model, chosen, lettering, found), choices)
+    if (patterns := model.quotes_for(chosen)) and not patterns.keeps_duplicates:
+        quotes = list(dict.fromkeys(quotes))
+    entries = [quote.text for quote in quotes if quote.left_out is None]
     glyph_text = byt5.glyph_text_of(entries) if entries else None
     byt5_ids = _byt5_ids(glyph_text, model, chosen, found) if glyph_text else None
     check_limits(len(qwen_ids), len(byt5_ids or ()))
@@ -71,7 +79,7 @@ def tokenize(
     if not template.is_own_template(prompt, chosen):
         typed = prompt.replace(IMAGE_PLACEHOLDER, "", image_count)
         found += notices.about_tags(typed, glyph_text, chosen)
-    return Tokens(model, rules, qwen_ids, *boundary, entries, found, glyph_text, byt5_ids)
+    return Tokens(model, rules, qwen_ids, *boundary, entries, found, glyph_text, byt5_ids, quotes)
 
 
 def without_byt5(tokens: Tokens) -> Tokens:
@@ -101,9 +109,9 @@ def _qwen_ids(
     return ids, boundary
 
 
-def _lettering(
+def _quotes(
     prompt: str, target: Target, rules: Rules, given: str | Sequence[str] | None, found: list[str]
-) -> list[str]:
+) -> list[Quote]:
     entries = None if given is None else _given_entries(given)
     patterns = target.quotes_for(rules)
     if patterns is None:
@@ -111,12 +119,31 @@ def _lettering(
             found.append(notices.about_ignored_lettering(target))
         return []
 
-    if entries is None:
-        entries, unpaired = read_quotes(prompt) if rules.literal else match_quotes(prompt, patterns)
-        found += notices.about_quotes(prompt, unpaired)
+    if entries is not None:
+        quotes = [Quote(entry) for entry in entries]
+    else:
+        quotes, unpaired = (
+            read_quotes(prompt, target.is_video)
+            if rules.literal
+            else match_quotes(prompt, patterns)
+        )
+        found += notices.about_quotes(prompt, unpaired, rules)
     if rules.follows_core:
-        entries = [like_comfyui.unescape(entry) for entry in entries]
-    return entries if patterns.keeps_duplicates else list(dict.fromkeys(entries))
+        return [Quote(like_comfyui.unescape(quote.text)) for quote in quotes]
+    return quotes
+
+
+def _with_choices(quotes: list[Quote], choices: str) -> list[Quote]:
+    """A choice for a text that the prompt no longer has does nothing."""
+    chosen: dict[str, Reason | None] = {}
+    for line in entries_of([clean(check_text(choices, "choices"))]):
+        if line[0] not in "+-":
+            raise PromptError(
+                f"The choice {line[:40]!r} has no sign. Write +TEXT to send an entry to ByT5, or "
+                "-TEXT to leave it out."
+            )
+        chosen[line[1:].strip()] = None if line[0] == "+" else Reason.CHOICE
+    return [Quote(text, chosen.get(clean(text).strip(), reason)) for text, reason in quotes]
 
 
 def _given_entries(lettering: str | Sequence[str]) -> list[str]:

@@ -39,7 +39,7 @@ def diffusion_model(card):
 
 
 def run(clip, prompt=PROMPT):
-    conditioning, report, _ = GlyphTextEncode.execute(clip, prompt).result
+    conditioning, report, *_ = GlyphTextEncode.execute(clip, prompt).result
     return conditioning[0][0], report
 
 

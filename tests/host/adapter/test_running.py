@@ -65,15 +65,22 @@ def test_cancel_stops_within_a_block_and_spoils_nothing(ours, encode, on_progres
 
 def test_the_lettering_input_replaces_the_quotes(ours, encode):
     clip = ours()
-    [[_, extras]], report, lettered = GlyphTextEncode.execute(clip, 'like "Alien"', "A\nB").result
+    outputs = GlyphTextEncode.execute(clip, 'like "Alien"', "A\nB").result
+    [[_, extras]], report, lettered, entries = outputs
     assert torch.equal(extras["conditioning_byt5small"], encode(clip, '"A" and "B"')[1])
-    assert lettered and 'Text "A". Text "B". ' in report
+    assert lettered and entries == "A\nB" and 'Text "A". Text "B". ' in report
     assert not GlyphTextEncode.execute(clip, "no quotes", "").result[2]
 
 
 def test_with_the_stock_node_notices_go_to_the_log(ours, encode, caplog):
     encode(ours(byt5=None), '(red:1.3) sign "OPEN"')
     assert "(red:1.3)" in caplog.text and "ByT5" in caplog.text
+
+
+def test_with_the_stock_node_what_is_left_out_goes_to_the_log(ours, encode, caplog):
+    with caplog.at_level("INFO"):
+        assert encode(ours(), 'A door with no "EXIT" sign')[1] is None
+    assert "Left out (negated): EXIT" in caplog.text
 
 
 def test_our_node_refuses_cores_clip(core):

@@ -89,9 +89,50 @@ def test_typing_shows_the_lettering_as_text_and_saves_none_of_it(page, vue):
     assert panel.locator("b, img").count() == 0
     assert (page.locator("[data-node-id] #watched").count() == 1) == vue
 
-    assert script(page, "return find('Prompt').serialize().widgets_values") == [prompt, ""]
+    saved = script(page, "return find('Prompt').serialize().widgets_values")
+    assert saved == [prompt, "", False, ""]
     queued = script(page, "return (await app.graphToPrompt()).output[find('Prompt').id].inputs")
-    assert queued.keys() == {"clip", "text", "lettering"}
+    assert queued.keys() == {"clip", "text", "lettering", "no_lettering", "choices"}
+
+
+@pytest.mark.parametrize("vue", [False, True], ids=["canvas", "vue"])
+def test_a_click_includes_or_excludes_an_entry_and_is_saved(page, vue):
+    def choices():
+        graph = script(page, "return (await app.graphToPrompt()).output")
+        return graph[str(script(page, "return find('Prompt').id"))]["inputs"]["choices"]
+
+    open_template(page, POSTER, vue)
+    prompt_box(page).fill('A sign "OPEN", with no "CLOSED" sign')
+    sent, left_out = (page.locator(f".glyph-{role}") for role in ("entry", "left-out"))
+    expect(left_out.locator("s")).to_have_text(["CLOSED"])
+    expect(left_out).to_contain_text("negated")
+    left_out.click()
+    expect(sent).to_have_text(["OPEN", "CLOSED"])
+    sent.first.click()
+    expect(left_out).to_contain_text("your choice")
+    assert choices() == "+CLOSED\n-OPEN"
+
+    script(page, "await app.extensionManager.command.execute('Comfy.Undo')")
+    expect(sent).to_have_text(["OPEN", "CLOSED"])
+    script(page, "await app.loadGraphData(JSON.parse(JSON.stringify(app.graph.serialize())))")
+    expect(sent).to_have_text(["OPEN", "CLOSED"])
+    sent.last.click()
+    expect(left_out).to_contain_text("negated")
+    assert choices() == ""
+    set_widgets(page, "Prompt", no_lettering=True)
+    expect(sent).to_have_count(0)
+
+
+def test_a_workflow_saved_before_there_were_choices_opens_with_none(page):
+    body = """
+        const workflow = await (await fetch(values)).json();
+        for (const node of workflow.nodes.filter(({ type }) => type === "GlyphTextEncode"))
+            node.widgets_values.length = node.outputs.length = 2;
+        await app.loadGraphData(workflow);
+        return (await app.graphToPrompt()).output[find("Prompt").id].inputs;
+    """
+    queued = script(page, body, f"/api/workflow_templates/glyph-encoder/{POSTER}.json")
+    assert (queued["no_lettering"], queued["choices"]) == (False, "")
 
 
 def test_the_preview_follows_the_loader_and_the_lettering_input(page):
@@ -173,6 +214,8 @@ def test_a_computed_prompt_shows_after_a_run(page):
     expect(panel).to_contain_text("comes from another node")
     page.get_by_test_id("queue-button").click()
     expect(panel.locator(".glyph-entry")).to_have_text(["OPEN"])
+    panel.locator(".glyph-entry").click()
+    expect(panel.locator(".glyph-left-out s")).to_have_text(["OPEN"])
 
 
 def test_the_labels_and_the_panel_come_in_chinese(page):

@@ -103,6 +103,8 @@ _POSSESSIVE = _Doubt(outside=0.3, inside=0.3)  # dancers' shoes
 _POSSESSIVE_IN_A_TITLE = _Doubt(closing=1.0)  # Farmers' Market
 _UNLIKELY_POSSESSIVE = _Doubt(outside=1.8, inside=1.8)  # dancers' on, HOURS' sign
 _OTHER_WORD_END = _Doubt(outside=3.0, inside=STRAY)
+_TOUCHING = _Doubt(opening=NEVER, closing=0.3, inside=1.0)  # 'Eggs'by the gate
+_POSSIBLY_TOUCHING = _Doubt(opening=NEVER, closing=2.0)  # 'Eggs'sign, or aujourd'hui
 _DROPPED_START = _Doubt(opening=2.0)  # 'til
 _DROPPED_START_OR_TITLE = _Doubt(opening=0.6)  # '69 Mustang, or '24 HOURS'
 _OTHER_WORD_START = _Doubt(opening=0.0, outside=1.5, inside=1.5)  # ’Frisco, '99'
@@ -205,8 +207,12 @@ def _as_unit(before: str, after: str) -> _Doubt:
 
 def _as_apostrophe(character: str, before: str, after: str) -> _Doubt:
     ends_word, starts_word = _kind_of(before[-1:]) == "word", _kind_of(after[:1]) == "word"
-    if (ends_word and starts_word) or words.is_contraction(before, after):
+    if words.is_contraction(before, after):
         return _NOT_A_QUOTE
+    if ends_word and starts_word:
+        if character == "‘" or words.is_one_word(before, after):
+            return _NOT_A_QUOTE
+        return _TOUCHING if words.GOES_ON_AFTER_QUOTE.match(after) else _POSSIBLY_TOUCHING
     if words.ends_in_number(before.removesuffix("'")):  # two apostrophes also make an inch mark
         return _as_unit(before.removesuffix("'"), after.removeprefix("'"))
     if ends_word and character != "‘":

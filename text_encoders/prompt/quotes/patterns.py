@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from ..targets import QuotePatterns
-from .reader import Reading
+from .quote import Quote, Reading
 
 
 def match_quotes(prompt: str, patterns: QuotePatterns) -> Reading:
@@ -16,7 +16,7 @@ def match_quotes(prompt: str, patterns: QuotePatterns) -> Reading:
                 unpaired.append(start)
             else:
                 lettering.append(prompt[start + 1 : end])
-    return Reading(lettering, sorted(unpaired))
+    return Reading([Quote(text) for text in lettering], sorted(unpaired))
 
 
 def _spans(prompt: str, closers: dict[str, str]) -> Iterator[tuple[int, int | None]]:

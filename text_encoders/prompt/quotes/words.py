@@ -49,6 +49,13 @@ STARTS_WITH_ELISION = re.compile(
     re.IGNORECASE,
 )
 
+GOES_ON_AFTER_QUOTE = re.compile(
+    r"(?:at|on|in|by|is|are|and|or|with|across|above|below|over|under|near|written|[a-z]{3,}ed"
+    r"|[a-z]{3,}ing)\b"
+)
+_ELIDED = re.compile(r"\b(?:(?-i:[a-z]|O|D|L)|\w*qu|\w{0,3}ll|ma|un)$", re.IGNORECASE)
+_ENDING = re.compile(r"(?:\w\w?|all|est|\d\w*)\b")  # of we're, Xi'an, y'all and 5'10
+
 _AND_BEGINS = re.compile(r"[nN]['’] ?\w")
 _AND_ENDS = re.compile(r"(?<=\w ['’‘])[nN]$")
 _NAMES_A_LETTER = re.compile(r"\b(?:an?|the|and|or|lowercase|capital) $", re.IGNORECASE)
@@ -75,6 +82,13 @@ def is_surely_a_size(before: str, after: str) -> bool:
     if _FEET_AND_INCHES.search(before):
         return after.strip() != ""
     return _AFTER_ARTICLE.search(before) is not None and not ends_phrase(after)
+
+
+def is_one_word(before: str, after: str) -> bool:
+    """Whether a mark between two letters is surely an apostrophe."""
+    if GOES_ON_AFTER_QUOTE.match(after):
+        return re.search(r"\b(?:[a-z]|[Qq]u|[DL])$", before) is not None  # l'or, qu'on
+    return bool(_ENDING.match(after) or _ELIDED.search(before))
 
 
 def is_contraction(before: str, after: str) -> bool:

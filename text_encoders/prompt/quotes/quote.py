@@ -1,0 +1,32 @@
+"""What a reader finds."""
+
+import enum
+from typing import NamedTuple
+
+
+class Reason(enum.Enum):
+    """Why a quote is not sent to ByT5. web/panel.js has words for each name too."""
+
+    JSON = "a JSON value"
+    HTML = "an HTML attribute"
+    PASTED = "the whole prompt"
+    EMPHASIS = "single quotes beside other quotes"
+    NEGATED = "negated"
+    REFERENCE = "a style or an artwork"
+    SPEECH = "spoken"
+    CHOICE = "your choice"
+
+
+class Quote(NamedTuple):
+    text: str
+    left_out: Reason | None = None
+
+
+class Reading(NamedTuple):
+    quotes: list[Quote]
+    unpaired: list[int]
+    """The positions of quotation marks that have no partner."""
+
+    @property
+    def lettering(self) -> list[str]:
+        return [quote.text for quote in self.quotes if quote.left_out is None]
