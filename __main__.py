@@ -12,6 +12,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     from . import __version__
     from .commands import cache, check, encode, inspect, link
     from .text_encoders.errors import GlyphEncoderError
+    from .text_encoders.prompt import printable
 
     # A redirected Windows console has a legacy code page, which cannot print most lettering.
     for stream in (sys.stdout, sys.stderr):
@@ -30,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return int(arguments.run(arguments))
     except GlyphEncoderError as error:
-        return _refuse(error)
+        return _refuse(printable(str(error)))
     except KeyboardInterrupt:
         return 130
 

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from ..text_encoders.errors import WeightFileError
+from ..text_encoders.prompt import printable
 from . import AddParser
 
 
@@ -32,7 +33,7 @@ def run(arguments: argparse.Namespace) -> int:
     if status == 0 and len(paths) == 2 and (conflict := pair_conflict(*paths)):
         reports.append(f"They cannot be loaded as a pair. {conflict}")
         status = 1
-    print("\n\n".join(reports))
+    print(printable("\n\n".join(reports)))
     return status
 
 

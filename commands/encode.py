@@ -8,18 +8,32 @@ from functools import partial
 from pathlib import Path
 
 from ..corpus.errors import OutputError, SourceError
-from ..corpus.manifest import MANIFEST_NAME, own_paths
+from ..corpus.manifest import MANIFEST_NAME, RECORD_NAME, own_paths
 from ..corpus.plan import Plan, Tokenizer
 from ..corpus.report import Report
 from ..corpus.settings import Cluster, EncoderSettings, Selection
 from ..corpus.sources import SourceOptions, read_source
 from ..corpus.sources.records import FORMATS, QUOTINGS
+from ..corpus.trainers import TRAINERS
 from ..text_encoders.errors import GlyphEncoderError
 from ..text_encoders.options import DEVICES, PRECISIONS, Options
 from ..text_encoders.prompt import RULES, TARGETS
 from . import AddParser
 
 _NOTICES_SHOWN = 20
+
+
+class _StoreRules(argparse.Action):
+    """An export has another default, and the flag overrules both."""
+
+    def __call__(
+        self,
+        parser: object,
+        namespace: argparse.Namespace,
+        values: object,
+        option_string: object = None,
+    ) -> None:
+        namespace.rules = namespace.export_rules = values
 
 
 def register(add_parser: AddParser) -> None:
@@ -31,13 +45,14 @@ def register(add_parser: AddParser) -> None:
         epilog="Exit status: 0 all done, 1 done but for bad rows, 2 stopped by an error, "
         "130 interrupted.",
     )
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=run, export_rules="vendor")
     add = parser.add_argument
-    add("source", type=Path, metavar="SOURCE", help="a text, CSV, TSV or JSON file, or a folder")
+    add("source", type=Path, metavar="SOURCE", help="a list, a table, a JSON file or a folder")
     add("--out", type=Path, metavar="DIR", help="the folder to write")
     add("--dry-run", action="store_true", help="only show notices and statistics; needs no weights")
     add("--list", action="store_true", help="print the manifest's lines")
     add("--prune", action="store_true", help="delete the files of rows that are no longer listed")
+    add("--export", choices=TRAINERS, help="also write this trainer's cache")
     _add_encoder_flags(parser)
     _add_source_flags(parser)
     _add_selection_flags(parser)
@@ -48,9 +63,11 @@ def _add_encoder_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("encoder").add_argument
     add("--qwen", type=Path, metavar="FILE", help="the Qwen2.5-VL weights")
     add("--byt5", type=Path, metavar="FILE", help="the Glyph-ByT5 weights, which read lettering")
-    choices = {"target": TARGETS, "rules": RULES, "precision": PRECISIONS, "device": DEVICES}
+    choices = {"target": TARGETS, "precision": PRECISIONS, "device": DEVICES}
     for name, values in choices.items():
         add(f"--{name}", choices=values, default=next(iter(values)), help="default: %(default)s")
+    rules_help = "default: %(default)s, or vendor with --export"
+    add("--rules", action=_StoreRules, choices=RULES, default=RULES[0], help=rules_help)
 
 
 def _add_source_flags(parser: argparse.ArgumentParser) -> None:
@@ -61,7 +78,8 @@ def _add_source_flags(parser: argparse.ArgumentParser) -> None:
     add("--no-header", action="store_true", help="the table has none; columns are 1, 2, ...")
     add("--encoding", type=_encoding, help="of the text, such as cp1251 (default: guessed)")
     add("--quoting", choices=QUOTINGS, default="auto", help="whether marks around a cell are CSV's")
-    add("--template", help="the prompt for a folder per class, such as 'a photo of a {label}'")
+    add("--template", help="a prompt with {column}, {caption} or a class's {label} to fill in")
+    add("--lettering-column", metavar="NAME", help="the column that replaces a prompt's quotes")
 
 
 def _add_selection_flags(parser: argparse.ArgumentParser) -> None:
@@ -85,14 +103,23 @@ def _add_work_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    rules = arguments.export_rules if arguments.export else arguments.rules
+    trainer = TRAINERS.get(arguments.export)
+    report = Report(notice_limit=None if arguments.dry_run else _NOTICES_SHOWN)
+    if trainer and not arguments.qwen and (arguments.source / RECORD_NAME).is_file():
+        from ..corpus.export import export_encoded
+
+        export_encoded(arguments.source, trainer, rules, arguments.out, report, arguments.dry_run)
+        print("\n".join(report.events()))
+        return 1 if report.bad_rows else 0
+
     _check_flags(arguments)
-    choices = arguments.target, arguments.rules, arguments.precision, arguments.device
+    choices = arguments.target, rules, arguments.precision, arguments.device
     options = Options(*choices, arguments.batch_tokens)
-    settings = EncoderSettings(arguments.qwen, arguments.byt5, options)
+    settings = EncoderSettings(arguments.qwen, arguments.byt5, options, trainer)
     selection = Selection(
         arguments.min_tokens, arguments.max_tokens, arguments.validation, arguments.seed
     )
-    report = Report(notice_limit=None if arguments.dry_run else _NOTICES_SHOWN)
     with closing(Plan(arguments.source, selection, report)) as plan:
         if arguments.dry_run:
             # With no weights named at all, show what both encoders would get.
@@ -100,6 +127,11 @@ def run(arguments: argparse.Namespace) -> int:
             _read(arguments, plan, partial(settings.tokenize, has_byt5=has_byt5), report)
         else:
             _encode(arguments, settings, plan, report)
+        if trainer:
+            from ..corpus.export import Export
+
+            export = Export(trainer, arguments.target, arguments.out or Path(), report)
+            export.run(None if arguments.dry_run else arguments.out, plan.entries(), len(plan))
         if arguments.list:
             sys.stdout.writelines(f"{line}\n" for line in plan.lines())
         print(report.summary(plan.entries()), file=sys.stderr if arguments.list else sys.stdout)
@@ -109,6 +141,10 @@ def run(arguments: argparse.Namespace) -> int:
 def _check_flags(arguments: argparse.Namespace) -> None:
     if not arguments.dry_run and not (arguments.qwen and arguments.out):
         raise GlyphEncoderError("encode needs --qwen FILE and --out DIR, or else --dry-run.")
+    if arguments.export:
+        reads_lettering = TRAINERS[arguments.export].cache_for(arguments.target).target.quotes
+        if reads_lettering and arguments.qwen and not arguments.byt5:
+            raise GlyphEncoderError(f"{arguments.export} trains on lettering too. Add --byt5 FILE.")
     if arguments.max_tokens is not None and arguments.min_tokens > arguments.max_tokens:
         raise GlyphEncoderError("--min-tokens is above --max-tokens, which no prompt can meet.")
     if arguments.workers and not (arguments.ray or arguments.ray_address):
@@ -126,6 +162,7 @@ def _read(arguments: argparse.Namespace, plan: Plan, tokenize: Tokenizer, report
         encoding=arguments.encoding,
         quoting=arguments.quoting,
         template=arguments.template,
+        lettering_column=arguments.lettering_column,
     )
     excluded = own_paths(arguments.out) if arguments.out else []
     plan.read(read_source(arguments.source, options, excluded), tokenize)

@@ -5,7 +5,15 @@ import json
 import sys
 
 from ..text_encoders.errors import PromptError
-from ..text_encoders.prompt import MAX_CHARACTERS, RULES, TARGETS, report, report_data, tokenize
+from ..text_encoders.prompt import (
+    MAX_CHARACTERS,
+    RULES,
+    TARGETS,
+    printable,
+    report,
+    report_data,
+    tokenize,
+)
 from . import AddParser
 
 _MAX_BYTES = 4 * MAX_CHARACTERS + 4  # four bytes a character at most, and a byte order mark
@@ -34,9 +42,9 @@ def run(arguments: argparse.Namespace) -> int:
     tokens = tokenize(prompt, arguments.target, arguments.rules, arguments.lettering)
     if arguments.json:
         ids = {"qwen_ids": tokens.qwen_ids, "byt5_ids": tokens.byt5_ids}
-        print(json.dumps(report_data(tokens) | ids, ensure_ascii=False))
+        print(printable(json.dumps(report_data(tokens) | ids, ensure_ascii=False)))
     else:
-        print(report(tokens))
+        print(printable(report(tokens)))
     return 0
 
 

@@ -28,6 +28,12 @@ def file_stem(row_id: str) -> str:
     return f"{readable or 'id'}+{short_hash(row_id)}"
 
 
+def readable_name(text: str) -> str:
+    """A safe name for people to read. Unlike `file_stem`, two texts may share one."""
+    name = re.sub(r"[^\w-]+", "_", text[:200]).strip("_-")[:_MAX_STEM_CHARACTERS].rstrip("_-")
+    return f"{name}_" if _WINDOWS_DEVICE.fullmatch(name.lower()) else name or "prompt"
+
+
 def choose_split(key: str, validation_share: float, seed: int) -> str:
     """Each row draws its own lot, so adding rows moves no other."""
     lot = int(short_hash(f"{seed}:{key}"), 16) / 16**12

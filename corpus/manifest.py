@@ -6,15 +6,13 @@ from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
 from typing import Any, TypedDict, cast
 
+from ..text_encoders.prompt import printable
 from .errors import OutputError
 
 MANIFEST_NAME = "manifest.jsonl"
 FILES_FOLDER = "conditioning"
 RECORD_NAME = "encoder.json"  # the weights and options that made the files
 VERSION = 1
-
-# JSON allows these line breaks in a string, but `str.splitlines` and editors split at them.
-_ESCAPED_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 
 class Entry(TypedDict):
@@ -40,7 +38,8 @@ def own_paths(root: Path) -> list[Path]:
 
 
 def format_entry(entry: Entry) -> str:
-    return json.dumps(entry, ensure_ascii=False).translate(_ESCAPED_BREAKS)
+    # JSON allows some line breaks in a string, but `str.splitlines` and editors split at them.
+    return printable(json.dumps(entry, ensure_ascii=False))
 
 
 def find_manifest(path: str | os.PathLike[str]) -> Path:

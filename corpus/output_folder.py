@@ -11,6 +11,7 @@ import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -28,6 +29,15 @@ PRAGMA user_version = 1;
 """
 
 
+def read_record(root: Path) -> dict[str, Any] | None:
+    """What a folder was encoded with, or None if that is not recorded in a form that we know."""
+    try:
+        record = json.loads((root / RECORD_NAME).read_bytes())
+        return dict(record) if record["version"] == _RECORD_VERSION else None
+    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+        return None
+
+
 def check_folder(root: Path, identity: Mapping[str, str | None]) -> None:
     """Refuse a folder whose files came from other weights or options, or from another program."""
     if root.exists() and not root.is_dir():
@@ -35,12 +45,7 @@ def check_folder(root: Path, identity: Mapping[str, str | None]) -> None:
     has_files = any(name.endswith(".safetensors") for name in _names(root / FILES_FOLDER))
     if not has_files and not (root / MANIFEST_NAME).exists() and not (root / RECORD_NAME).exists():
         return
-    try:
-        record = json.loads((root / RECORD_NAME).read_bytes())
-        is_known = record["version"] == _RECORD_VERSION
-    except (FileNotFoundError, ValueError, KeyError, TypeError):
-        is_known = False
-    if not is_known:
+    if (record := read_record(root)) is None:
         raise OutputError(
             f"{root} has files under the names that this command writes, but no {RECORD_NAME} "
             "that this release can read to tell what made them. Choose another --out."

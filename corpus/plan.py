@@ -21,7 +21,7 @@ _SCHEMA = """
 CREATE TABLE ids (id TEXT PRIMARY KEY, place TEXT, uses INTEGER) WITHOUT ROWID;
 CREATE TABLE items (file TEXT UNIQUE, digest TEXT, entry TEXT, is_missing INTEGER);
 CREATE INDEX items_by_digest ON items (digest, is_missing);
-CREATE TABLE jobs (digest TEXT, file TEXT, prompt TEXT, tokens INTEGER);
+CREATE TABLE jobs (digest TEXT, file TEXT, prompt TEXT, lettering TEXT, tokens INTEGER);
 """
 
 
@@ -31,6 +31,7 @@ class Job(NamedTuple):
     digest: str
     file: str
     prompt: str
+    lettering: str  # a JSON list. It may have come from a column, not from the prompt
     tokens: int
 
 
@@ -95,11 +96,12 @@ class Plan:
         for (line,) in self._database.execute(query):
             entry: Entry = json.loads(line)
             length = entry["tokens"] + entry["glyph_tokens"]
-            yield Job(entry["digest"], entry["file"], entry["prompt"], length)
+            lettering = json.dumps(entry["lettering"])
+            yield Job(entry["digest"], entry["file"], entry["prompt"], lettering, length)
 
     def schedule(self, jobs: Iterable[Job]) -> int:
         """Return the number of tokens to encode."""
-        self._database.executemany("INSERT INTO jobs VALUES (?, ?, ?, ?)", jobs)
+        self._database.executemany("INSERT INTO jobs VALUES (?, ?, ?, ?, ?)", jobs)
         return int(self._database.execute("SELECT TOTAL(tokens) FROM jobs").fetchone()[0])
 
     def jobs(self) -> Iterator[Job]:

@@ -10,6 +10,7 @@ from itertools import accumulate
 
 from tqdm import tqdm
 
+from ..text_encoders.prompt import printable
 from .manifest import Entry
 
 _PERCENTILES = {"min": 0, "median": 50, "p90": 90, "p99": 99, "max": 100}
@@ -26,6 +27,8 @@ class Report:
     encoded: int = 0
     shared: int = 0
     up_to_date: int = 0
+    exported: int = 0
+    already_exported: int = 0
     leftovers: int = 0
     pruned: int = 0
 
@@ -42,7 +45,7 @@ class Report:
         _tell(f"error: {where}: {message}")
 
     def summary(self, entries: Iterable[Entry]) -> str:
-        return "\n".join([*_statistics(entries), *self.events()])
+        return printable("\n".join([*_statistics(entries), *self.events()]))
 
     def events(self) -> list[str]:
         unshown = 0 if self.notice_limit is None else self.prompt_notices - self.notice_limit
@@ -50,6 +53,8 @@ class Report:
             "Encoded": self.encoded,
             "Shared with an identical prompt": self.shared,
             "Already up to date": self.up_to_date,
+            "Exported": self.exported,
+            "Already exported": self.already_exported,
             "Dropped by --min-tokens": self.too_short,
             "Dropped by --max-tokens": self.too_long,
             "Bad rows, left out": self.bad_rows,
@@ -67,6 +72,7 @@ def progress_bar(description: str, total: int | None, unit: str) -> "tqdm[None]"
 
 
 def _tell(line: str) -> None:
+    line = printable(line).replace("\n", "\\n")
     if sys.stderr.isatty():
         tqdm.write(line, file=sys.stderr)  # above the bar
     else:

@@ -2,11 +2,13 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..text_encoders.options import Options
 from ..text_encoders.prompt import Tokens, tokenize, without_byt5
+from .trainers import Trainer
 
 
 @dataclass(frozen=True)
@@ -14,9 +16,17 @@ class EncoderSettings:
     qwen: Path | None  # None only in a dry run
     byt5: Path | None
     options: Options
+    trainer: Trainer | None = None
 
-    def tokenize(self, prompt: str, *, has_byt5: bool) -> Tokens:
-        tokens = tokenize(prompt, self.options.target, self.options.rules)
+    def tokenize(
+        self, prompt: str, lettering: Sequence[str] | None = None, *, has_byt5: bool
+    ) -> Tokens:
+        """`lettering` is what an earlier reading found, which the bare prompt may not show."""
+        target, rules = self.options.target, self.options.rules
+        read = self.trainer.tokenize if self.trainer else tokenize
+        tokens = read(prompt, target, rules)
+        if lettering is not None and tokens.lettering != list(lettering):
+            tokens = read(prompt, target, rules, lettering)
         return tokens if has_byt5 else without_byt5(tokens)
 
 

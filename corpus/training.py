@@ -15,7 +15,7 @@ from ..text_encoders.errors import GlyphEncoderError
 from .errors import OutputError
 from .manifest import Entry, find_manifest, locate_entries, parse_entry
 
-_GLYPH_WIDTH = 1472  # Glyph-ByT5's, for a batch in which no prompt has lettering
+GLYPH_WIDTH = 1472  # Glyph-ByT5's, for a batch in which no prompt has lettering
 
 Item = dict[str, Any]
 
@@ -124,7 +124,7 @@ def collate_conditioning(items: Sequence[Item]) -> dict[str, Any]:
     """
     batch: dict[str, Any] = {key: [item[key] for item in items] for key in items[0]}
     lettered = [glyphs for glyphs in batch["glyphs"] if glyphs is not None]
-    no_glyphs = lettered[0][:0] if lettered else batch["text"][0].new_zeros(0, _GLYPH_WIDTH)
+    no_glyphs = lettered[0][:0] if lettered else batch["text"][0].new_zeros(0, GLYPH_WIDTH)
     batch["glyphs"] = [no_glyphs if glyphs is None else glyphs for glyphs in batch["glyphs"]]
     for stream in ("text", "glyphs"):
         lengths = torch.tensor([len(rows) for rows in batch[stream]])

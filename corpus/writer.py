@@ -1,6 +1,7 @@
 """Encode batches of prompts into files, in the command's own process or in a Ray worker."""
 
 import hashlib
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -47,11 +48,12 @@ class Writer:
             "precision": self._settings.options.precision,
         }
 
-    def tokenize(self, prompt: str) -> Tokens:
-        return self._settings.tokenize(prompt, has_byt5=self._encoder.byt5_weights is not None)
+    def tokenize(self, prompt: str, lettering: Sequence[str] | None = None) -> Tokens:
+        has_byt5 = self._encoder.byt5_weights is not None
+        return self._settings.tokenize(prompt, lettering, has_byt5=has_byt5)
 
     def write(self, jobs: Sequence[Job]) -> Outcome:
-        tokens = [self.tokenize(job.prompt) for job in jobs]
+        tokens = [self.tokenize(job.prompt, json.loads(job.lettering)) for job in jobs]
         if [token_digest(each) for each in tokens] != [job.digest for job in jobs]:
             raise GlyphEncoderError(
                 "A worker tokenizes differently. Install one version of Glyph Encoder everywhere."

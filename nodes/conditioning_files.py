@@ -1,10 +1,6 @@
 """Save a conditioning under ComfyUI's output folder, and load one with no encoder."""
 
-import itertools
-import math
-import os
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
 import folder_paths
@@ -18,10 +14,8 @@ from ..text_encoders.conditioning_file import (
     save_conditioning,
 )
 from .inputs import CATEGORY
+from .user_files import find, fingerprint, folders, inside, list_files
 
-# ComfyUI builds the list at every page load and queue, and a corpus can hold a million files.
-MAX_LISTED = 2000
-_MODEL_FOLDERS = {"checkpoints", "clip", "vae", "diffusion_models", "loras"}  # Saved by ComfyUI.
 _NOT_IN_WINDOWS_NAMES = re.compile(r'[<>:"|?*\x00-\x1f]')
 
 
@@ -49,8 +43,8 @@ class GlyphSaveConditioning(io.ComfyNode):
 
     @classmethod
     def execute(cls, conditioning: Conditioning, filename_prefix: str) -> io.NodeOutput:
-        output = _folders()["output"]
-        prefix = _inside(output, _portable_prefix(filename_prefix)).relative_to(output)
+        output = folders()["output"]
+        prefix = inside(output, _portable_prefix(filename_prefix)).relative_to(output)
         try:
             folder, stem, number, *_ = folder_paths.get_save_image_path(str(prefix), str(output))
         except OSError as error:
@@ -103,45 +97,18 @@ class GlyphLoadConditioning(io.ComfyNode):
         """Replaces the check against the list, which may lack the file. A linked input is None."""
         if name is not None and typed_name == "":
             try:
-                _find(name)
+                find(name)
             except ConditioningFileError as error:
                 return str(error)
         return True
 
     @classmethod
     def fingerprint_inputs(cls, name: str | None = "", typed_name: str | None = "") -> object:
-        chosen = name if typed_name == "" else typed_name
-        if chosen is None:
-            return math.nan  # A linked name is not known yet, so load every time.
-        try:
-            status = _find(chosen).stat()
-        except (ConditioningFileError, OSError):
-            return math.nan
-        return f"{status.st_ino}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
+        return fingerprint(name if typed_name == "" else typed_name)
 
     @classmethod
     def execute(cls, name: str | None = "", typed_name: str = "") -> io.NodeOutput:
-        return io.NodeOutput(load_conditioning(_find(typed_name or name or "")))
-
-
-def _folders() -> dict[str, Path]:
-    return {
-        "input": Path(folder_paths.get_input_directory()).resolve(),
-        "output": Path(folder_paths.get_output_directory()).resolve(),
-    }
-
-
-def _inside(folder: Path, name: str) -> Path:
-    # The name itself is judged first: on Windows, resolving \\host\share would call that host.
-    relative = Path(name.replace("\\", "/"))
-    if not relative.anchor and ".." not in relative.parts and "\0" not in name:
-        path = (folder / relative).resolve()
-        if folder in path.parents:
-            return path
-    raise ConditioningFileError(
-        f"{name!r} does not name a file inside {folder}. Use a relative name such as "
-        "conditioning/poster, without '..' or a link that leads out."
-    )
+        return io.NodeOutput(load_conditioning(find(typed_name or name or "")))
 
 
 def _portable_prefix(prefix: str) -> str:
@@ -153,39 +120,9 @@ def _portable_prefix(prefix: str) -> str:
     return prefix.strip()
 
 
-def _find(name: str) -> Path:
-    """Names end in ` [input]` or ` [output]`, as ComfyUI's do. Without that, both are tried."""
-    name, folders = name.strip(), _folders()
-    if not name:
-        raise ConditioningFileError(
-            "No file is chosen. Press R to refresh the list and pick one, or type a relative name."
-        )
-    for label, folder in _folders().items():
-        if name.endswith(f"[{label}]"):
-            name, folders = name.removesuffix(f"[{label}]").rstrip(), {label: folder}
-    for folder in folders.values():
-        path = _inside(folder, name)
-        if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on an overlong name)
-            return path
-    raise ConditioningFileError(
-        f"There is no {name!r} in ComfyUI's {' or '.join(folders)} folder. "
-        "Put the file there, or choose another."
-    )
-
-
 def _listed_names() -> list[str]:
     return [
         f"{name} [{label}]"
-        for label, folder in _folders().items()
-        for name in itertools.islice(_safetensors_names(folder), MAX_LISTED)
+        for label, folder in folders().items()
+        for name in list_files(folder, (".safetensors",))
     ]
-
-
-def _safetensors_names(root: Path) -> Iterator[str]:
-    for folder, subfolders, files in os.walk(root):
-        relative = Path(folder).relative_to(root)
-        hidden = set() if relative.parts else _MODEL_FOLDERS
-        # Save Conditioning's own folder comes first, so that a corpus cannot crowd it out.
-        subfolders[:] = sorted(set(subfolders) - hidden, key=lambda s: (s != "conditioning", s))
-        for file in sorted(file for file in files if file.endswith(".safetensors")):
-            yield (relative / file).as_posix()

@@ -7,6 +7,7 @@ from comfy_api.latest import io
 
 from ..text_encoders.errors import GlyphEncoderError, PromptError
 from ..text_encoders.prompt import report, report_data, tokenize
+from ..text_encoders.prompt.filled import FilledPrompt
 from .inputs import (
     CATEGORY,
     choices_input,
@@ -105,14 +106,20 @@ class GlyphTextEncodeBatch(io.ComfyNode):
             outputs=[
                 io.Conditioning.Output(
                     is_output_list=True, tooltip="One conditioning for each prompt, in order."
-                )
+                ),
+                io.String.Output(
+                    display_name="prompts", is_output_list=True, tooltip="The prompt of each."
+                ),
+                io.String.Output(
+                    display_name="report", tooltip="Each prompt's lettering, counts and notices."
+                ),
             ],
         )
 
     @classmethod
     def execute(cls, clip: list[Any], text: list[Any]) -> io.NodeOutput:
         prompts = _prompts_of(text)
-        conditionings = []
+        results = []
         for each in map(_ours, clip):
             tokens = []
             for number, prompt in enumerate(prompts, 1):
@@ -120,8 +127,14 @@ class GlyphTextEncodeBatch(io.ComfyNode):
                     tokens.append(each.tokenize(prompt))
                 except PromptError as error:
                     raise PromptError(f"Prompt {number}: {error}") from error
-            conditionings += [conditioning for conditioning, _ in each.encode_together(tokens)]
-        return io.NodeOutput(conditionings)
+            results += each.encode_together(tokens)
+        numbered = list(enumerate(prompts, 1)) * len(clip)
+        reports = (
+            f"Prompt {number}: {prompt}\n{encoding.report()}"
+            for (number, prompt), (_, encoding) in zip(numbered, results, strict=True)
+        )
+        conditionings = [conditioning for conditioning, _ in results]
+        return io.NodeOutput(conditionings, prompts * len(clip), "\n\n".join(reports))
 
 
 class GlyphInspectPrompt(io.ComfyNode):
@@ -160,7 +173,7 @@ def _ours(clip: object) -> "GlyphCLIP":
 
 def _prompts_of(text: list[Any]) -> list[str]:
     """The items of a list stay whole, line breaks included. A single text is one prompt a line."""
-    if len(text) == 1 and isinstance(text[0], str):
+    if len(text) == 1 and isinstance(text[0], str) and not isinstance(text[0], FilledPrompt):
         text = [line for line in re.split(r"\r\n|\r|\n", text[0]) if line.strip("\ufeff").strip()]
     elif len(text) == 1 and isinstance(text[0], list | tuple):  # a list sent as one value
         text = list(text[0])

@@ -8,6 +8,7 @@ from .conditioning_files import GlyphLoadConditioning, GlyphSaveConditioning
 from .encode import GlyphInspectPrompt, GlyphTextEncode, GlyphTextEncodeBatch
 from .loader import GlyphCLIPLoader
 from .preview import add_route
+from .table import GlyphPromptsFromTable
 
 
 class GlyphExtension(ComfyExtension):
@@ -26,4 +27,5 @@ class GlyphExtension(ComfyExtension):
             GlyphRemoveLettering,
             GlyphSaveConditioning,
             GlyphLoadConditioning,
+            GlyphPromptsFromTable,
         ]

@@ -2,25 +2,47 @@
 
 import re
 from collections.abc import Collection, Iterator
-from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 from ..errors import SourceError
 from .columns import header_score
+from .finishing import finish
 from .folders import Tree, read_folder
 from .json_records import read_json
-from .records import BadRow, Event, Notice, Row, SourceOptions, at_line, compose_accents, is_damaged
+from .json_values import looks_like_json
+from .records import (
+    MAX_TITLE_ROWS,
+    BadRow,
+    Event,
+    Notice,
+    Row,
+    SourceOptions,
+    at_line,
+    require_no_columns,
+)
 from .tables import read_table
-from .text_files import TextFile, is_blank
+from .text_files import TextFile, is_blank, is_rule
+from .workbooks import read_parquet, read_workbook
 
-__all__ = ["BadRow", "Event", "Notice", "Row", "SourceOptions", "read_source"]
+__all__ = [
+    "SUFFIXES",
+    "BadRow",
+    "Event",
+    "Notice",
+    "Row",
+    "SourceOptions",
+    "read_pasted",
+    "read_source",
+]
 
-_INVISIBLE = re.compile("[\x00-\x08\x0e-\x1f\xa0]")
 _FOLDER_FORMATS = ("captions", "classes")
 _FORMAT_BY_SUFFIX = {
     **dict.fromkeys((".csv", ".tsv", ".tab", ".psv"), "table"),
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
 }
+_BINARY_READERS = {".xlsx": read_workbook, ".xlsm": read_workbook, ".parquet": read_parquet}
+SUFFIXES = (*_FORMAT_BY_SUFFIX, *_BINARY_READERS, ".txt", ".md")
 
 
 def read_source(
@@ -28,10 +50,13 @@ def read_source(
 ) -> Iterator[Event]:
     """`excluded` are resolved paths that a tree's reader passes over, such as the output's."""
     try:
-        for event in _read(path, options, excluded):
-            yield from _checked(event) if isinstance(event, Row) else [event]
+        yield from finish(_read(path, options, excluded), options)
     except OSError as error:
         raise SourceError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
+
+
+def read_pasted(text: str, options: SourceOptions) -> Iterator[Event]:
+    return finish(_read_text(TextFile.pasted(text), options), options)
 
 
 def _read(path: Path, options: SourceOptions, excluded: Collection[Path]) -> Iterator[Event]:
@@ -43,19 +68,22 @@ def _read(path: Path, options: SourceOptions, excluded: Collection[Path]) -> Ite
         kind = "folder" if path.is_dir() else "file"
         raise SourceError(f"{path} is a {kind}, which --format {options.format} cannot read.")
     if path.is_dir():
-        yield from read_folder(Tree(path, excluded), options)
-        return
-    if options.template:
-        raise SourceError(f"--template is for a folder per class, and {path} is a file.")
+        return read_folder(Tree(path, excluded), options)
+    if options.format in ("auto", "table") and path.suffix.lower() in _BINARY_READERS:
+        return _BINARY_READERS[path.suffix.lower()](path, options)
+    return _read_text(TextFile.detect(path, options.encoding), options)
 
-    file = TextFile.detect(path, options.encoding)
+
+def _read_text(file: TextFile, options: SourceOptions) -> Iterator[Event]:
     yield from file.notices
     file_format = _guess_format(file, options) if options.format == "auto" else options.format
     if file_format == "json":
         yield from read_json(file, options)
     elif file_format == "text":
-        lines = (line for line in file.lines() if not is_blank(line[1]))
-        yield from (Row(at_line(path, number), text.strip()) for number, text in lines)
+        require_no_columns(options, file.path.name)
+        for number, text in file.lines():
+            if not is_blank(text) and not is_rule(text):
+                yield Row(at_line(file.path, number), text.strip())
     else:
         yield from read_table(file, options)
 
@@ -63,31 +91,19 @@ def _read(path: Path, options: SourceOptions, excluded: Collection[Path]) -> Ite
 def _guess_format(file: TextFile, options: SourceOptions) -> str:
     if known := _FORMAT_BY_SUFFIX.get(file.path.suffix.lower()):
         return known
-    first = next((text for _, text in file.lines() if not is_blank(text)), "")
-    if first.lstrip().startswith('{"'):
+    if looks_like_json(file):
         return "json"
+    if options.column or options.lettering_column or options.column_fields:
+        return "table"
+    top = list(
+        islice((text.strip() for _, text in file.lines() if not is_blank(text)), MAX_TITLE_ROWS)
+    )
+    if any("|" in text and is_rule(text) for text in top):  # a Markdown table
+        return "table"
+    first = next(iter(top), "")
     # Excel saves a sheet as "Unicode Text" with tabs and the suffix .txt.
-    has_header = "\t" in first.strip() and header_score(first.split("\t"), None)
-    return "table" if has_header or options.column else "text"
-
-
-def _checked(row: Row) -> Iterator[Event]:
-    # Exports of fixed width pad with NULs.
-    row = replace(row, prompt=row.prompt.strip().rstrip("\0").rstrip())
-    if not row.prompt:
-        yield BadRow(row.where, "The prompt is empty.")
-    elif any(
-        is_damaged(text or "") for text in (row.prompt, row.id, row.label, row.media, row.split)
-    ):
-        message = "Some bytes are not text in the file's encoding. Retype them, or see --encoding."
-        yield BadRow(row.where, message)
-    else:
-        if found := _INVISIBLE.search(row.prompt):
-            kind = "no-break spaces" if found[0] == "\xa0" else "control characters"
-            yield Notice(row.where, f"The prompt has {kind}, which were kept as they are.")
-        yield replace(
-            row,
-            prompt=compose_accents(row.prompt),
-            id=row.id and compose_accents(row.id),
-            label=row.label and compose_accents(row.label),
-        )
+    if "\t" in first:
+        return "table" if header_score(first.split("\t"), options) else "text"
+    # Pasted text has no suffix to go by. In `a sign, text, 8k`, "text" is a tag.
+    score = file.text is not None and header_score(re.split("[,;|]", first), options)
+    return "table" if score and (score[0] or ", " not in first or "prompt" in first) else "text"

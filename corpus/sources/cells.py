@@ -9,10 +9,13 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from .text_files import Line, is_blank
+from .text_files import Line, is_blank, is_rule
 
 _MAX_LINES_IN_A_CELL = 1000
+# Each is followed to the end of its row, so this keeps the time linear.
+_MAX_UNCLOSED_MARKS = 8
 _QUOTED = re.compile(r'"[^"]*(?:""[^"]*)*"')
+_UNCLOSED = re.compile(r'"[^"]*(?:""[^"]*)*')
 _BACKSLASH_QUOTED = re.compile(r'"[^"]*(?:(?<=\\)"[^"]*)+(?<!\\)"')
 # A mark that opens a quotation, as opposed to one that closes it or stands for inches.
 _OPENING_MARK = re.compile(r'(?<![^\s(\[])"(?=[^\s"])')
@@ -29,7 +32,7 @@ def split_records(lines: Iterable[Line], delimiter: str, quoting: str) -> Iterat
     reader = _Lookahead(lines)
     while line := reader.take():
         number, text = line
-        if is_blank(text):
+        if is_blank(text) or is_rule(text):
             continue
         if quoting == "none" or '"' not in text:
             cells = text.split(delimiter)
@@ -79,15 +82,21 @@ class _Lookahead:
 
 def _split_quoted(text: str, delimiter: str, reader: _Lookahead) -> list[str]:
     cells = []
-    start = 0
+    start = unclosed = 0
     while start <= len(text):
-        end = _find(text, delimiter, start)
-        if text[start:end].lstrip(" ").startswith('"'):
+        end: int | None = _find(text, delimiter, start)
+        cell = text[start:end]
+        if '"' in cell:
+            end = None
+        if cell.lstrip(" ").startswith('"'):
             mark = text.index('"', start)
             text += _continuation(text, mark, delimiter, reader)
-            end = _quoted_end(text, mark, delimiter) or _prose_end(text, start, delimiter)
-        elif '"' in text[start:end]:
+            end = _quoted_end(text, mark, delimiter)
+        if end is None and delimiter in ",;" and unclosed < _MAX_UNCLOSED_MARKS:
             end = _prose_end(text, start, delimiter)
+            unclosed += end is None
+        if end is None:
+            end = _find(text, delimiter, start)
         cells.append(text[start:end])
         start = end + 1
     return cells
@@ -110,8 +119,8 @@ def _quoted_end(text: str, mark: int, delimiter: str) -> int | None:
 
 def _continuation(text: str, mark: int, delimiter: str, reader: _Lookahead) -> str:
     """The following lines, if the cell at `mark` is a properly quoted one that runs into them."""
-    closed = _QUOTED.match(text + '"', mark)
-    if closed is None or closed.end() <= len(text):
+    opened = _UNCLOSED.match(text, mark)
+    if opened is None or opened.end() < len(text):
         return ""
     taken: list[Line] = []
     while len(taken) < _MAX_LINES_IN_A_CELL and (line := reader.take()):
@@ -127,11 +136,11 @@ def _continuation(text: str, mark: int, delimiter: str, reader: _Lookahead) -> s
     return ""
 
 
-def _prose_end(text: str, start: int, delimiter: str) -> int:
-    """Where a cell ends whose marks are lettering: a comma inside a quotation belongs to it."""
-    first_delimiter = _find(text, delimiter, start)
-    if delimiter not in ",;":
-        return first_delimiter
+def _prose_end(text: str, start: int, delimiter: str) -> int | None:
+    """Where a cell ends whose marks are lettering, or None if one of them never closes.
+
+    A comma inside a quotation belongs to it.
+    """
     depth = 0
     for found in re.compile(f'["{delimiter}]').finditer(text, start):
         place = found.start()
@@ -142,4 +151,4 @@ def _prose_end(text: str, start: int, delimiter: str) -> int:
             depth += 1
         else:
             depth = max(depth - 1, 0)
-    return first_delimiter if depth else len(text)
+    return None if depth else len(text)

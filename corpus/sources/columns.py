@@ -1,18 +1,24 @@
 """Find the prompt and its companions among a table's columns or a JSON object's fields."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
 
 from ..errors import SourceError
-from .records import SourceOptions
+from .records import CAPTION_FIELDS, BadRow, Row, SourceOptions
 
+_LANGUAGES = (
+    *("en", "eng", "english", "zh", "cn", "chinese", "ja", "jp", "ko", "kr", "ru"),
+    *("de", "es", "fr", "it", "nl", "pl", "pt", "tr", "ar", "hi", "vi"),
+)
 # In order of trust: a later group counts only where no name of an earlier one is present.
 _PROMPT_NAMES = (
     ("prompt", "caption", "text"),
     ("prompttext", "textprompt", "captiontext", "positiveprompt", "positive", "imageprompt"),
     ("description", "sentence", "提示词", "プロンプト", "프롬프트", "промпт"),
     ("prompts", "captions", "texts"),
+    tuple(name + language for name in ("prompt", "caption", "text") for language in _LANGUAGES),
 )
 _ID_NAMES = ("id", "promptid", "uid", "uuid", "key")
 _LABEL_NAMES = ("label", "class", "classname", "category")
@@ -22,67 +28,151 @@ _MEDIA_NAMES = (
 )
 _SPLIT_NAMES = ("split",)
 _COMPANION_NAMES = frozenset(_ID_NAMES + _LABEL_NAMES + _MEDIA_NAMES + _SPLIT_NAMES)
+# As musubi-tuner, diffusers and DiffSynth name the picture that an edit starts from.
+_CONTROL_NAME = re.compile(
+    r"(control(net)?(image|img|video|path|file)|(conditioning|edit)image)s?(path|file|bytes)?s?\d*"
+)
 
 
 @dataclass(frozen=True)
 class Columns:
     """Positions among the names."""
 
-    prompt: int
+    prompt: int  # for a template that takes no prompt, the last column that it names
     id: int | None = None
     label: int | None = None
     media: int | None = None
     split: int | None = None
+    lettering: int | None = None
+    controls: Sequence[int] = ()
+    fields: Mapping[str, int] = field(default_factory=dict)  # of the template
+    has_prompt: bool = True
+
+    def row(self, where: str, text_at: Callable[[int], str | None]) -> Row | BadRow:
+        def optional(place: int | None) -> str | None:
+            return None if place is None else text_at(place) or None
+
+        if control := next(filter(None, map(text_at, self.controls)), None):
+            return refuse_control(where, control)
+        taken = self.prompt if self.has_prompt else None
+        return Row(
+            where,
+            (text_at(self.prompt) or "") if self.has_prompt else "",
+            id=optional(self.id),
+            label=optional(self.label),
+            media=optional(self.media),
+            split=optional(self.split),
+            lettering=optional(self.lettering),
+            values={n: text_at(at) or "" for n, at in self.fields.items() if at != taken},
+        )
 
 
+def refuse_control(where: str, image: str) -> BadRow:
+    return BadRow(
+        where,
+        f"The row names a control image ({image[:60]!r}), which the encoder would have to see. "
+        "Only text is encoded here: use an edit node, or the trainer's own script.",
+    )
+
+
+@lru_cache(maxsize=1024)  # every record of a JSON file repeats its names
 def fold(name: str) -> str:
     """`File Name`, `file_name` and `FILENAME` are one name."""
     return re.sub(r"[\W_]+", "", name).casefold() or name.strip()
 
 
-def header_score(names: Sequence[str], wanted: str | None) -> tuple[int, int, int] | None:
-    """How much a row looks like the header, or None if it names no prompt column."""
+def is_control(name: str) -> bool:
+    return _CONTROL_NAME.fullmatch(fold(name)) is not None
+
+
+def describes_media(name: str) -> bool:
+    return fold(name) in _MEDIA_NAMES or is_control(name)
+
+
+def header_score(names: Sequence[str], options: SourceOptions) -> tuple[int, int, int] | None:
+    """How much a row looks like the header, or None if it names no column to make a prompt of."""
     folded = [fold(name) for name in names if name]
-    groups = ((fold(wanted),),) if wanted else _PROMPT_NAMES
+    wanted = tuple(map(fold, [options.column] if options.column else options.column_fields))
+    groups = (wanted,) if wanted else _PROMPT_NAMES
     ranks = [rank for rank, group in enumerate(groups) if any(name in group for name in folded)]
     if not ranks:
         return None
-    return sum(name in _COMPANION_NAMES for name in folded), -ranks[0], len(folded)
+    # One wanted name makes a candidate. Companions and further ones make it likely.
+    known = (
+        sum(name in _COMPANION_NAMES for name in folded) + len({*wanted} & {*folded}) - bool(wanted)
+    )
+    return known, -ranks[0], len(folded)
 
 
 def find_columns(names: Sequence[str], options: SourceOptions, where: str) -> Columns:
     folded = [fold(name) for name in names]
 
-    def only(candidates: Sequence[int], problem: str, flag: str) -> int:
+    def only(candidates: Sequence[int], problem: str, advice: str) -> int:
         if len(candidates) == 1:
             return candidates[0]
         listed = ", ".join(repr(name[:40]) for name in names[:40] if name)
-        raise SourceError(f"{where}: {problem}. Choose one with {flag}. The columns are: {listed}.")
+        raise SourceError(f"{where}: {problem}. {advice}. The columns are: {listed}.")
 
-    def chosen(wanted: str, flag: str) -> int:
+    def chosen(wanted: str, advice: str) -> int:
         matches = [place for place, name in enumerate(names) if name == wanted]
         matches = matches or [place for place, name in enumerate(folded) if name == fold(wanted)]
         if not matches and wanted.isdecimal() and 1 <= int(wanted) <= len(names):
             return int(wanted) - 1
-        return only(matches, f"{len(matches) or 'No'} columns are named {wanted!r}", flag)
+        return only(matches, f"{len(matches) or 'No'} columns are named {wanted!r}", advice)
 
-    def usual_prompt() -> int:
-        for group in _PROMPT_NAMES:
-            if matches := [place for place, name in enumerate(folded) if name in group]:
-                rivals = " or ".join(repr(names[place]) for place in matches)
-                return only(matches, f"The prompt could be {rivals}", "--column")
-        return only([], "No column has a usual name for prompts", "--column")
+    def flagged(wanted: str | None, flag: str) -> int | None:
+        return chosen(wanted, f"Choose one with {flag}") if wanted else None
 
-    prompt = chosen(options.column, "--column") if options.column else usual_prompt()
+    lettering = flagged(options.lettering_column, "--lettering-column")
+
+    def usual_prompts() -> list[int]:
+        found = (
+            [place for place, name in enumerate(folded) if name in group and place != lettering]
+            for group in _PROMPT_NAMES
+        )
+        return next(filter(None, found), [])
+
+    def the_prompt() -> int:
+        if (place := flagged(options.column, "--column")) is not None:
+            return place
+        rivals = " or ".join(repr(names[place]) for place in usual_prompts())
+        problem = "No column has a usual name for prompts"
+        problem = f"The prompt could be {rivals}" if rivals else problem
+        return only(usual_prompts(), problem, "Choose one with --column")
+
+    def field_column(name: str) -> int:
+        if name in CAPTION_FIELDS and (options.column or not name or name not in folded):
+            return the_prompt()
+        return chosen(name, f"Correct the template, or write {{{{{name}}}}} to keep the braces")
+
+    fields = {name: field_column(name) for name in options.fields}
+    if options.template:
+        captions = [place for name, place in fields.items() if name in CAPTION_FIELDS]
+        likely = [the_prompt()] if options.column else usual_prompts()
+        prompts = captions or [place for place in likely if place in fields.values()]
+    else:
+        prompts = [the_prompt()]
 
     def companion(usual: Sequence[str]) -> int | None:
         places = (folded.index(name) for name in usual if name in folded)
-        return next((place for place in places if place != prompt), None)
+        return next((place for place in places if place not in prompts), None)
 
+    row_id = flagged(options.id_column, "--id-column")
     return Columns(
-        prompt,
-        chosen(options.id_column, "--id-column") if options.id_column else companion(_ID_NAMES),
+        prompts[0] if prompts else max(fields.values()),
+        companion(_ID_NAMES) if row_id is None else row_id,
         companion(_LABEL_NAMES),
         companion(_MEDIA_NAMES),
         companion(_SPLIT_NAMES),
+        lettering,
+        [place for place, name in enumerate(names) if is_control(name)],
+        fields,
+        bool(prompts),
     )
+
+
+def numbered_columns(width: int, options: SourceOptions, where: str) -> Columns:
+    """Without a header the id is first and the prompt last, unless a flag gives their numbers."""
+    if options.column or options.id_column or options.lettering_column or options.column_fields:
+        return find_columns([str(place + 1) for place in range(width)], options, where)
+    return Columns(prompt=width - 1, id=0 if width > 1 else None)

@@ -8,23 +8,18 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
+from ...text_encoders.prompt.filled import PromptTemplate
 from ..errors import SourceError
-from .json_records import SAMPLE_RECORDS, Fields, Parsed, parse_json
-from .records import BadRow, Event, Notice, Row, SourceOptions, compose_accents
+from .json_records import SAMPLE_RECORDS, Fields
+from .json_values import Value, parse_json
+from .records import BadRow, Event, Notice, Row, SourceOptions, compose_accents, is_media
 from .text_files import MAX_LINE_CHARACTERS, TextFile
 
 DEFAULT_TEMPLATE = "a photo of a {words}"
 
-_MEDIA_SUFFIXES = frozenset(
-    (
-        *(".avif", ".bmp", ".gif", ".heic", ".jfif", ".jpeg", ".jpg", ".jxl", ".png", ".ppm"),
-        *(".tif", ".tiff", ".webp", ".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg"),
-        *(".webm", ".wmv", ".flac", ".m4a", ".mp3", ".ogg", ".wav"),
-    )
-)
 _TEXT_SUFFIXES = (".txt", ".caption")
 _JSON_SUFFIXES = (".json",)
-_PLACEHOLDER = re.compile(r"\{(|label|class|name|words)\}")
+_CLASS_FIELD = re.compile(r"()\{(|label|class|name|words)\}")  # other braces stay as they are
 
 
 @dataclass(frozen=True)
@@ -73,29 +68,33 @@ class Tree:
         for name in files:
             by_stem[_stem(name)].append(name)
         for stem, names in by_stem.items():
-            media = [prefix + name for name in names if _is_media(name)]
-            others = [prefix + name for name in names if not _is_media(name)]
+            media = [prefix + name for name in names if is_media(name)]
+            others = [prefix + name for name in names if not is_media(name)]
             yield _Group(prefix + stem, media, others)
         for name in folders:
             yield from self.groups(f"{prefix}{name}/", (*parents, folder.resolve()))
 
 
 def read_folder(tree: Tree, options: SourceOptions) -> Iterator[Event]:
-    if options.format == "classes" or (options.format == "auto" and options.template):
+    takes_class = _CLASS_FIELD.search(options.template or "") and not (
+        {"caption", "prompt"} & {*options.fields}
+    )
+    if options.format == "classes" or (options.format == "auto" and takes_class):
         return _read_classes(tree, options.template)
-    choices = [_JSON_SUFFIXES] if options.column else [_TEXT_SUFFIXES, _JSON_SUFFIXES]
+    has_fields = options.column or options.lettering_column or options.column_fields
+    choices = [_JSON_SUFFIXES] if has_fields else [_TEXT_SUFFIXES, _JSON_SUFFIXES]
     for suffixes in choices:
         if any(group.media and group.caption(suffixes) for group in tree.groups()):
             return _read_captions(tree, suffixes, options, has_media=True)
-    may_be_classes = options.format == "auto" and not options.column
+    may_be_classes = options.format == "auto" and not has_fields and not options.template
     if may_be_classes and any(group.media and "/" in group.stem for group in tree.groups()):
         return _read_classes(tree, None)
     for suffixes in choices:
         if any(group.caption(suffixes) for group in tree.groups()):
             return _read_captions(tree, suffixes, options, has_media=False)
-    wanted = (
-        ".json sidecars" if options.column else ".txt captions, .json sidecars or class folders"
-    )
+    wanted = ".json sidecars" if has_fields else ".txt captions, .json sidecars or class folders"
+    if options.template:
+        wanted += " to fill the template from. A folder per class fills {label}"
     raise SourceError(f"{tree.root} holds no {wanted}. For a list of prompts, name the file.")
 
 
@@ -119,7 +118,7 @@ def _read_captions(
         if isinstance(content, BadRow):
             yield content
             continue
-        row = fields.read(*content) if fields else Row(*content)
+        row = fields.read(content) if fields else Row(content.where, content.content)
         if has_media and not group.media:
             if isinstance(row, BadRow):
                 yield Notice(name, "Left out, since it has neither a prompt nor a media file.")
@@ -128,7 +127,7 @@ def _read_captions(
         yield from [row] if isinstance(row, BadRow) else group.rows(row)
 
 
-def _load(tree: Tree, name: str, options: SourceOptions) -> tuple[Parsed, list[Notice]]:
+def _load(tree: Tree, name: str, options: SourceOptions) -> tuple[Value | BadRow, list[Notice]]:
     try:
         file = TextFile.detect(tree.root / name, options.encoding)
         with file.open() as stream:
@@ -138,7 +137,7 @@ def _load(tree: Tree, name: str, options: SourceOptions) -> tuple[Parsed, list[N
     if len(text) == MAX_LINE_CHARACTERS:
         return BadRow(name, "The file is far too long to be a caption."), []
     is_json = name.lower().endswith(_JSON_SUFFIXES)
-    content = parse_json(name, text) if is_json else (name, text.strip())
+    content = parse_json(name, text) if is_json else Value(name, text.strip())
     return content, [replace(notice, where=name) for notice in file.notices]
 
 
@@ -147,34 +146,27 @@ def _read_classes(tree: Tree, template: str | None) -> Iterator[Event]:
         template = DEFAULT_TEMPLATE
         message = f"Read as a folder per class, with the prompt {template!r}. See --template."
         yield Notice(tree.root.name, message)
-    if not _PLACEHOLDER.search(template):
+    parsed = PromptTemplate(template, _CLASS_FIELD)
+    if not parsed.fields:
         raise SourceError(f"The template {template!r} needs {{label}} where the class's name goes.")
     folders, files = tree.list_folder(tree.root)
-    for name in filter(_is_media, files):
+    for name in filter(is_media, files):
         yield Notice(name, "Left out, since it is in no class's folder.")
     for class_id, label in enumerate(folders):
-        prompt = _fill(template, label)
+        values = {n: label.replace("_", " ") if n == "words" else label for n in parsed.fields}
+        row = Row("", "", label=label, class_id=class_id, values=values, template=parsed)
         is_empty = True
         for group in tree.groups(f"{label}/", (tree.root.resolve(),)):
             if group.media:
                 is_empty = False
-                yield from group.rows(Row(group.media[0], prompt, label=label, class_id=class_id))
+                yield from group.rows(replace(row, where=group.media[0]))
         if is_empty:
             yield Notice(label, f"This folder has no images or videos, but is class {class_id}.")
-
-
-def _fill(template: str, label: str) -> str:
-    words = label.replace("_", " ")
-    return _PLACEHOLDER.sub(lambda found: words if found[1] == "words" else label, template)
-
-
-def _is_media(name: str) -> bool:
-    return name[name.rfind(".") :].lower() in _MEDIA_SUFFIXES
 
 
 def _stem(name: str) -> str:
     """`cat.png`, `cat.txt` and `cat.png.txt` all belong to `cat`."""
     stem = name.rpartition(".")[0] or name
-    if not _is_media(name) and _is_media(stem):
+    if not is_media(name) and is_media(stem):
         stem = stem.rpartition(".")[0]
     return compose_accents(stem)

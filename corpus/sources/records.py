@@ -1,13 +1,33 @@
 """What a reader is told, and what it yields."""
 
 import re
-import unicodedata
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
+
+from ...text_encoders.prompt.filled import PromptTemplate
+from ...text_encoders.prompt.text import compose
+from ..errors import SourceError
 
 FORMATS = ("auto", "text", "table", "pipe", "json", "captions", "classes")
 QUOTINGS = ("auto", "csv", "none")
 
+CAPTION_FIELDS = ("caption", "prompt", "")  # in a template, these stand for the row's prompt
+MAX_TITLE_ROWS = 10
+
+TITLE_ABOVE = "The table starts here. The text above it was taken for a title."
+REPEATED_HEADER = "The header is repeated here, and is no prompt."
+
+_MEDIA_SUFFIXES = frozenset(
+    (
+        *(".avif", ".bmp", ".gif", ".heic", ".jfif", ".jpeg", ".jpg", ".jxl", ".png", ".ppm"),
+        *(".tif", ".tiff", ".webp", ".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg"),
+        *(".webm", ".wmv", ".flac", ".m4a", ".mp3", ".ogg", ".wav"),
+    )
+)
+# `17`, `img_017b`, `clips/a` or a hash, but not the tags `1girl`, `8k` and `red_hair`.
+_ID = re.compile(r"[^\s,]*\d[a-z]?(?<!\dk)|[^\s,/\\]*[/\\][^\s,]*|[0-9a-f-]{8,}", re.IGNORECASE)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -17,9 +37,26 @@ class SourceOptions:
     column: str | None = None  # the prompt's column or JSON field
     id_column: str | None = None
     has_header: bool = True
-    encoding: str | None = None  # for files that are not Unicode
+    encoding: str | None = None  # None: guess
     quoting: str = "auto"
-    template: str | None = None  # for a folder per class
+    template: str | None = None
+    lettering_column: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.template and not self.fields:
+            raise SourceError(
+                f"The template {self.template!r} needs a name in braces: a column's, {{caption}} "
+                "for each prompt, or {label} for a folder per class."
+            )
+
+    @cached_property
+    def fields(self) -> list[str]:
+        return PromptTemplate(self.template).fields if self.template else []
+
+    @cached_property
+    def column_fields(self) -> list[str]:
+        """Those that only a source with columns can fill."""
+        return [name for name in self.fields if name not in CAPTION_FIELDS]
 
 
 @dataclass(frozen=True)
@@ -31,6 +68,9 @@ class Row:
     class_id: int | None = None
     media: str | None = None  # as the source names it
     split: str | None = None
+    lettering: str | None = None
+    values: Mapping[str, str] = field(default_factory=dict)  # for the template, beside the prompt
+    template: PromptTemplate | None = None  # in place of the options'
 
 
 @dataclass(frozen=True)
@@ -54,10 +94,27 @@ def at_line(path: Path, number: int) -> str:
 
 def compose_accents(text: str) -> str:
     """Join accents that macOS stores apart, but leave alone text that NFC would only respell."""
-    composed = unicodedata.normalize("NFC", text)
+    composed = text if is_damaged(text) else compose(text)
     return composed if len(composed) < len(text) else text
 
 
 def is_damaged(text: str) -> bool:
     """Undecodable bytes reach us as lone surrogates, from files and from file names alike."""
     return _SURROGATE.search(text) is not None
+
+
+def is_media(name: str) -> bool:
+    return name[name.rfind(".") :].lower() in _MEDIA_SUFFIXES
+
+
+def looks_like_id(text: str) -> bool:
+    return len(text) <= 260 and (is_media(text) or _ID.fullmatch(text) is not None)
+
+
+def require_no_columns(options: SourceOptions, where: str) -> None:
+    """For a source that has prompts and nothing else."""
+    if wanted := next(filter(None, [options.lettering_column, *options.column_fields]), None):
+        raise SourceError(
+            f"{where} has no header, and so no column {wanted!r}. Give it one, or write "
+            "{caption} in the template for the whole prompt."
+        )

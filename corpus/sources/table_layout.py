@@ -8,14 +8,14 @@ from itertools import islice
 
 from ..errors import SourceError
 from .cells import Record, cell_text, is_quoted, needs_quotes, split_records
-from .columns import Columns, find_columns, header_score
-from .records import SourceOptions, at_line
+from .columns import Columns, find_columns, header_score, numbered_columns
+from .records import MAX_TITLE_ROWS, SourceOptions, at_line, looks_like_id, require_no_columns
 from .text_files import Line, TextFile, is_blank
 
 _SAMPLE_LINES = 100
-_MAX_TITLE_ROWS = 10
 _DELIMITERS = ",;\t|"
 _SEPARATOR_HINT = re.compile(r'"?sep=([,;\t|])"?\s*', re.IGNORECASE)  # Excel's own first line
+_NAME_THEN_PHRASE = re.compile(r"[\w.-]+\|[^|\s]+ [^|]+")  # `red_fox|A red fox`
 _PROSE_DELIMITER = re.compile(r"[,;] ")
 
 
@@ -31,7 +31,9 @@ class Layout:
 
 def find_layout(file: TextFile, options: SourceOptions) -> Layout:
     sample = list(islice((line for line in file.lines() if not is_blank(line[1])), _SAMPLE_LINES))
-    delimiters = "\t,;|" if file.path.suffix.lower() in (".tsv", ".tab", ".txt") else _DELIMITERS
+    delimiters = (
+        "\t,;|" if file.path.suffix.lower() in (".tsv", ".tab", ".txt", "") else _DELIMITERS
+    )
     if sample and (hint := _SEPARATOR_HINT.fullmatch(sample[0][1])):
         delimiters, sample = hint[1], sample[1:]
     if not sample:
@@ -49,7 +51,9 @@ def find_layout(file: TextFile, options: SourceOptions) -> Layout:
 
     if headers:
         _, delimiter, header = max(headers, key=lambda candidate: candidate[0])
-    elif is_piped and not options.column:
+    elif is_piped and not options.column and not options.column_fields:
+        require_no_columns(options, file.path.name)
+        _require_ids(file, piped, options)
         first_line = (piped or sample)[0][0]
         titles = sum(number < first_line for number, _ in sample)
         ends = (text.rstrip().endswith("|") and text.count("|") > 1 for _, text in piped)
@@ -62,15 +66,11 @@ def find_layout(file: TextFile, options: SourceOptions) -> Layout:
     where = at_line(file.path, header.number)
     titles = sum(number < header.number for number, _ in sample)
     if not options.has_header:
-        numbers = [str(place + 1) for place in range(len(header.cells))]
-        if options.column or options.id_column:
-            columns = find_columns(numbers, options, where)
-        else:
-            columns = Columns(prompt=len(numbers) - 1, id=0 if len(numbers) > 1 else None)
-        return Layout(delimiter, sample[0][0], len(numbers), columns)
+        columns = numbered_columns(len(header.cells), options, where)
+        return Layout(delimiter, sample[0][0], len(header.cells), columns)
 
     try:
-        columns = find_columns(_names(header, delimiter), options, where)
+        columns = find_columns(names_of(header, delimiter), options, where)
     except SourceError as error:
         if headers:
             raise
@@ -129,7 +129,24 @@ def find_quoting(file: TextFile, layout: Layout) -> tuple[str, bool]:
     return "auto", bool(seen["typed marks"]) and not seen["escaped"]
 
 
-def _names(record: Record, delimiter: str) -> list[str]:
+def _require_ids(file: TextFile, piped: list[Line], options: SourceOptions) -> None:
+    """`a fox | cinematic | 8k` is one prompt, and taking its last cell would lose the fox."""
+    if options.format == "pipe" or file.path.name.lower().startswith("metadata"):
+        return
+    ids = [text.partition("|")[0].strip(' "') for _, text in piped]
+    likely = (
+        looks_like_id(id_) or _NAME_THEN_PHRASE.fullmatch(text)
+        for id_, (_, text) in zip(ids, piped, strict=True)
+    )
+    if 2 * sum(map(bool, likely)) <= len(ids):
+        raise SourceError(
+            f"{at_line(file.path, piped[0][0])} has pipes, but no header, and {ids[0][:40]!r} does "
+            "not look like an id. Pass --format text if each line is one prompt, or --format pipe "
+            "if the prompt is the last cell."
+        )
+
+
+def names_of(record: Record, delimiter: str) -> list[str]:
     return [cell_text(cell, delimiter, "csv") for cell in record.cells]
 
 
@@ -142,14 +159,14 @@ def _headers(
     for delimiter in delimiters:
         widest = previous_line = 0
         for rows_above, record in enumerate(split_records(lines, delimiter, "auto")):
-            names = _names(record, delimiter)
+            names = names_of(record, delimiter)
             width = sum(map(bool, names))
-            score = header_score(names, options.column)
+            score = header_score(names, options)
             # Folding drops punctuation, so `prompt;;` would pass for a name under any delimiter.
             is_unsplit = len(names) == 1 and any(other in names[0] for other in _DELIMITERS)
             # Among rows of data, a lone "text" is a caption's tag rather than a column's name.
             is_set_apart = widest <= 1 or widest < width or record.number > previous_line + 1
-            is_on_top = is_set_apart and rows_above <= _MAX_TITLE_ROWS
+            is_on_top = is_set_apart and rows_above <= MAX_TITLE_ROWS
             if score and not is_unsplit and (score[0] or is_on_top):
                 yield score, delimiter, record
             widest, previous_line = max(widest, width), record.number

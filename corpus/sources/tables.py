@@ -2,10 +2,21 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 from .cells import Record, cell_text, is_quoted, needs_quotes
-from .records import BadRow, Event, Notice, Row, SourceOptions, at_line
-from .table_layout import Layout, data_records, find_layout, find_quoting
+from .columns import find_columns, fold
+from .records import (
+    REPEATED_HEADER,
+    TITLE_ABOVE,
+    BadRow,
+    Event,
+    Notice,
+    Row,
+    SourceOptions,
+    at_line,
+)
+from .table_layout import Layout, data_records, find_layout, find_quoting, names_of
 from .text_files import TextFile
 
 # What pandas makes of a column of whole numbers once one is missing.
@@ -16,14 +27,21 @@ def read_table(file: TextFile, options: SourceOptions) -> Iterator[Event]:
     layout = find_layout(file, options)
     if layout.title_lines:
         where = at_line(file.path, layout.header.number if layout.header else layout.first_line)
-        yield Notice(where, "The table starts here. The text above it was taken for a title.")
+        yield Notice(where, TITLE_ABOVE)
     quoting, is_sure = options.quoting, True
     if quoting == "auto":
         quoting, is_sure = find_quoting(file, layout)
     has_float_ids = _has_float_ids(file, layout, quoting)
+    header = _name_set(layout.header, layout) if layout.header else None
 
     for record in data_records(file, layout, quoting):
         where = at_line(file.path, record.number)
+        if header and _name_set(record, layout) == header:
+            # Files that were joined may order their columns differently.
+            columns = find_columns(names_of(record, layout.delimiter), options, where)
+            layout = replace(layout, columns=columns)
+            yield Notice(where, REPEATED_HEADER)
+            continue
         cells = _fit(record, layout)
         if isinstance(cells, str):
             yield BadRow(where, cells)
@@ -39,19 +57,18 @@ def read_table(file: TextFile, options: SourceOptions) -> Iterator[Event]:
             yield Notice(where, _explain_quoting(quoting))
             is_sure = True
 
-        given: dict[int | None, str | None] = {
-            place: cell_text(cell, layout.delimiter, quoting) or None
-            for place, cell in enumerate(cells)
+        texts = {
+            place: cell_text(cell, layout.delimiter, quoting) for place, cell in enumerate(cells)
         }
-        row_id = given.get(layout.columns.id)
-        yield Row(
-            where,
-            cell_text(prompt_cell, layout.delimiter, quoting),
-            id=row_id.removesuffix(".0") if row_id and has_float_ids else row_id,
-            label=given.get(layout.columns.label),
-            media=given.get(layout.columns.media),
-            split=given.get(layout.columns.split),
-        )
+        texts[layout.columns.prompt] = cell_text(prompt_cell, layout.delimiter, quoting)
+        row = layout.columns.row(where, texts.get)
+        if has_float_ids and isinstance(row, Row) and row.id:
+            row = replace(row, id=row.id.removesuffix(".0"))
+        yield row
+
+
+def _name_set(record: Record, layout: Layout) -> list[str]:
+    return sorted(fold(name) for name in names_of(record, layout.delimiter) if name)
 
 
 def _fit(record: Record, layout: Layout) -> list[str] | str:

@@ -79,3 +79,8 @@ def test_only_line_ends_end_a_line(read):
 def test_a_workbook_is_named_as_one(read):
     with pytest.raises(SourceError, match="workbook"):
         read("a.csv", b"PK\x03\x04\x14\x00")
+
+
+def test_a_file_that_a_nul_makes_look_like_utf_16_is_not_misread_in_silence(read):
+    reading = read("a.txt", 'Un café crème à Paris\0\nA sign "OPEN"\n')
+    assert len(reading.prompts) == 2 or "--encoding" in reading.notices[0].message

@@ -93,6 +93,6 @@ def test_a_dry_run_needs_no_torch_and_writes_nothing(tmp_path, out):
 
 
 def test_batches_are_sorted_within_a_window_and_keep_to_the_budget():
-    jobs = (Job("", "", "", tokens) for tokens in [1, 9, 4, 5, 30, 2])
+    jobs = (Job("", "", "", "[]", tokens) for tokens in [1, 9, 4, 5, 30, 2])
     batches = pack_batches(jobs, window=4, tokens=10)
     assert [[job.tokens for job in batch] for batch in batches] == [[9], [5, 4, 1], [30], [2]]

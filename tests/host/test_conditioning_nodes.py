@@ -7,7 +7,7 @@ import torch
 
 import nodes as stock
 from glyph_encoder import GlyphEncoderError
-from glyph_encoder.nodes import conditioning_files
+from glyph_encoder.nodes import user_files
 from glyph_encoder.nodes.conditioning_edit import GlyphMergeConditioning, GlyphRemoveLettering
 from glyph_encoder.nodes.conditioning_files import GlyphLoadConditioning, GlyphSaveConditioning
 from glyph_encoder.text_encoders.conditioning_file import save_conditioning
@@ -195,7 +195,7 @@ def test_an_overlong_name_is_a_clear_error():
 
 
 def test_a_corpus_loads_beyond_the_end_of_the_list(tmp_path, monkeypatch):
-    monkeypatch.setattr(conditioning_files, "MAX_LISTED", 2)
+    monkeypatch.setattr(user_files, "MAX_LISTED", 2)
     for name in ("input/corpus/0/1", "input/corpus/0/2", "input/corpus/1/3", "output/loras/4"):
         save_conditioning(tmp_path / f"{name}.safetensors", conditioning(int(name[-1])))
     assert listed() == ["corpus/0/1.safetensors [input]", "corpus/0/2.safetensors [input]"]

@@ -62,10 +62,10 @@ def server_nodes(workflow):
     return [node for node in workflow["nodes"] if node["type"] != "Note"]
 
 
-def test_the_server_lists_six_templates_with_thumbnails(server):
+def test_the_server_lists_seven_templates_with_thumbnails(server):
     listed = server.get("/workflow_templates")["glyph-encoder"]
     assert sorted(listed) == sorted(path.stem for path in TEMPLATES)
-    assert len(listed) == 6
+    assert len(listed) == 7
     for path in TEMPLATES:
         with Image.open(path.with_suffix(".jpg")) as thumbnail:
             assert thumbnail.format == "JPEG"
@@ -81,7 +81,7 @@ def test_values_and_links_fit_the_nodes(workflow, schemas):
         schema = schemas[node["type"]]
         inputs, values = inputs_of(schema), widget_values(node, schema)
         linked = {slot["name"]: sources[slot["link"]] for slot in node["inputs"] if slot["link"]}
-        assert linked == {name: inputs[name][0] for name in linked}
+        assert all(inputs[name][0] in (kind, "*") for name, kind in linked.items()), linked
         assert {*schema["input"].get("required", {})} <= {*values, *linked}
         for name, value in values.items():
             kind, options = inputs[name]

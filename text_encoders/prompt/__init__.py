@@ -4,6 +4,7 @@ from .limits import MAX_BYT5_TOKENS, MAX_CHARACTERS, MAX_QWEN_TOKENS, check_limi
 from .qwen import IMAGE_TOKEN, decode
 from .reports import report, report_data
 from .targets import RULES, TARGETS, Target, get_target
+from .text import printable
 from .tokens import Tokens, tokenize, without_byt5
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "check_limits",
     "decode",
     "get_target",
+    "printable",
     "report",
     "report_data",
     "tokenize",

@@ -8,6 +8,9 @@ from tokenizers import normalizers
 # `unicodedata.normalize` takes quadratic time on a long run of accents.
 _COMPOSE = normalizers.NFC()
 _LINE_END = re.compile(r"\r\n?")
+# What a terminal would obey, or break a line at, and the marks that reorder text. Tabs and line
+# feeds are not among them.
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
 def clean(text: str) -> str:
@@ -18,6 +21,11 @@ def clean(text: str) -> str:
 def compose(text: str) -> str:
     """Unicode's normal form C."""
     return text if text.isascii() else str(_COMPOSE.normalize_str(text))
+
+
+def printable(text: str) -> str:
+    """For a terminal. The escapes are JSON's, so JSON stays JSON."""
+    return _CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
 def entries_of(texts: Iterable[str]) -> list[str]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from ..errors import PromptError
 from . import byt5, like_comfyui, notices, template
 from .boundary import Boundary, boundary_of
+from .filled import FilledPrompt
 from .limits import check_limits, check_text
 from .quotes import Quote, Reason, match_quotes, read_quotes
 from .qwen import IMAGE_PLACEHOLDER, IMAGE_TOKEN
@@ -58,6 +59,8 @@ def tokenize(
     """
     model, chosen = get_target(target), get_rules(rules)
     prompt = check_text(prompt, "prompt")
+    if lettering is None and isinstance(prompt, FilledPrompt):
+        lettering = prompt.lettering(lambda text: _lettering_of(text, model, chosen))
     if chosen.literal:
         prompt = clean(prompt)
     prompt = prompt or (" " if prevent_empty_text else model.empty_prompt)
@@ -131,6 +134,11 @@ def _quotes(
     if rules.follows_core:
         return [Quote(like_comfyui.unescape(quote.text)) for quote in quotes]
     return quotes
+
+
+def _lettering_of(text: str, target: Target, rules: Rules) -> list[str]:
+    quotes = _quotes(clean(text) if rules.literal else text, target, rules, None, [])
+    return [quote.text for quote in quotes if quote.left_out is None]
 
 
 def _with_choices(quotes: list[Quote], choices: str) -> list[Quote]:

@@ -1,0 +1,86 @@
+"""Files under ComfyUI's input and output folders, found by the names that a workflow gives."""
+
+import itertools
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import folder_paths
+
+from ..text_encoders.conditioning_file import ConditioningFileError
+
+# ComfyUI builds the list at every page load and queue, and a corpus can hold a million files.
+MAX_LISTED = 2000
+_MODEL_FOLDERS = {"checkpoints", "clip", "vae", "diffusion_models", "loras"}  # Saved by ComfyUI.
+
+
+class UserFileError(ConditioningFileError):
+    """A name leads to no file. Programs catch it from Load Conditioning by its base."""
+
+
+def folders() -> dict[str, Path]:
+    return {
+        "input": Path(folder_paths.get_input_directory()).resolve(),
+        "output": Path(folder_paths.get_output_directory()).resolve(),
+    }
+
+
+def inside(folder: Path, name: str) -> Path:
+    # The name itself is judged first: on Windows, resolving \\host\share would call that host.
+    relative = Path(name.replace("\\", "/"))
+    if not relative.anchor and ".." not in relative.parts and "\0" not in name:
+        path = (folder / relative).resolve()
+        if folder in path.parents:
+            return path
+    raise UserFileError(
+        f"{name!r} does not name a file inside {folder}. Use a relative name such as "
+        "posters/autumn, without '..' or a link that leads out."
+    )
+
+
+def find(name: str) -> Path:
+    """Names end in ` [input]` or ` [output]`, as ComfyUI's do. Without that, both are tried."""
+    name, places = name.strip(), folders()
+    if not name:
+        raise UserFileError(
+            "No file is chosen. Press R to refresh the list and pick one, or type a relative name."
+        )
+    for label, folder in folders().items():
+        if name.endswith(f"[{label}]"):
+            name, places = name.removesuffix(f"[{label}]").rstrip(), {label: folder}
+    for folder in places.values():
+        path = inside(folder, name)
+        if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on an overlong name)
+            return path
+    raise UserFileError(
+        f"There is no {name!r} in ComfyUI's {' or '.join(places)} folder. "
+        "Put the file there, or choose another."
+    )
+
+
+def fingerprint(name: str | None) -> object:
+    """Changes with the file. A linked name is None, and is not known yet: it always differs."""
+    if name is None:
+        return math.nan
+    try:
+        status = find(name).stat()
+    except (UserFileError, OSError):
+        return math.nan
+    return f"{status.st_ino}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
+
+
+def list_files(root: Path, suffixes: tuple[str, ...]) -> list[str]:
+    return list(itertools.islice(_names(root, suffixes), MAX_LISTED))
+
+
+def _names(root: Path, suffixes: tuple[str, ...]) -> Iterator[str]:
+    for folder, subfolders, files in os.walk(root):
+        relative = Path(folder).relative_to(root)
+        hidden = set() if relative.parts else _MODEL_FOLDERS
+        # Save Conditioning's own folder comes first, so that a corpus cannot crowd it out.
+        subfolders[:] = sorted(set(subfolders) - hidden, key=lambda s: (s != "conditioning", s))
+        for file in sorted(files):
+            # Excel keeps a lock file named ~$ beside each open workbook.
+            if file.lower().endswith(suffixes) and not file.startswith("~$"):
+                yield (relative / file).as_posix()

@@ -1,0 +1,76 @@
+"""Glyph Prompts From Table, in a real server."""
+
+import pytest
+
+from glyph_encoder import GlyphEncoderError
+from glyph_encoder.devtools.graphs import encoding, node
+from glyph_encoder.nodes.table import MAX_ROWS, GlyphPromptsFromTable
+
+TEMPLATE = 'A box labelled "{name}" under a sign "SALE"'
+
+
+def shown(server, graph, source):
+    run = server.run({**graph, "show": node("PreviewAny", source=source)})
+    assert run.error is None
+    return run.outputs["show"]["text"]
+
+
+@pytest.fixture
+def graph(qwen_file, byt5_file):
+    graph = encoding(qwen_file.name, byt5_file.name, "")
+    graph["table"] = node("GlyphPromptsFromTable", text='name\n27" TV\n{x}\n', template=TEMPLATE)
+    graph["batch"] = node("GlyphTextEncodeBatch", clip=["clip", 0], text=["table", 0])
+    graph["each"] = node("GlyphTextEncode", clip=["clip", 0], text=["table", 0])
+    return graph
+
+
+def test_values_reach_either_encode_node_as_text(server, graph):
+    assert shown(server, graph, ["each", 3]) == ['27" TV\nSALE', "{x}\nSALE"]
+    prompts = [TEMPLATE.replace("{name}", name) for name in ('27" TV', "{x}")]
+    assert shown(server, graph, ["batch", 1]) == prompts
+    [report] = shown(server, graph, ["batch", 2])
+    assert f"Prompt 2: {prompts[1]}" in report
+    assert 'Text "27" TV". Text "SALE". ' in report
+
+
+def test_one_row_of_two_lines_is_one_prompt(server, graph):
+    graph["table"] = node("GlyphPromptsFromTable", text='id,prompt\n1,"Two\nlines"\n')
+    assert shown(server, graph, ["batch", 1]) == ["Two\nlines"]
+
+
+def test_a_file_names_the_pictures_and_is_read_again_when_it_changes(server):
+    path = server.base_dir / "input" / "labels.csv"
+    graph = {
+        "table": node("GlyphPromptsFromTable", file=path.name, template=TEMPLATE),
+        "image": node("EmptyImage", width=8, height=8, batch_size=1, color=0),
+        "save": node("SaveImage", images=["image", 0], filename_prefix=["table", 1]),
+    }
+    assert "There is no" in server.run(graph).error
+    for ids in (["Fig"], ["Plum", "Pear"]):
+        path.write_text("id;name\n" + "".join(f"{id_};Jam\n" for id_ in ids), encoding="utf-16")
+        saved = server.run(graph).outputs["save"]["images"]
+        assert [image["filename"] for image in saved] == [f"{id_}_00001_.png" for id_ in ids]
+    listed = server.get("/object_info")["GlyphPromptsFromTable"]["input"]["optional"]["file"]
+    assert path.name in listed[1]["options"]
+
+
+def test_names_are_safe_and_distinct():
+    values = ["../a", "A", "a-2", "CON", "%width%", "C:\\x", "…", "招牌", "x" * 300]
+    names = GlyphPromptsFromTable.execute(text="\n".join(["name", *values]), template=TEMPLATE)[1]
+    assert names == ["a", "A-2", "a-2-2", "CON_", "width", "C_x", "prompt", "招牌", "x" * 48]
+
+
+@pytest.mark.parametrize(
+    ("inputs", "message"),
+    [
+        ({}, "Choose a file"),
+        ({"file": "../a.csv"}, "does not name a file inside"),
+        ({"text": "id,prompt\n1,A cat\n2,\n"}, "line 3: The prompt is empty"),
+        ({"text": "prompt\tcaption\na\tb\n"}, "Choose one in `column`"),
+        ({"text": "A cat\n" * (MAX_ROWS + 1)}, "Split it"),
+    ],
+    ids=["nothing", "outside", "bad row", "two columns", "too many"],
+)
+def test_bad_input_says_what_to_do(inputs, message):
+    with pytest.raises(GlyphEncoderError, match=message):
+        GlyphPromptsFromTable.execute(**inputs)
