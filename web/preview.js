@@ -32,6 +32,11 @@ class Preview {
 
   /** Asks once the question has stood still for a tick. */
   tick() {
+    // Undo makes new nodes, but Nodes 2.0 goes on showing the panel of the old one with this id.
+    if (!this.panel.isConnected) {
+      const shown = `[data-node-id="${CSS.escape(this.node.id)}"] .glyph-preview`;
+      document.querySelector(shown)?.replaceWith(this.panel);
+    }
     const question = questionOf(this.node);
     const key = JSON.stringify(question);
     if (key === this.seen && key !== this.asked) this.ask(question, key);

@@ -78,7 +78,7 @@ def test_heads_that_share_several_keys(load, tmp_path):
 @pytest.mark.parametrize("precision", ["exact", "balanced"])
 def test_byt5_is_exact_in_any_precision(load, lettering, precision):
     encoder = load(precision=precision)
-    [result] = encoder.encode([f'"{lettering}"'])
+    [result] = encoder.encode([f'A sign "{lettering}"'])
     reference = reference_byt5(values_of(encoder.byt5_weights), standins.SMALL_BYT5)
     assert relative_error(result.glyphs, hidden_states(reference, result.tokens.byt5_ids)) < 1e-4
 

@@ -87,10 +87,10 @@ def test_other_requests_are_served_while_a_prompt_is_read(monkeypatch):
     reading, served = threading.Event(), threading.Event()
     tokenize = preview.tokenize
 
-    def held_up(*arguments):
+    def held_up(*arguments, **keywords):
         reading.set()
         assert served.wait(20), "The reader blocked the event loop."
-        return tokenize(*arguments)
+        return tokenize(*arguments, **keywords)
 
     async def exchange():
         routes, application = web.RouteTableDef(), web.Application()
