@@ -8,12 +8,12 @@ from functools import partial
 from pathlib import Path
 
 from ..corpus.errors import OutputError, SourceError
+from ..corpus.formats import FORMATS, QUOTINGS
 from ..corpus.manifest import MANIFEST_NAME, RECORD_NAME, own_paths
 from ..corpus.plan import Plan, Tokenizer
 from ..corpus.report import Report
 from ..corpus.settings import Cluster, EncoderSettings, Selection
 from ..corpus.sources import SourceOptions, read_source
-from ..corpus.sources.records import FORMATS, QUOTINGS
 from ..corpus.trainers import TRAINERS
 from ..text_encoders.errors import GlyphEncoderError
 from ..text_encoders.options import DEVICES, PRECISIONS, Options

@@ -1,47 +1,12 @@
 """The node that makes prompts from a table."""
 
-import logging
-from collections import Counter
-from collections.abc import Iterable
-from pathlib import PureWindowsPath
-
 from comfy_api.latest import io
 
-from ..corpus.errors import SourceError
-from ..corpus.ids import readable_name
-from ..corpus.sources import (
-    SUFFIXES,
-    BadRow,
-    Event,
-    Notice,
-    Row,
-    SourceOptions,
-    read_pasted,
-    read_source,
-)
-from ..corpus.sources.records import QUOTINGS
-from ..text_encoders.errors import GlyphEncoderError
-from ..text_encoders.prompt import printable
-from ..text_encoders.prompt.filled import FilledPrompt
+from ..corpus.formats import QUOTINGS, SUFFIXES
 from .inputs import CATEGORY
-from .user_files import find, fingerprint, folders, list_files
+from .user_files import UserFileError, find, fingerprint, folders, list_files
 
-# ComfyUI holds every prompt's conditioning and picture at once.
-MAX_ROWS = 10_000
 _PASTED = "(pasted text)"
-_MESSAGES_SHOWN = 10
-# The reader's advice names the command's flags.
-_INPUTS_FOR_FLAGS = {
-    "with --column": "in `column`",
-    "with --id-column": "in `name_column`",
-    "with --lettering-column": "in `lettering_column`",
-    "pass --quoting": "set `quoting` to",
-    "pass --encoding": "save the file as UTF-8",
-    "see --encoding": "save the file as UTF-8",
-    "pass --no-header": "add one",
-    "Pass --format text if each line is one prompt, or --format pipe if the prompt is the last "
-    "cell": "Add a header, such as id|prompt, or save it as .txt with one prompt a line",
-}
 
 
 class GlyphPromptsFromTable(io.ComfyNode):
@@ -114,7 +79,7 @@ class GlyphPromptsFromTable(io.ComfyNode):
         """Replaces the check against the list, which may lack the file. A linked input is None."""
         try:
             return file in (None, "", _PASTED) or bool(find(str(file)))
-        except GlyphEncoderError as error:
+        except UserFileError as error:
             return str(error)
 
     @classmethod
@@ -132,65 +97,14 @@ class GlyphPromptsFromTable(io.ComfyNode):
         name_column: str = "",
         quoting: str = "auto",
     ) -> io.NodeOutput:
-        try:
-            options = SourceOptions(
-                column=column.strip() or None,
-                id_column=name_column.strip() or None,
-                quoting=quoting,
-                template=template.strip() or None,
-                lettering_column=lettering_column.strip() or None,
-            )
-            is_pasted = file in ("", _PASTED)
-            events = read_pasted(text, options) if is_pasted else read_source(find(file), options)
-            rows, messages = _collect(events)
-        except SourceError as error:
-            raise SourceError(_in_node_terms(str(error))) from None
-        report = _in_node_terms("\n".join([f"Prompts: {len(rows):,}", *messages]))
-        if messages:
-            logging.warning("Glyph Prompts From Table: %s", printable(report))
-        prompts = [FilledPrompt.whole(row.prompt) for row in rows]
-        return io.NodeOutput(prompts, _names(rows), report)
+        from .table_rows import read_rows  # Here, to keep ComfyUI's start quick.
 
-
-def _collect(events: Iterable[Event]) -> tuple[list[Row], list[str]]:
-    """A bad row stops the run: it costs less to repair than to find a picture missing."""
-    rows: list[Row] = []
-    notices, faults = [], []
-    for event in events:
-        if isinstance(event, Notice):
-            notices.append(f"{event.where}: {event.message}")
-        elif isinstance(event, BadRow):
-            faults.append(f"{event.where}: {event.message}")
-        else:
-            rows.append(event)
-        if len(faults) >= _MESSAGES_SHOWN:
-            break
-        if len(rows) > MAX_ROWS:
-            raise SourceError(f"The table has over {MAX_ROWS:,} prompts. Split it.")
-    if faults:
-        raise SourceError("\n".join(["Repair or delete these rows.", *faults]))
-    if not rows:
-        raise SourceError("There are no prompts. Choose a file, or paste a table into `text`.")
-    unshown = len(notices) - _MESSAGES_SHOWN
-    return rows, notices[:_MESSAGES_SHOWN] + [f"More notices: {unshown:,}"] * (unshown > 0)
-
-
-def _names(rows: list[Row]) -> list[str]:
-    names = []
-    uses: Counter[str] = Counter()  # in lower case, as Windows compares them
-    for row in rows:
-        stem = row.media and PureWindowsPath(row.media).stem
-        telling = (row.id, stem, " ".join(row.values.values()).strip(), row.lettering, row.prompt)
-        name = first = readable_name(next(filter(None, telling)))
-        while uses[name.lower()]:
-            uses[first.lower()] += 1
-            name = f"{first}-{uses[first.lower()]}"
-        uses[name.lower()] += 1
-        names.append(name)
-    return names
-
-
-def _in_node_terms(message: str) -> str:
-    for flag, advice in _INPUTS_FOR_FLAGS.items():
-        message = message.replace(flag, advice)
-    return message
+        outputs = read_rows(
+            text if file in ("", _PASTED) else find(file),
+            template=template,
+            column=column,
+            lettering_column=lettering_column,
+            id_column=name_column,
+            quoting=quoting,
+        )
+        return io.NodeOutput(*outputs)

@@ -6,6 +6,7 @@ from itertools import islice
 from pathlib import Path
 
 from ..errors import SourceError
+from ..formats import FORMAT_BY_SUFFIX
 from .columns import header_score
 from .finishing import finish
 from .folders import Tree, read_folder
@@ -26,7 +27,6 @@ from .text_files import TextFile, is_blank, is_rule
 from .workbooks import read_parquet, read_workbook
 
 __all__ = [
-    "SUFFIXES",
     "BadRow",
     "Event",
     "Notice",
@@ -37,12 +37,7 @@ __all__ = [
 ]
 
 _FOLDER_FORMATS = ("captions", "classes")
-_FORMAT_BY_SUFFIX = {
-    **dict.fromkeys((".csv", ".tsv", ".tab", ".psv"), "table"),
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
-}
-_BINARY_READERS = {".xlsx": read_workbook, ".xlsm": read_workbook, ".parquet": read_parquet}
-SUFFIXES = (*_FORMAT_BY_SUFFIX, *_BINARY_READERS, ".txt", ".md")
+_BINARY_READERS = {"workbook": read_workbook, "parquet": read_parquet}
 
 
 def read_source(
@@ -69,8 +64,8 @@ def _read(path: Path, options: SourceOptions, excluded: Collection[Path]) -> Ite
         raise SourceError(f"{path} is a {kind}, which --format {options.format} cannot read.")
     if path.is_dir():
         return read_folder(Tree(path, excluded), options)
-    if options.format in ("auto", "table") and path.suffix.lower() in _BINARY_READERS:
-        return _BINARY_READERS[path.suffix.lower()](path, options)
+    if reader := _BINARY_READERS.get(FORMAT_BY_SUFFIX.get(path.suffix.lower(), "")):
+        return reader(path, options)
     return _read_text(TextFile.detect(path, options.encoding), options)
 
 
@@ -89,7 +84,7 @@ def _read_text(file: TextFile, options: SourceOptions) -> Iterator[Event]:
 
 
 def _guess_format(file: TextFile, options: SourceOptions) -> str:
-    if known := _FORMAT_BY_SUFFIX.get(file.path.suffix.lower()):
+    if known := FORMAT_BY_SUFFIX.get(file.path.suffix.lower()):
         return known
     if looks_like_json(file):
         return "json"

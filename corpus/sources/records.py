@@ -10,9 +10,6 @@ from ...text_encoders.prompt.filled import PromptTemplate
 from ...text_encoders.prompt.text import compose
 from ..errors import SourceError
 
-FORMATS = ("auto", "text", "table", "pipe", "json", "captions", "classes")
-QUOTINGS = ("auto", "csv", "none")
-
 CAPTION_FIELDS = ("caption", "prompt", "")  # in a template, these stand for the row's prompt
 MAX_TITLE_ROWS = 10
 

@@ -4,7 +4,8 @@ import pytest
 
 from glyph_encoder import GlyphEncoderError
 from glyph_encoder.devtools.graphs import encoding, node
-from glyph_encoder.nodes.table import MAX_ROWS, GlyphPromptsFromTable
+from glyph_encoder.nodes.table import GlyphPromptsFromTable
+from glyph_encoder.nodes.table_rows import MAX_ROWS
 
 TEMPLATE = 'A box labelled "{name}" under a sign "SALE"'
 
