@@ -38,22 +38,17 @@ class Shapes:
     def records(self, value: Value) -> Iterator[Value | Notice]:
         where, content, is_item = value
         left_out: list[str] = []
+        is_alone = self._is_whole_file and not is_item
         found = None
         if isinstance(content, list) and not is_item:
             found = _items(content, "item")
         elif isinstance(content, dict):
-            found = self._inside(content, left_out, self._is_whole_file and not is_item)
+            found = self._inside(content, left_out, is_alone)
+            unread = [name for name, field in content.items() if _all(field, str | dict)]
+            if found is None and is_alone and unread and not self._options.column:
+                yield Notice(where, f"Read as one prompt, without the lists {_listed(unread)}.")
         yield from _about_repeats(where, content)
         if found is None:
-            if (
-                self._is_whole_file
-                and not is_item
-                and isinstance(content, dict)
-                and not self._options.column
-            ):
-                unread = [name for name, field in content.items() if _all(field, str | dict)]
-                if unread:
-                    yield Notice(where, f"Read as one prompt, without the lists {_listed(unread)}.")
             yield value
             return
         if left_out and tuple(left_out) not in self._told:

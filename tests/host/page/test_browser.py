@@ -201,6 +201,27 @@ def test_a_template_runs_on_stand_ins(page, qwen_file, byt5_file, hunyuan_image_
     page.wait_for_function("Object.values(app.nodeOutputs).some((output) => output.latents)")
 
 
+def test_the_sheet_of_labels_gives_a_named_result_for_each_row(
+    page, server, qwen_file, byt5_file, hunyuan_image_file
+):
+    open_template(page, "HunyuanImage 2.1 labels from a sheet")
+    set_widgets(page, "GlyphCLIPLoader", qwen_name=qwen_file.name, byt5_name=byt5_file.name)
+    set_widgets(page, "UNETLoader", unet_name=hunyuan_image_file.name)
+    set_widgets(page, "EmptyHunyuanImageLatent", width=128, height=128)
+    set_widgets(page, "KSampler", steps=1)
+    graph = script(page, "return (await app.graphToPrompt()).output")
+    ids = {node["class_type"]: id_ for id_, node in graph.items()}
+    del graph[ids["VAEDecode"]], graph[ids["VAELoader"]]
+    saving = graph[ids["SaveImage"]]
+    saving["class_type"] = "SaveLatent"
+    saving["inputs"] = {
+        "samples": [ids["KSampler"], 0],
+        "filename_prefix": saving["inputs"]["filename_prefix"],
+    }
+    saved = server.run(graph).outputs[ids["SaveImage"]]["latents"]
+    assert [each["filename"].partition("_")[0] for each in saved] == ["tomato", "carrot", "basil"]
+
+
 def test_a_computed_prompt_shows_after_a_run(page):
     body = """
         app.graph.clear();
