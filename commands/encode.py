@@ -142,8 +142,8 @@ def _check_flags(arguments: argparse.Namespace) -> None:
     if not arguments.dry_run and not (arguments.qwen and arguments.out):
         raise GlyphEncoderError("encode needs --qwen FILE and --out DIR, or else --dry-run.")
     if arguments.export:
-        reads_lettering = TRAINERS[arguments.export].cache_for(arguments.target).target.quotes
-        if reads_lettering and arguments.qwen and not arguments.byt5:
+        target = TRAINERS[arguments.export].cache_for(arguments.target).target
+        if target.reads_lettering and arguments.qwen and not arguments.byt5:
             raise GlyphEncoderError(f"{arguments.export} trains on lettering too. Add --byt5 FILE.")
     if arguments.max_tokens is not None and arguments.min_tokens > arguments.max_tokens:
         raise GlyphEncoderError("--min-tokens is above --max-tokens, which no prompt can meet.")

@@ -2,26 +2,25 @@
 
 import json
 import os
-import re
 import sqlite3
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from pathlib import Path, PureWindowsPath
 
-from ..text_encoders.conditioning_file import GLYPHS_KEY, ConditioningFileError, load_conditioning
+from ..text_encoders.conditioning_file import ConditioningFileError
 from ..text_encoders.files.atomic import writing
 from ..text_encoders.options import Options
 from .errors import OutputError
-from .ids import short_hash
+from .ids import NOT_IN_WINDOWS_NAMES, short_hash
 from .manifest import RECORD_NAME, Entry, read_manifest
 from .output_folder import read_record
 from .report import Report, progress_bar
 from .settings import EncoderSettings, token_digest
 from .trainer_files import Encoded, dumps, stamp_of
 from .trainers import Trainer
-from .training import GLYPH_WIDTH
+from .training import GLYPH_WIDTH, load_streams
 
-_UNUSABLE_STEM = re.compile(r'^$|[<>:"|?*\x00-\x1f]|.{200}')
+_MAX_STEM_CHARACTERS = 199  # with the suffix, within the 255 of a file's name
 
 
 class Export:
@@ -72,7 +71,7 @@ class Export:
         else:
             # This kind of path knows both separators.
             stem = PureWindowsPath(media).stem if media else PureWindowsPath(entry["id"]).name
-            if not _UNUSABLE_STEM.search(stem):
+            if 0 < len(stem) <= _MAX_STEM_CHARACTERS and not NOT_IN_WINDOWS_NAMES.search(stem):
                 return self._folder / (stem + self._cache.suffix)
             problem = "this cannot be a file's name"
         self._report.bad_row(
@@ -138,8 +137,6 @@ def export_encoded(
 
 
 def _load(root: Path, entry: Entry) -> Encoded:
-    text, options = load_conditioning(root / entry["file"])[0]
-    glyphs = options.get(GLYPHS_KEY)
-    return Encoded(
-        entry["prompt"], text[0], text.new_zeros(0, GLYPH_WIDTH) if glyphs is None else glyphs[0]
-    )
+    text, glyphs = load_streams(root, entry)
+    no_glyphs = text.new_zeros(0, GLYPH_WIDTH)
+    return Encoded(entry["prompt"], text, no_glyphs if glyphs is None else glyphs)

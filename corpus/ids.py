@@ -3,6 +3,8 @@
 import hashlib
 import re
 
+NOT_IN_WINDOWS_NAMES = re.compile(r'[<>:"|?*\x00-\x1f]')
+
 _MAX_STEM_CHARACTERS = 48  # leaves room in Windows' 260 for the folder, and in 255 bytes for CJK
 # Lower case only, because Windows and macOS take `Cat` and `cat` for one file.
 _PLAIN_ID = re.compile(rf"[a-z0-9][a-z0-9_-]{{0,{_MAX_STEM_CHARACTERS - 1}}}")

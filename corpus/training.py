@@ -4,6 +4,7 @@ import math
 import os
 from array import array
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,6 +19,13 @@ from .manifest import Entry, find_manifest, locate_entries, parse_entry
 GLYPH_WIDTH = 1472  # Glyph-ByT5's, for a batch in which no prompt has lettering
 
 Item = dict[str, Any]
+
+
+def load_streams(root: Path, entry: Entry) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """An entry's text [L, W], and its glyphs [M, 1472] if it has lettering."""
+    text, options = load_conditioning(root / entry["file"])[0]
+    glyphs = options.get(GLYPHS_KEY)
+    return text[0], None if glyphs is None else glyphs[0]
 
 
 class ConditioningDataset(Dataset[Item]):
@@ -49,9 +57,8 @@ class ConditioningDataset(Dataset[Item]):
 
     def __getitem__(self, index: int) -> Item:
         entry = self.entry(index)
-        text, options = load_conditioning(self._manifest.parent / entry["file"])[0]
-        glyphs = options.get(GLYPHS_KEY)
-        return {**entry, "text": text[0], "glyphs": None if glyphs is None else glyphs[0]}
+        text, glyphs = load_streams(self._manifest.parent, entry)
+        return {**entry, "text": text, "glyphs": glyphs}
 
     def entry(self, index: int) -> Entry:
         """An item without its tensors."""

@@ -1,11 +1,11 @@
 """Save a conditioning under ComfyUI's output folder, and load one with no encoder."""
 
-import re
 from pathlib import Path
 
 import folder_paths
 from comfy_api.latest import io, ui
 
+from ..corpus.ids import NOT_IN_WINDOWS_NAMES
 from ..text_encoders.conditioning_file import (
     Conditioning,
     ConditioningExistsError,
@@ -15,8 +15,6 @@ from ..text_encoders.conditioning_file import (
 )
 from .inputs import CATEGORY
 from .user_files import find, fingerprint, folders, inside, list_files
-
-_NOT_IN_WINDOWS_NAMES = re.compile(r'[<>:"|?*\x00-\x1f]')
 
 
 class GlyphSaveConditioning(io.ComfyNode):
@@ -112,7 +110,7 @@ class GlyphLoadConditioning(io.ComfyNode):
 
 
 def _portable_prefix(prefix: str) -> str:
-    if found := _NOT_IN_WINDOWS_NAMES.search(prefix):
+    if found := NOT_IN_WINDOWS_NAMES.search(prefix):
         raise ConditioningFileError(
             f"A file name cannot contain {found.group()!r}, as {prefix!r} does. "
             "Use a relative name such as conditioning/poster."

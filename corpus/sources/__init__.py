@@ -88,7 +88,7 @@ def _guess_format(file: TextFile, options: SourceOptions) -> str:
         return known
     if looks_like_json(file):
         return "json"
-    if options.column or options.lettering_column or options.column_fields:
+    if options.names_columns:
         return "table"
     top = list(
         islice((text.strip() for _, text in file.lines() if not is_blank(text)), MAX_TITLE_ROWS)

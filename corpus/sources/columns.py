@@ -125,20 +125,19 @@ def find_columns(names: Sequence[str], options: SourceOptions, where: str) -> Co
 
     lettering = flagged(options.lettering_column, "--lettering-column")
 
-    def usual_prompts() -> list[int]:
-        found = (
-            [place for place, name in enumerate(folded) if name in group and place != lettering]
-            for group in _PROMPT_NAMES
-        )
-        return next(filter(None, found), [])
+    by_trust = (
+        [place for place, name in enumerate(folded) if name in group and place != lettering]
+        for group in _PROMPT_NAMES
+    )
+    usual_prompts: list[int] = next(filter(None, by_trust), [])
 
     def the_prompt() -> int:
         if (place := flagged(options.column, "--column")) is not None:
             return place
-        rivals = " or ".join(repr(names[place]) for place in usual_prompts())
+        rivals = " or ".join(repr(names[place]) for place in usual_prompts)
         problem = "No column has a usual name for prompts"
         problem = f"The prompt could be {rivals}" if rivals else problem
-        return only(usual_prompts(), problem, "Choose one with --column")
+        return only(usual_prompts, problem, "Choose one with --column")
 
     def field_column(name: str) -> int:
         if name in CAPTION_FIELDS and (options.column or not name or name not in folded):
@@ -148,7 +147,7 @@ def find_columns(names: Sequence[str], options: SourceOptions, where: str) -> Co
     fields = {name: field_column(name) for name in options.fields}
     if options.template:
         captions = [place for name, place in fields.items() if name in CAPTION_FIELDS]
-        likely = [the_prompt()] if options.column else usual_prompts()
+        likely = [the_prompt()] if options.column else usual_prompts
         prompts = captions or [place for place in likely if place in fields.values()]
     else:
         prompts = [the_prompt()]
@@ -173,6 +172,6 @@ def find_columns(names: Sequence[str], options: SourceOptions, where: str) -> Co
 
 def numbered_columns(width: int, options: SourceOptions, where: str) -> Columns:
     """Without a header the id is first and the prompt last, unless a flag gives their numbers."""
-    if options.column or options.id_column or options.lettering_column or options.column_fields:
+    if options.names_columns or options.id_column:
         return find_columns([str(place + 1) for place in range(width)], options, where)
     return Columns(prompt=width - 1, id=0 if width > 1 else None)

@@ -81,18 +81,21 @@ def read_folder(tree: Tree, options: SourceOptions) -> Iterator[Event]:
     )
     if options.format == "classes" or (options.format == "auto" and takes_class):
         return _read_classes(tree, options.template)
-    has_fields = options.column or options.lettering_column or options.column_fields
-    choices = [_JSON_SUFFIXES] if has_fields else [_TEXT_SUFFIXES, _JSON_SUFFIXES]
+    choices = [_JSON_SUFFIXES] if options.names_columns else [_TEXT_SUFFIXES, _JSON_SUFFIXES]
     for suffixes in choices:
         if any(group.media and group.caption(suffixes) for group in tree.groups()):
             return _read_captions(tree, suffixes, options, has_media=True)
-    may_be_classes = options.format == "auto" and not has_fields and not options.template
+    may_be_classes = options.format == "auto" and not options.names_columns and not options.template
     if may_be_classes and any(group.media and "/" in group.stem for group in tree.groups()):
         return _read_classes(tree, None)
     for suffixes in choices:
         if any(group.caption(suffixes) for group in tree.groups()):
             return _read_captions(tree, suffixes, options, has_media=False)
-    wanted = ".json sidecars" if has_fields else ".txt captions, .json sidecars or class folders"
+    wanted = (
+        ".json sidecars"
+        if options.names_columns
+        else ".txt captions, .json sidecars or class folders"
+    )
     if options.template:
         wanted += " to fill the template from. A folder per class fills {label}"
     raise SourceError(f"{tree.root} holds no {wanted}. For a list of prompts, name the file.")

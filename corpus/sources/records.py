@@ -55,6 +55,11 @@ class SourceOptions:
         """Those that only a source with columns can fill."""
         return [name for name in self.fields if name not in CAPTION_FIELDS]
 
+    @property
+    def names_columns(self) -> bool:
+        """Whether the prompt or its lettering is asked for by a column's name."""
+        return bool(self.column or self.lettering_column or self.column_fields)
+
 
 @dataclass(frozen=True)
 class Row:

@@ -70,8 +70,9 @@ def _read_sheet(
         columns, names = numbered_columns(max(len(row) for _, row in top), options, where), []
     if header:
         yield Notice(where, TITLE_ABOVE)
+    folded_names = list(map(fold, names))
     for where, cells in rows:
-        if list(map(fold, cells)) == list(map(fold, names)):
+        if list(map(fold, cells)) == folded_names:
             yield Notice(where, REPEATED_HEADER)
         else:
             yield columns.row(where, dict(enumerate(cells)).get)
