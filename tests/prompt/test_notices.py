@@ -1,7 +1,12 @@
+import copy
+import json
+import pickle
+
 import pytest
 
 from glyph_encoder import tokenize
 from glyph_encoder.text_encoders.prompt import without_byt5
+from glyph_encoder.text_encoders.prompt.notices import coded
 
 
 @pytest.mark.parametrize(
@@ -58,3 +63,18 @@ def test_quotes_without_byt5_get_a_notice():
     [notice] = tokens.notices
     assert "no ByT5 model is loaded" in notice
     assert without_byt5(tokenize("A sign")).notices == []
+
+
+def test_a_notice_is_english_text_that_keeps_its_code_and_values():
+    [notice] = tokenize("A “{street}, a “road").notices
+    assert json.loads(json.dumps(notice)) == notice
+    for kept in (
+        notice,
+        copy.copy(notice),
+        copy.deepcopy(notice),
+        pickle.loads(pickle.dumps(notice)),
+    ):
+        data = json.loads(json.dumps(coded(kept)))
+        assert (data["code"], data["values"]["position"]) == ("unpaired", 3)
+        assert "(near: A “{street}, a “road)" in kept and data["text"] == kept
+        assert data["values"]["more"]["values"] == {"count": 2}

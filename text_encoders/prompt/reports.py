@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from .notices import coded
 from .tokens import Tokens
 
 
@@ -24,6 +25,11 @@ def report_data(tokens: Tokens) -> dict[str, Any]:
             for text, reason in tokens.quotes
         ],
     }
+
+
+def page_data(tokens: Tokens) -> dict[str, Any]:
+    """The same for the page, which words the notices in its own language."""
+    return {**report_data(tokens), "coded_notices": [coded(each) for each in tokens.notices]}
 
 
 def report(tokens: Tokens) -> str:
