@@ -1,13 +1,17 @@
 """A weight as its file stores it."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..errors import WeightFileError
+from . import nvfp4
 from .gguf_blocks import dequantize
+from .rotation import rotate
 
 # ComfyUI's names for the formats that are one fp8 matrix and one scale.
 FP8_FORMATS = {"float8_e4m3fn": torch.float8_e4m3fn, "float8_e5m2": torch.float8_e5m2}
@@ -17,23 +21,62 @@ GGML_BLOCKS_FORMAT = "glyph_ggml_blocks_1"
 
 @dataclass(frozen=True, eq=False)
 class StoredTensor:
+    """To multiply by it on the device that its `parts` are on, with nothing more to upload:
+
+        out = weight.prepare_input(x) @ weight.expand(scaled=False).t()
+        out = weight.scale_output(out)
+
+    The product in the middle may be taken in bf16, and some rows of the weight at a time.
+    """
+
     data: Tensor
     """Usually a view of a read-only mapping, so writing into it kills the process."""
     shape: tuple[int, ...]
-    """The shape of the values. GGUF blocks are stored as uint8 [rows, bytes per row]."""
+    """The shape of the values. GGUF blocks and nvfp4 are stored as uint8 [rows, bytes per row]."""
     scale: Tensor | None = None
-    """The fp32 scalar by which scaled fp8 is multiplied."""
+    """fp32, by which the stored numbers are multiplied: a scalar, or one for each row."""
     ggml_type: str | None = None
     host_state: dict[str, Tensor] | None = None
     """For a format that only ComfyUI expands, the layer's state dict without its bias."""
+    block_scales: Tensor | None = None
+    """Those of nvfp4, as uint8 and in the file's order."""
+    smoothing: Tensor | None = None
+    """AWQ's factor for each column, which ComfyUI calls `pre_quant_scale`."""
+    rotation: int = 0
+    """The size of the groups of columns that were rotated before they were rounded, if any."""
 
     @property
     def storage(self) -> str:
         """The name of the format. Its wording is hashed into users' `encoder.json`: keep it."""
         if self.host_state is not None:
             return str(json.loads(bytes(self.host_state["comfy_quant"].tolist()))["format"])
+        if self.block_scales is not None:
+            return "nvfp4"
+        if self.data.dtype == torch.int8:
+            return "int8_convrot" if self.rotation else "int8_tensorwise"
         dtype = str(self.data.dtype).removeprefix("torch.")
         return self.ggml_type or (dtype if self.scale is None else f"scaled {dtype}")
+
+    @property
+    def parts(self) -> tuple[Tensor, ...]:
+        """Every tensor that a product needs, with `data` first."""
+        return tuple(self._named_parts().values())
+
+    def with_parts(self, tensors: Iterable[Tensor]) -> "StoredTensor":
+        """The same weight over copies of its `parts`, such as those on a GPU."""
+        named: dict[str, Any] = dict(zip(self._named_parts(), tensors, strict=True))
+        if self.host_state is None:
+            return replace(self, **named)
+        return replace(self, data=named["weight"], host_state=self.host_state | named)
+
+    def prepare_input(self, x: Tensor) -> Tensor:
+        """fp32 [rows, in], smoothed and rotated to suit the stored numbers. It may be `x`."""
+        x = x if self.smoothing is None else x * self.smoothing
+        return rotate(x, self.rotation) if self.rotation else x
+
+    def scale_output(self, out: Tensor) -> Tensor:
+        """Scale fp32 [rows, out] in place."""
+        return out if self.scale is None else out.mul_(self.scale)
 
     def expand(
         self,
@@ -41,22 +84,44 @@ class StoredTensor:
         dtype: torch.dtype = torch.float32,
         scaled: bool = True,
     ) -> Tensor:
-        """The values, or some rows of them, on the device of `data`. Never write into them."""
+        """The values, or some rows of them, on the device of `data`. Never write into them.
+
+        Unless `scaled`, they lack what `prepare_input` and `scale_output` add to a product.
+        """
         if self.host_state is not None:
             raise WeightFileError(
                 f"Only ComfyUI can expand {self.storage} weights. Use a bf16, fp8 or GGUF file."
             )
+        if not scaled or self.scale is None:
+            return self._numbers(rows, dtype)
+        scale = self.scale
+        if scale.ndim:
+            scale = (scale if rows is None else scale[rows])[:, None]
+        values = self._numbers(rows, torch.float32) * scale
+        values = rotate(values, self.rotation) if self.rotation else values
+        return (values if self.smoothing is None else values.mul_(self.smoothing)).to(dtype)
+
+    def _numbers(self, rows: slice | Tensor | None, dtype: torch.dtype) -> Tensor:
         data = self.data
+        if self.block_scales is not None:  # both sides may be padded to a multiple of 16
+            rows = slice(None) if rows is None else rows
+            values = nvfp4.dequantize(data[: self.shape[0]], self.block_scales, rows, dtype)
+            return values[:, : self.shape[1]]
         if isinstance(rows, Tensor):  # as bytes, since torch cannot index fp8
             data = data.view(torch.uint8).index_select(0, rows).view(data.dtype)
         elif rows is not None:
             data = data[rows]
-        if self.ggml_type:
-            values = dequantize(data, self.ggml_type, dtype)
-            values = values.view(self.shape) if rows is None else values
-        else:
-            values = data.to(dtype)
-        return values * self.scale if scaled and self.scale is not None else values
+        if not self.ggml_type:
+            return data.to(dtype)
+        values = dequantize(data, self.ggml_type, dtype)
+        return values.view(self.shape) if rows is None else values
+
+    def _named_parts(self) -> dict[str, Tensor]:
+        if self.host_state is not None:  # ComfyUI reads the marker on the CPU
+            others = self.host_state.keys() - {"weight", "comfy_quant"}
+            return {"weight": self.data} | {name: self.host_state[name] for name in sorted(others)}
+        names = "data", "scale", "block_scales", "smoothing"
+        return {name: part for name in names if (part := getattr(self, name)) is not None}
 
 
 def marker_tensor(settings: object) -> Tensor:
