@@ -1,6 +1,7 @@
 """Where an encode runs and with which arithmetic, and what to try if that fails."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -49,6 +50,14 @@ class Plan:
     @property
     def route(self) -> Route:
         return Route(self.host.device_option, self.device != CPU, self.int8_file is not None)
+
+    @contextlib.contextmanager
+    def computing(self, residences: Sequence[Residence]) -> Iterator[None]:
+        """Surrounds the passes, with the weights where this plan wants them."""
+        if self.placement.mode == "gpu":
+            self.host.hold(self.device, residences, self.working_bytes)
+        with self.host.computing():
+            yield
 
     def backend(
         self, weights: EncoderWeights, precision: str, after_block: Callable[[], object]
