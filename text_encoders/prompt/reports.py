@@ -5,6 +5,8 @@ from typing import Any
 from .notices import coded
 from .tokens import Tokens
 
+_PROMPTS_SHOWN = 10
+
 
 def report_data(tokens: Tokens) -> dict[str, Any]:
     """The report as JSON values. `qwen_tokens` counts after the crop, as the maker's limit does."""
@@ -30,6 +32,28 @@ def report_data(tokens: Tokens) -> dict[str, Any]:
 def page_data(tokens: Tokens) -> dict[str, Any]:
     """The same for the page, which words the notices in its own language."""
     return {**report_data(tokens), "coded_notices": [coded(each) for each in tokens.notices]}
+
+
+class Readings:
+    """What the page shows of many prompts: the first few, and some more that have notices."""
+
+    def __init__(self) -> None:
+        self._shown: list[dict[str, Any]] = []
+        self._count = self._unshown_notices = 0
+
+    def add(self, tokens: Tokens) -> None:
+        self._count += 1
+        if len(self._shown) < _PROMPTS_SHOWN * (3 if tokens.notices else 1):
+            self._shown.append({"number": self._count, **page_data(tokens)})
+        else:
+            self._unshown_notices += len(tokens.notices)
+
+    def data(self) -> dict[str, Any]:
+        return {
+            "count": self._count,
+            "readings": list(self._shown),
+            "unshown_notices": self._unshown_notices,
+        }
 
 
 def report(tokens: Tokens) -> str:
