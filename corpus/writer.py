@@ -69,7 +69,7 @@ def content_fingerprint(weights: EncoderWeights) -> str:
     """Survives copying and renaming the file, and changes with a fine-tune of any one tensor."""
     digest = hashlib.sha256()
     for key, stored in sorted(weights.tensors.items()):
-        scale = None if stored.scale is None else stored.scale.item()
+        scale = None if stored.scale is None else stored.scale.tolist()
         digest.update(f"{key} {stored.shape} {stored.storage} {scale}".encode())
         data = stored.data.reshape(-1).view(torch.uint8).numpy()
         for start in range(0, len(data), max(len(data) // _SAMPLES, _SAMPLE_BYTES)):

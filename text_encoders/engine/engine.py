@@ -58,9 +58,8 @@ class Engine:
     def _run_and_store(self, work: Work, plan: Plan) -> None:
         host, passes = plan.host, work.passes()
         steps = sum(share.taps.blocks[-1] for share, _ in passes)
-        if plan.placement.mode == "gpu":
-            host.hold(plan.device, self.lineup.residences, plan.working_bytes)
-        with host.computing(), host.progress(steps) as advance, torch.no_grad():
+        computing = plan.computing(self.lineup.residences)
+        with computing, host.progress(steps) as advance, torch.no_grad():
             for share, jobs in passes:
                 results = Pass(share, plan, advance, self.beginnings, self.lineup.tower).run(jobs)
                 for job, result in zip(jobs, results, strict=True):

@@ -1,6 +1,5 @@
 """From the paths that someone chose to the two encoders' weights."""
 
-import math
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -133,8 +132,8 @@ def load(encoder: Recognised, mmap: bool) -> EncoderWeights:
     needed = encoder.family.architecture.shapes(encoder.size)
     tensors = {key: encoder.weights[key].load(shape) for key, shape in needed.items()}
     for key, stored in tensors.items():
-        if stored.scale is not None and not math.isfinite(stored.scale.item()):
-            raise damaged(name, f"the scale of {key} is {stored.scale.item()}", encoder.family)
+        if stored.scale is not None and (bad := stored.scale[~stored.scale.isfinite()]).numel():
+            raise damaged(name, f"the scale of {key} is {bad[0].item()}", encoder.family)
     weights = EncoderWeights(
         family=encoder.family,
         architecture=encoder.family.architecture,
