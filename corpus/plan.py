@@ -112,7 +112,7 @@ class Plan:
         if row_id is None:
             return
         tokens = tokenize(row.prompt)
-        length = len(tokens.qwen_ids) - tokens.crop
+        length = tokens.qwen_count
         if length < self._selection.min_tokens:
             self._report.too_short += 1
             return

@@ -32,7 +32,7 @@ class Outcome(NamedTuple):
 class Writer:
     def __init__(self, settings: EncoderSettings, root: Path) -> None:
         if settings.qwen is None:
-            raise GlyphEncoderError("Name the Qwen2.5-VL file with --qwen, or pass --dry-run.")
+            raise GlyphEncoderError("Name the Qwen file with --qwen, or pass --dry-run.")
         self._settings = settings
         self._root = root
         self._encoder = TextEncoder([settings.qwen, settings.byt5], settings.options)

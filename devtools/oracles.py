@@ -7,7 +7,8 @@ import torch
 import transformers
 from torch import Tensor
 
-from .standins import HEAD_SIZE, Byt5Size, QwenSize
+from ..text_encoders.architectures import HEAD_SIZE
+from .standins import Byt5Size, QwenSize
 
 
 def relative_error(found: Tensor, expected: Tensor) -> float:

@@ -7,7 +7,7 @@ and its shape alone, so every storage holds a rounding of the same numbers.
 import math
 import zlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -16,15 +16,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..text_encoders.families import GLYPH_BYT5, QWEN25_VL, Architecture, Size
+from ..text_encoders.architectures import HEAD_SIZE as HEAD_SIZE
+from ..text_encoders.architectures import Architecture, Size
+from ..text_encoders.families import GLYPH_BYT5, QWEN25_VL, Family
 from ..text_encoders.files.header import Outline, encode_header, header_for
 
-HEAD_SIZE = 128
 _WINDOW_STEP = 256  # the longest GGUF block, so that a window holds whole blocks
 _FP8 = torch.float8_e4m3fn
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 # The layers that add to the residual stream get smaller weights, so that it grows slowly.
-_OUTPUTS = (".o_proj", ".down_proj", ".attn.proj", ".o", ".wo")
+_OUTPUTS = (".o_proj", ".down_proj", ".attn.proj", ".mlp.linear_fc2", ".o", ".wo")
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class QwenSize:
     vocabulary: int = 152064
     vision: VisionSize | None = None
     lm_head: bool = False
+    family: Family = QWEN25_VL
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,28 @@ SMALL_QWEN = QwenSize(width=256, blocks=4, heads=2, kv_heads=1, feed_forward=512
 PUBLISHED_QWEN = QwenSize(3584, 28, 28, 4, 18944, vision=PUBLISHED_VISION, lm_head=True)
 SMALL_BYT5 = Byt5Size(width=1472, blocks=2, heads=6, feed_forward=128)
 PUBLISHED_BYT5 = Byt5Size(width=1472, blocks=12, heads=6, feed_forward=3584)
+
+
+def published(family: Family) -> QwenSize:
+    """With its tower, and without an output head."""
+    size, tower = family.architecture.published, family.tower
+    return QwenSize(
+        width=size["width"],
+        blocks=size["blocks"],
+        heads=size["query_width"] // HEAD_SIZE,
+        kv_heads=size["key_width"] // HEAD_SIZE,
+        feed_forward=size["feed_forward"],
+        vocabulary=size["vocabulary"],
+        vision=VisionSize(**tower.published) if tower else None,
+        family=family,
+    )
+
+
+def narrow(family: Family, width: int = 64) -> QwenSize:
+    """At the published depth, at which a target finds its taps and a tower its DeepStack blocks."""
+    size = published(family)
+    vision = size.vision and VisionSize(64, size.vision.blocks, 64)
+    return replace(size, width=width, heads=2, kv_heads=1, feed_forward=64, vision=vision)
 
 
 @dataclass(frozen=True)
@@ -97,10 +121,10 @@ def _recipes(architecture: Architecture, size: Size, query_gain: float = 1.0) ->
             0.5 if part.name.endswith(_OUTPUTS) else query_gain if part.name.endswith(".q") else 1
         )
         for key, shape in part.shapes(size).items():
-            if part.kind == "norm":
-                yield Recipe(key, shape, deviation=0.1, mean=1.0)
-            elif key.endswith(".bias"):
+            if key.endswith(".bias"):
                 yield Recipe(key, shape, 0.2)
+            elif part.kind == "norm":
+                yield Recipe(key, shape, deviation=0.1, mean=1.0)
             elif part.kind == "table" and len(shape) == 2:
                 yield Recipe(key, shape, 1.0)
             else:
@@ -109,16 +133,18 @@ def _recipes(architecture: Architecture, size: Size, query_gain: float = 1.0) ->
 
 def qwen_recipes(size: QwenSize) -> Iterator[Recipe]:
     widths = {"query_width": size.heads * HEAD_SIZE, "key_width": size.kv_heads * HEAD_SIZE}
-    yield from _recipes(QWEN25_VL.architecture, {**vars(size), **widths})
+    yield from _recipes(size.family.architecture, {**vars(size), **widths})
     if size.lm_head:
         yield Recipe("lm_head.weight", (size.vocabulary, size.width), 1 / math.sqrt(size.width))
     if size.vision:
-        yield from vision_recipes(size.vision, size.width)
+        yield from vision_recipes(size.vision, size.width, size.family)
 
 
-def vision_recipes(size: VisionSize, text_width: int) -> Iterator[Recipe]:
-    assert QWEN25_VL.tower is not None
-    return _recipes(QWEN25_VL.tower, {**vars(size), "text_width": text_width})
+def vision_recipes(
+    size: VisionSize, text_width: int, family: Family = QWEN25_VL
+) -> Iterator[Recipe]:
+    assert family.tower is not None
+    return _recipes(family.tower, {**vars(size), "text_width": text_width})
 
 
 def byt5_recipes(size: Byt5Size) -> Iterator[Recipe]:
@@ -183,7 +209,10 @@ def write_safetensors(path: Path, recipes: list[Recipe], storage: str, seed: int
 def _write_gguf(
     path: Path, size: QwenSize, matrix_type: gguf.GGMLQuantizationType, seed: int
 ) -> None:
-    writer = gguf.GGUFWriter(path, "qwen2vl")
+    family = size.family
+    kind = "qwen2vl" if family == QWEN25_VL else "qwen3vl" if family.tower else "qwen3"
+    assert family.rope is not None
+    writer = gguf.GGUFWriter(path, kind)
     writer.add_context_length(128000)
     writer.add_vocab_size(size.vocabulary)
     writer.add_embedding_length(size.width)
@@ -191,12 +220,12 @@ def _write_gguf(
     writer.add_feed_forward_length(size.feed_forward)
     writer.add_head_count(size.heads)
     writer.add_head_count_kv(size.kv_heads)
-    writer.add_rope_freq_base(1e6)
-    writer.add_rope_dimension_sections([16, 24, 24, 0])
+    writer.add_rope_freq_base(family.rope.base)
+    writer.add_rope_dimension_sections([*family.rope.sections, 0])
     writer.add_layer_norm_rms_eps(1e-6)
     writer.add_tokenizer_model("none")
 
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN2VL, size.blocks)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[kind.upper()], size.blocks)
     plan = [
         (recipe, matrix_type if len(recipe.shape) == 2 else gguf.GGMLQuantizationType.F32)
         for recipe in qwen_recipes(size)

@@ -1,65 +1,8 @@
 """Each kind of encoder as one record. Recognition, the models and the stand-ins all read these."""
 
-import math
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal
 
-Size = Mapping[str, int]  # "blocks", and the lengths that shapes name
-Shapes = Mapping[str, tuple[int, ...]]
-
-
-@dataclass(frozen=True)
-class Part:
-    """One layer: a weight, and perhaps a bias."""
-
-    kind: Literal["linear", "norm", "table"]
-    name: str
-    axes: str  # lengths of the size, numbers or products, as in "3*width width"
-    gguf_name: str = ""
-    bias: bool = False
-
-    def shapes(self, size: Size) -> dict[str, tuple[int, ...]]:
-        shape = tuple(
-            math.prod(int(each) if each.isdigit() else size[each] for each in axis.split("*"))
-            for axis in self.axes.split()
-        )
-        bias = {f"{self.name}.bias": shape[:1]} if self.bias else {}
-        return {f"{self.name}.weight": shape, **bias}
-
-
-@dataclass(frozen=True)
-class Architecture:
-    """Layers before, in and after a stack of equal blocks."""
-
-    published: Size
-    before: tuple[Part, ...]
-    stem: str  # what precedes a block's number
-    gguf_stem: str
-    block: tuple[Part, ...]
-    after: tuple[Part, ...]
-    divisors: tuple[tuple[str, str | int], ...] = ()  # a length, and what must divide it
-    unbuilt_gguf_names: Mapping[str, str] = field(default_factory=dict)  # CLIPSave keeps these
-
-    def parts(self, blocks: int) -> Iterator[Part]:
-        yield from self.before
-        for number in range(blocks):
-            yield from self._numbered(str(number))
-        yield from self.after
-
-    def shapes(self, size: Size) -> dict[str, tuple[int, ...]]:
-        parts = self.parts(size["blocks"])
-        return {key: shape for part in parts for key, shape in part.shapes(size).items()}
-
-    def gguf_names(self) -> dict[str, str]:
-        """llama.cpp's names of the layers, and ours. `{}` stands for a block's number."""
-        parts = (*self.before, *self._numbered("{}"), *self.after)
-        return {**self.unbuilt_gguf_names, **{p.gguf_name: p.name for p in parts if p.gguf_name}}
-
-    def _numbered(self, number: str) -> Iterator[Part]:
-        for part in self.block:
-            name = f"{self.stem}.{number}.{part.name}"
-            yield replace(part, name=name, gguf_name=f"{self.gguf_stem}.{number}.{part.gguf_name}")
+from .architectures import BYT5, HEAD_SIZE, QWEN25_TOWER, Architecture, qwen, qwen3_tower
 
 
 @dataclass(frozen=True)
@@ -67,132 +10,31 @@ class Rope:
     head_size: int
     base: float
     sections: tuple[int, ...]  # how many frequencies follow time, height and width
+    interleaved: bool = False  # whether the three take turns, or come one after the other
 
 
 @dataclass(frozen=True)
 class Family:
     name: str  # part of cache keys
     title: str
-    link: str = field(repr=False)
+    links: tuple[str, ...] = field(repr=False)  # to its published files, the one to advise first
+    file_pattern: str = field(repr=False)  # what its files tend to be called. Only ever a hint
     comfy_name: str  # the built-in encoder's attribute, to which LoRAs map
     token_key: str  # and its key in what `tokenize` returns
     architecture: Architecture = field(repr=False, compare=False)
     epsilon: float = 1e-6
     rope: Rope | None = None  # of a decoder
     tower: Architecture | None = field(default=None, repr=False, compare=False)
+    token_pixels: int = 0  # the side of the square of a picture that the tower makes one token of
+
+    @property
+    def link(self) -> str:
+        return self.links[0]
 
     @property
     def prefix(self) -> str:
         """What ComfyUI puts before the keys."""
         return f"{self.comfy_name}.transformer."
-
-
-_FOLDER = (
-    "https://huggingface.co/Comfy-Org/HunyuanImage_2.1_ComfyUI"
-    "/resolve/main/split_files/text_encoders"
-)
-_QWEN_ROPE = Rope(head_size=128, base=1e6, sections=(16, 24, 24))
-
-QWEN25_VL = Family(
-    name="qwen",
-    title="Qwen2.5-VL-7B",
-    link=f"{_FOLDER}/qwen_2.5_vl_7b.safetensors",
-    comfy_name="qwen25_7b",
-    token_key="qwen25_7b",
-    rope=_QWEN_ROPE,
-    architecture=Architecture(
-        published={
-            "width": 3584,
-            "blocks": 28,
-            "query_width": 3584,
-            "key_width": 512,
-            "feed_forward": 18944,
-            "vocabulary": 152064,
-        },
-        before=(Part("table", "model.embed_tokens", "vocabulary width", "token_embd"),),
-        stem="model.layers",
-        gguf_stem="blk",
-        block=(
-            Part("norm", "input_layernorm", "width", "attn_norm"),
-            Part("linear", "self_attn.q_proj", "query_width width", "attn_q", bias=True),
-            Part("linear", "self_attn.k_proj", "key_width width", "attn_k", bias=True),
-            Part("linear", "self_attn.v_proj", "key_width width", "attn_v", bias=True),
-            Part("linear", "self_attn.o_proj", "width query_width", "attn_output"),
-            Part("norm", "post_attention_layernorm", "width", "ffn_norm"),
-            Part("linear", "mlp.gate_proj", "feed_forward width", "ffn_gate"),
-            Part("linear", "mlp.up_proj", "feed_forward width", "ffn_up"),
-            Part("linear", "mlp.down_proj", "width feed_forward", "ffn_down"),
-        ),
-        after=(Part("norm", "model.norm", "width", "output_norm"),),
-        divisors=(("key_width", _QWEN_ROPE.head_size), ("query_width", "key_width")),
-        unbuilt_gguf_names={"output": "lm_head"},
-    ),
-    tower=Architecture(
-        published={"width": 1280, "blocks": 32, "feed_forward": 3420},
-        # A patch is 3 colours of 2 frames of 14 x 14 pixels, and the merger joins 2 x 2 patches.
-        before=(Part("table", "visual.patch_embed.proj", "width 3 2 14 14"),),
-        stem="visual.blocks",
-        gguf_stem="v.blk",
-        block=(
-            Part("norm", "norm1", "width", "ln1"),
-            Part("linear", "attn.qkv", "3*width width", "attn_qkv", bias=True),
-            Part("linear", "attn.proj", "width width", "attn_out", bias=True),
-            Part("norm", "norm2", "width", "ln2"),
-            Part("linear", "mlp.gate_proj", "feed_forward width", "ffn_gate", bias=True),
-            Part("linear", "mlp.up_proj", "feed_forward width", "ffn_up", bias=True),
-            Part("linear", "mlp.down_proj", "width feed_forward", "ffn_down", bias=True),
-        ),
-        after=(
-            Part("norm", "visual.merger.ln_q", "width", "v.post_ln"),
-            Part("linear", "visual.merger.mlp.0", "4*width 4*width", "mm.0", bias=True),
-            Part("linear", "visual.merger.mlp.2", "text_width 4*width", "mm.2", bias=True),
-        ),
-    ),
-)
-
-GLYPH_BYT5 = Family(
-    name="byt5",
-    title="Glyph-ByT5",
-    link=f"{_FOLDER}/byt5_small_glyphxl_fp16.safetensors",
-    comfy_name="byt5_small",
-    token_key="byt5",
-    architecture=Architecture(
-        published={
-            "width": 1472,
-            "blocks": 12,
-            "heads": 6,
-            "attention_width": 384,
-            "feed_forward": 3584,
-            "vocabulary": 1510,
-        },
-        before=(
-            Part("table", "shared", "vocabulary width", "token_embd"),
-            Part(
-                "table",
-                "encoder.block.0.layer.0.SelfAttention.relative_attention_bias",
-                "32 heads",
-                "enc.blk.0.attn_rel_b",
-            ),
-        ),
-        stem="encoder.block",
-        gguf_stem="enc.blk",
-        block=(
-            Part("norm", "layer.0.layer_norm", "width", "attn_norm"),
-            Part("linear", "layer.0.SelfAttention.q", "attention_width width", "attn_q"),
-            Part("linear", "layer.0.SelfAttention.k", "attention_width width", "attn_k"),
-            Part("linear", "layer.0.SelfAttention.v", "attention_width width", "attn_v"),
-            Part("linear", "layer.0.SelfAttention.o", "width attention_width", "attn_o"),
-            Part("norm", "layer.1.layer_norm", "width", "ffn_norm"),
-            Part("linear", "layer.1.DenseReluDense.wi_0", "feed_forward width", "ffn_gate"),
-            Part("linear", "layer.1.DenseReluDense.wi_1", "feed_forward width", "ffn_up"),
-            Part("linear", "layer.1.DenseReluDense.wo", "width feed_forward", "ffn_down"),
-        ),
-        after=(Part("norm", "encoder.final_layer_norm", "width", "enc.output_norm"),),
-        divisors=(("attention_width", "heads"),),
-    ),
-)
-
-FAMILIES = (QWEN25_VL, GLYPH_BYT5)
 
 
 @dataclass(frozen=True)
@@ -201,3 +43,101 @@ class Taps:
 
     blocks: tuple[int, ...]  # each is "after this many blocks", in rising order
     normed: bool = False  # whether the final norm follows the last
+
+
+def _links(repository: str, *names: str, folder: str = "text_encoders") -> tuple[str, ...]:
+    start = f"https://huggingface.co/{repository}/resolve/main/{folder}"
+    return tuple(f"{start}/{name}.safetensors" for name in names)
+
+
+_SPLIT = "split_files/text_encoders"
+_HUNYUAN = "Comfy-Org/HunyuanImage_2.1_ComfyUI"
+
+QWEN25_VL = Family(
+    name="qwen",
+    title="Qwen2.5-VL-7B",
+    links=_links(_HUNYUAN, "qwen_2.5_vl_7b", folder=_SPLIT)
+    + _links("Comfy-Org/Qwen-Image_ComfyUI", "qwen_2.5_vl_7b_fp8_scaled", folder=_SPLIT),
+    file_pattern=r"(?i)qwen.?2.?5.?vl.?7b",
+    comfy_name="qwen25_7b",
+    token_key="qwen25_7b",
+    architecture=qwen("2.5", width=3584, blocks=28, heads=28, key_heads=4, feed_forward=18944),
+    rope=Rope(HEAD_SIZE, base=1e6, sections=(16, 24, 24)),
+    tower=QWEN25_TOWER,
+    token_pixels=28,
+)
+QWEN3_4B = Family(
+    name="qwen3_4b",
+    title="Qwen3-4B",
+    links=_links("Comfy-Org/z_image_turbo", "qwen_3_4b", "qwen_3_4b_fp8_mixed", folder=_SPLIT),
+    file_pattern=r"(?i)qwen.?3.?4b",
+    comfy_name="qwen3_4b",
+    token_key="qwen3_4b",
+    architecture=qwen("3", width=2560, blocks=36, heads=32, key_heads=8, feed_forward=9728),
+    rope=Rope(HEAD_SIZE, base=1e6, sections=(64, 0, 0)),
+)
+QWEN3_8B = replace(
+    QWEN3_4B,
+    name="qwen3_8b",
+    title="Qwen3-8B",
+    links=_links("Comfy-Org/flux2-klein-9B", "qwen_3_8b_fp8mixed", folder=_SPLIT),
+    file_pattern=r"(?i)qwen.?3.?8b",
+    comfy_name="qwen3_8b",
+    token_key="qwen3_8b",
+    architecture=qwen("3", width=4096, blocks=36, heads=32, key_heads=8, feed_forward=12288),
+)
+QWEN3VL_4B = Family(
+    name="qwen3vl_4b",
+    title="Qwen3-VL-4B",
+    links=_links("Comfy-Org/Krea-2", "qwen3vl_4b_fp8_scaled")
+    + _links("Comfy-Org/Mage-Flow", "qwen3vl_4b_bf16")
+    + _links("Comfy-Org/Fibo-2.0", "qwen3vl_4b_int8_convrot"),
+    file_pattern=r"(?i)qwen.?3.?vl.?4b",
+    comfy_name="qwen3vl_4b",
+    token_key="qwen3vl_4b",
+    architecture=QWEN3_4B.architecture,
+    rope=Rope(HEAD_SIZE, base=5e6, sections=(24, 20, 20), interleaved=True),
+    tower=qwen3_tower(width=1024, blocks=24, feed_forward=4096, deepstack=(5, 11, 17)),
+    token_pixels=32,
+)
+QWEN3VL_8B = replace(
+    QWEN3VL_4B,
+    name="qwen3vl_8b",
+    title="Qwen3-VL-8B",
+    links=_links("Comfy-Org/Qwen-Image-2.1", "qwen3vl_8b_int8_convrot", "qwen3vl_8b_bf16")
+    + _links("Comfy-Org/Qwen3-VL", "qwen3vl_8b_fp8_scaled"),
+    file_pattern=r"(?i)qwen.?3.?vl.?8b",
+    comfy_name="qwen3vl_8b",
+    token_key="qwen3vl_8b",
+    architecture=QWEN3_8B.architecture,
+    tower=qwen3_tower(width=1152, blocks=27, feed_forward=4304, deepstack=(8, 16, 24)),
+)
+# MiniMax H3's files hold the first 50 of its 64 blocks.
+QWEN3VL_32B = replace(
+    QWEN3VL_8B,
+    name="qwen3vl_32b",
+    title="Qwen3-VL-32B",
+    links=_links(
+        "Comfy-Org/MiniMax-H3",
+        "qwen3vl_32b_minimax_h3_nvfp4_awq",
+        "qwen3vl_32b_minimax_h3_int8_convrot",
+    ),
+    file_pattern=r"(?i)qwen.?3.?vl.?32b",
+    comfy_name="qwen3vl_32b",
+    token_key="qwen3vl_32b",
+    architecture=qwen(
+        "3", width=5120, blocks=50, heads=64, key_heads=8, feed_forward=25600, has_final_norm=False
+    ),
+)
+GLYPH_BYT5 = Family(
+    name="byt5",
+    title="Glyph-ByT5",
+    links=_links(_HUNYUAN, "byt5_small_glyphxl_fp16", folder=_SPLIT),
+    file_pattern=r"(?i)byt5",
+    comfy_name="byt5_small",
+    token_key="byt5",
+    architecture=BYT5,
+)
+
+QWEN3_FAMILIES = (QWEN3_4B, QWEN3_8B, QWEN3VL_4B, QWEN3VL_8B, QWEN3VL_32B)
+FAMILIES = (QWEN25_VL, *QWEN3_FAMILIES, GLYPH_BYT5)

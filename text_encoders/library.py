@@ -21,7 +21,7 @@ FilePath = str | os.PathLike[str]
 
 
 class TextEncoder:
-    """Qwen2.5-VL-7B and, optionally, Glyph-ByT5, without ComfyUI.
+    """A target's Qwen and, optionally, Glyph-ByT5, without ComfyUI.
 
     >>> encoder = TextEncoder.load("qwen.safetensors", "byt5.safetensors")
     >>> [result] = encoder.encode(['A sign that says "OPEN"'])

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from textwrap import shorten
 from typing import Any
 
@@ -19,6 +20,7 @@ from ...text_encoders.families import GLYPH_BYT5, Taps
 from ...text_encoders.prompt import like_comfyui
 from ...text_encoders.prompt.reports import left_out_lines
 from ...text_encoders.weights import weights_from_state_dict
+from . import status
 from .host import ComfyHost
 from .patcher import ManagedModel
 from .tokenizer import GlyphTokenizer, TokenPairs
@@ -35,7 +37,7 @@ class GlyphTextModel(ManagedModel):
 
     def __init__(self, engine: Engine) -> None:
         super().__init__()
-        self.tokenizer = GlyphTokenizer(engine.lineup.options)
+        self.tokenizer = GlyphTokenizer(engine.lineup.options, engine.lineup.text.weights.family)
         self._recordings: list[list[Encoding]] = []
         self._taps: Taps | None = None
         self._adopt(engine)
@@ -74,6 +76,7 @@ class GlyphTextModel(ManagedModel):
                 _log.info("Glyph Encoder: %s", shorten(" ".join(left_out), _LONGEST_LOG_LINE))
         for recording in self._recordings:
             recording.extend(encodings)
+        status.record(encodings)
         return encodings
 
     @contextlib.contextmanager
@@ -101,10 +104,11 @@ class GlyphTextModel(ManagedModel):
         """Replace the encoder, or both, that a state dict holds. A missing tensor is an error."""
         old = self.engine
         loaded = {model.weights.family: model.weights for model in old.lineup.models}
-        for weights in weights_from_state_dict(state_dict, "The state dict"):
+        before = old.lineup.text.weights
+        target = replace(self.tokenizer.target, families=(before.family,))
+        for weights in weights_from_state_dict(state_dict, "The state dict", target):
             weights.check_formats(ComfyHost.obstacle)
             loaded[weights.family] = weights
-        before = old.lineup.text.weights
         text = loaded[before.family].narrowed(before.residence.narrow_to)
         lineup = Lineup(text, loaded.get(GLYPH_BYT5), old.lineup.options)
         self._adopt(Engine(lineup, old.store, old.prepared_folder))

@@ -67,6 +67,7 @@ class WithPatches:
     def __init__(self, inner: Backend, patches: Mapping[StoredTensor, Patch]) -> None:
         self._inner, self._patches = inner, patches
         self.device, self.attend, self.walk = inner.device, inner.attend, inner.walk
+        self.bring = inner.bring
 
     def multiply(self, weight: StoredTensor, x: Tensor) -> Tensor:
         if (pairs := self._low_rank(weight, x.device)) is None:

@@ -47,10 +47,10 @@ def test_exact_qwen(load, qwen, target, prompt):
     assert relative_error(result.text, expected) < 1e-4
 
 
-@pytest.mark.parametrize("split", [0, 20, 140])
-def test_several_taps_and_hidden_keys_after_a_beginning(load, qwen, split):
+@pytest.mark.parametrize("split", [0, 20, 135])
+def test_several_taps_and_padding_after_a_beginning(load, qwen, split):
     ids, seen = torch.arange(1000, 1150), torch.ones(150, dtype=torch.bool)
-    seen[135:147] = False
+    seen[135:] = False
     with torch.no_grad():
         output = qwen(ids[None], attention_mask=seen[None].long(), output_hidden_states=True)
     expected = torch.cat([*output.hidden_states[1:4:2], output.last_hidden_state], dim=2)[0]
@@ -59,9 +59,8 @@ def test_several_taps_and_hidden_keys_after_a_beginning(load, qwen, split):
     backend, beginning = CpuBackend(model.weights.residence, CPU, torch.float32), None
     for end in filter(None, (split, 150)):
         span = model.text_span(ids[:end].tolist(), beginning, backend, keep=True)
-        [(found, beginning)] = model(
-            [dataclasses.replace(span, key_mask=seen[:end])], taps, backend
-        )
+        span = dataclasses.replace(span, padding=max(0, end - 135))
+        [(found, beginning)] = model([span], taps, backend)
     assert relative_error(found, expected) < 1e-4
 
 

@@ -9,6 +9,7 @@ import glyph_encoder as ge
 from glyph_encoder.devtools import standins
 from glyph_encoder.devtools.oracles import relative_error
 from glyph_encoder.text_encoders.cache import keys
+from glyph_encoder.text_encoders.kernels import compiled
 from glyph_encoder.text_encoders.models.byt5 import ByT5
 from glyph_encoder.text_encoders.models.qwen import Qwen
 
@@ -97,12 +98,16 @@ def test_a_file_that_changes_after_loading_is_noticed_even_on_a_hit(load, cache,
         encoder.encode([PROMPT])
 
 
-def test_a_single_encode_never_finds_a_result_of_a_batch(encode, load, cache):
+def test_a_single_encode_finds_a_result_of_a_batch_only_where_the_bits_are_equal(
+    encode, load, cache, kernels
+):
     prompts = [PROMPT, 'another "ONE"']
     load(cache_dir=cache).encode(prompts)
     assert all(result.cached for result in load(cache_dir=cache).encode(prompts))
     alone = encode()
-    assert not alone.text_cached and not alone.glyphs_cached
+    assert alone.text_cached == alone.glyphs_cached == (compiled.why_not() is None)
+    [fresh] = load().encode([PROMPT])
+    assert torch.equal(alone.text, fresh.text) and torch.equal(alone.glyphs, fresh.glyphs)
 
 
 def test_damaged_entries_are_recomputed(encode, cache):
@@ -127,15 +132,15 @@ def test_the_cache_holds_only_activations_and_digests(encode, cache):
             assert entry.metadata()["key"] == path.stem and len(bytes.fromhex(path.stem)) == 32
             names.append(sorted(entry.keys()))
             assert {entry.get_tensor(name).dtype for name in names[-1]} == {torch.float32}
-    assert sorted(names) == [["hidden", "keys", "values"], ["result"], ["result"]]
+    assert sorted(names) == [["hidden", "states"], ["result"], ["result"]]
 
 
 @pytest.mark.skipif(os.name == "nt", reason="writes into a mapped file")
 @pytest.mark.parametrize("precision", ["balanced", "fast"])
 @pytest.mark.parametrize(
     ("model", "number", "kept"),
-    [(Qwen, 1, 0), (Qwen, 2, 1), (ByT5, 1, 2)],
-    ids=["template", "prompt", "lettering"],
+    [(Qwen, 1, 0), (ByT5, 1, 2)],
+    ids=["prompt", "lettering"],
 )
 def test_weights_overwritten_in_mid_pass_give_an_error_and_nothing_is_kept(
     load, int8, in_mid_pass, cache, tmp_path, precision, model, number, kept

@@ -51,7 +51,7 @@ def test_bits_do_not_depend_on_what_was_encoded_before(load, precision):
 def test_the_template_is_computed_once(load, passes):
     encoder = load()
     lengths = [encoder.encode([prompt])[0].text.shape[1] for prompt in ("a cat", "two dogs")]
-    assert passes["qwen"] == [34, *lengths]
+    assert passes["qwen"] == [34 + lengths[0], lengths[1]]
 
 
 def test_writing_into_a_result_changes_no_other(load):
@@ -68,7 +68,7 @@ def test_a_batch_is_one_unpadded_pass_and_equals_single_encodes(load, passes, pr
     prompts = [prompt for prompt in PROMPTS if not prompt.startswith("\n")]
     batch = encoder.encode(prompts)
     distinct = dict(zip(prompts, batch, strict=True)).values()
-    assert passes["qwen"] == [34, sum(result.text.shape[1] for result in distinct)]
+    assert passes["qwen"] == [34 + sum(result.text.shape[1] for result in distinct)]
     assert len(passes["byt5"]) == 1
     for prompt, together in zip(PROMPTS, encoder.encode(PROMPTS), strict=True):
         [alone] = encoder.encode([prompt])
@@ -80,7 +80,7 @@ def test_a_large_batch_is_split_into_bounded_passes(load, passes):
     results = load().encode([f"{number} " + "fox " * 100 for number in range(25)])
     assert len(results) == 25
     assert len(passes["qwen"]) > 2
-    assert max(passes["qwen"]) <= 1024
+    assert max(passes["qwen"]) <= 34 + 1024
 
 
 def saved(path, state):

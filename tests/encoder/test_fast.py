@@ -162,7 +162,8 @@ def test_an_edit_computes_only_what_follows_the_shared_prefix(load, passes, endi
     assert relative_error(edited.text, fresh.text) < 0.02
 
 
-def test_other_precisions_compute_the_whole_edit(load, passes):
+@pytest.mark.parametrize("kernels", ["plain torch"], indirect=True)
+def test_other_precisions_compute_the_whole_edit_in_plain_torch(load, passes, kernels):
     encoder = load()
     encoder.encode([SCENE + "Fog."])
     [edited] = encoder.encode([SCENE + "Rain."])

@@ -20,6 +20,7 @@ PROMPTS = dict.fromkeys(
     for name in ("vendor_tokens", "lettering")
     for line in (CASES / f"{name}.jsonl").read_bytes().splitlines()
 )
+FIRST_TARGETS = ("hunyuan_image", "hunyuan_image_refiner", "hunyuan_video_15", "qwen_image")
 CHAT = "<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\n{}<|im_end|>"
 IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
 IS_OLD = tuple(map(int, comfyui_version.split(".")[:2])) < (0, 30)
@@ -61,7 +62,7 @@ def assert_same_ids(core, target, prompt, llama_template=None, image_count=0):
     assert ours.byt5_ids == ids_of(theirs, "byt5"), prompt
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", FIRST_TARGETS)
 def test_recorded_prompts(core, target):
     for prompt in PROMPTS:
         if "embedding:" not in prompt:
@@ -69,7 +70,7 @@ def test_recorded_prompts(core, target):
 
 
 @given(
-    target=st.sampled_from(list(TARGETS)),
+    target=st.sampled_from(FIRST_TARGETS),
     pieces=st.lists(
         st.sampled_from([*'"“”‘’\\(){} \n\0\1', "<|im_start|>", "</s>", "<pad>", "e\u0301"])
         | st.text(max_size=5),
@@ -80,7 +81,7 @@ def test_any_text(core, target, pieces):
     assert_same_ids(core, target, "".join(pieces))
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", FIRST_TARGETS)
 def test_templates_and_images(core, target):
     assert_same_ids(core, target, 'A kite "UP"', llama_template=CHAT)
     assert_same_ids(core, target, "Make it red", image_count=1)
@@ -112,7 +113,7 @@ class RowNumbers(torch.nn.Module):
         return rows, None, {"attention_mask": torch.ones_like(rows)}
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", FIRST_TARGETS)
 def test_the_crop_is_cores(core, target):
     is_hunyuan = target != "qwen_image"
     model_class = hunyuan_image.HunyuanImageTEModel if is_hunyuan else qwen_image.QwenImageTEModel

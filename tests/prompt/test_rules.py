@@ -98,9 +98,12 @@ def test_vendor_reads_colour_and_font_tokens(tag, token):
 def test_control_tokens_stay_text_under_standard(target):
     prompt = 'A meme <|endoftext|> <|im_end|><|im_start|> <|image_pad|> "a </s> <pad> <color-3>"'
     tokens, plain = tokenize(prompt, target), tokenize("A meme", target)
-    assert [id_ for id_ in tokens.qwen_ids if id_ >= 151643] == [
-        id_ for id_ in plain.qwen_ids if id_ >= 151643
-    ]
+
+    def controls(of):
+        unpadded = of.qwen_ids[: len(of.qwen_ids) - sum(of.ending)]
+        return [id_ for id_ in unpadded if id_ >= 151643]
+
+    assert controls(tokens) == controls(plain)
     assert prompt in decode(tokens.qwen_ids)
     if tokens.target.reads_lettering:
         assert bytes(id_ - 3 for id_ in tokens.byt5_ids[:-1]) == b'Text "a </s> <pad> <color-3>". '

@@ -85,7 +85,9 @@ def test_the_prompt_may_place_one_placeholder_for_each_image(image_count, templa
 
 
 def test_an_image_without_a_placeholder_gets_a_notice():
-    [notice] = tokenize(f"{IMAGE}Join them", llama_template=CHAT, image_count=2).notices
+    [notice] = tokenize(
+        f"{IMAGE}Join them", "qwen_image", llama_template=CHAT, image_count=2
+    ).notices
     assert "1 placeholder for 2 images" in notice
 
 
@@ -96,5 +98,8 @@ def test_the_shared_ids_stop_before_a_token_that_the_prompt_changes(target, rule
     length = kite.template_length
     assert kite.qwen_ids[:length] == boat.qwen_ids[:length]
     assert text_of(kite.qwen_ids[length:]).startswith("Kite")
+    if kite.target.is_tokenized_apart:
+        assert newline.qwen_ids[: newline.template_length] == kite.qwen_ids[:length]
+        return
     assert newline.template_length == length - 1
     assert newline.qwen_ids[length - 1] != kite.qwen_ids[length - 1]

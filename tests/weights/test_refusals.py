@@ -45,7 +45,7 @@ OTHER_MODELS = [
     ("CLIPTextModelWithProjection", {}, "CLIP text encoder"),
     ("CLIPModel", {}, "CLIP text encoder"),
     ("SiglipVisionModel", {}, "image encoder"),
-    ("Qwen3ForCausalLM", DECODER, "is Qwen3,"),
+    ("Qwen3ForCausalLM", DECODER, "is Qwen3 or Qwen3-VL, which is for the target"),
     ("Qwen3VLForConditionalGeneration", {"text_config": DECODER}, "is Qwen3-VL"),
     ("Qwen2VLForConditionalGeneration", {"text_config": DECODER}, "is Qwen2-VL"),
     (

@@ -44,24 +44,22 @@ def of_tensor(tensor: Tensor) -> str:
     return _digest(str(tensor.dtype), tuple(tensor.shape), hashlib.sha256(data.data).hexdigest())
 
 
+def of_picture(tower: str | None, pixels: Tensor) -> str:
+    """`tower` is the identity of the weights that read it."""
+    return _digest("picture", tower, of_tensor(pixels))
+
+
 def of_input(
-    model: str | None,
-    ids: Sequence[int],
-    boundary: tuple[int, int],
-    images: Sequence[Tensor],
-    tower: str | None,
+    model: str | None, ids: Sequence[int], pictures: Sequence[str], layout: Sequence[object]
 ) -> str | None:
-    """`tower` is the identity of the weights that read the images."""
-    if model is None or (images and tower is None):
-        return None
-    return _digest(model, tuple(ids), tuple(boundary), [(tower, of_tensor(i)) for i in images])
+    return model and _digest(model, tuple(ids), tuple(pictures), tuple(layout))
 
 
 def of_result(input_key: str, route: Route, packed: bool) -> str:
     """It leaves out how this machine rounds, so that a picture can be repeated after an update.
 
     For the same reason `auto` takes a result from any placement. A GPU option never takes one of
-    the CPU's. `packed` says that other prompts shared the pass, which can change the rounding.
+    the CPU's. `packed` says that other prompts shared the pass, and changed the rounding.
     """
     place = route.device_option if route.on_gpu or route.device_option == "auto" else "cpu"
     return _digest("result", input_key, place, route.int8, packed)
@@ -72,7 +70,7 @@ def of_context(model: str | None, int8: bool, machine: object) -> str | None:
     return model and _digest("context", model, int8, machine)
 
 
-def of_template(context: str, ids: Sequence[int]) -> str:
+def of_template(context: str, ids: Sequence[int | str]) -> str:
     return _digest("template", context, tuple(ids))
 
 

@@ -11,8 +11,9 @@ from ..cache.keys import Route
 from ..cache.store import DiskStore
 from ..families import Taps
 from .host import Host
+from .kept import SharedBeginnings
 from .lineup import Lineup
-from .passes import Pass, SharedBeginnings
+from .passes import Pass
 from .plan import Plan, Planner
 from .result import Encoding, encodings_of
 from .work import Request, Work
@@ -31,6 +32,9 @@ class Engine:
         started = time.perf_counter()
         work = self.lineup.divide(requests, host, taps)
         self._look_up(work, self._planner.foresee(host))
+        work.needs_tower = not all(
+            self.beginnings.has_seen(j.pictures) for j in work.text.missing()
+        )
         plan = None
         while work.passes():
             plan = self._planner.settle(work, host, failed=plan)
@@ -61,9 +65,10 @@ class Engine:
         computing = plan.computing(self.lineup.residences)
         with computing, host.progress(steps) as advance, torch.no_grad():
             for share, jobs in passes:
-                results = Pass(share, plan, advance, self.beginnings, self.lineup.tower).run(jobs)
-                for job, result in zip(jobs, results, strict=True):
+                one = Pass(share, plan, advance, self.beginnings, self.lineup.tower)
+                is_packed = len(jobs) > 1 and not one.is_repeatable
+                for job, result in zip(jobs, one.run(jobs), strict=True):
                     job.result = result[None].contiguous()
                     if self.store is not None and job.key is not None:
-                        key = keys.of_result(job.key, share.along(plan.route), len(jobs) > 1)
+                        key = keys.of_result(job.key, share.along(plan.route), is_packed)
                         self.store.put(key, {"result": job.result})

@@ -42,9 +42,8 @@ class Lineup:
         mmap: bool = True,
         narrow_to: torch.dtype | None = None,
     ) -> "Lineup":
-        get_target(options.target)  # a misspelt option is told before a wrong file
-        get_rules(options.rules)
-        text, glyphs = open_encoders(paths, mmap=mmap)
+        get_rules(options.rules)  # a misspelt option is told before a wrong file
+        text, glyphs = open_encoders(paths, options.target, mmap=mmap)
         for weights in filter(None, (text, glyphs)):
             weights.check_formats(host.obstacle)
             for notice in weights.notices:
@@ -63,18 +62,19 @@ class Lineup:
 
         text, glyphs = share(self.text, self.options.precision, taps or self.taps), None
         if self.glyphs is None:
-            requests = [Request(without_byt5(tokens), images) for tokens, images in requests]
+            requests = [each._replace(tokens=without_byt5(each.tokens)) for each in requests]
         else:  # always in fp32: it is small, and loses much in bf16
             glyphs = share(self.glyphs, "exact", Taps((len(self.glyphs.blocks),), normed=True))
         return Work(requests, text, glyphs, self.options.batch_tokens)
 
     def get_ready(self, work: Work) -> list[Residence]:
         """Open the tower if the work needs it, and tell each residence what a GPU would hold."""
-        text, has_images = self.text.weights, any(job.images for job in work.text.missing())
+        text, has_images = self.text.weights, any(job.pictures for job in work.text.missing())
         text.residence.wanted = text.worth_holding(work.text.taps.blocks[-1])
         # A GGUF projector may have been replaced.
         if has_images and not (self.tower and self.tower.identity == tower_identity(text)):
             self.tower = open_tower(text)
         if tower := self.tower:
-            tower.residence.wanted = tower.worth_holding(tower.size["blocks"]) if has_images else ()
+            whole = tower.worth_holding(tower.size["blocks"])
+            tower.residence.wanted = whole if work.needs_tower else ()
         return self.residences

@@ -1,6 +1,6 @@
-"""Runs a model on as few rows as it may: never the template twice, and in `fast` only the edit."""
+"""Runs a model on as few rows as it may: a beginning that prompts share is computed once."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -8,47 +8,20 @@ from torch import Tensor
 
 from ..buffers import CPU
 from ..cache import keys
-from ..cache.beginnings import Beginnings
-from ..cache.store import DiskStore
+from ..cache.beginnings import Beginnings, Rows
 from ..errors import WeightFileError
 from ..kernels import compiled, hardware
-from ..models.layers import Backend
-from ..models.qwen import Beginning, Decoded, Qwen, Span
-from ..prompt import IMAGE_TOKEN, check_limits
+from ..models.qwen import Qwen
+from ..models.spans import Beginning, Span
+from ..prompt.qwen import END_OF_TEXT
 from ..weights import EncoderWeights
 from .host import Advance
+from .kept import SharedBeginnings
+from .pictures import Picture, positions_of
 from .plan import Plan
 from .work import Job, Share
 
-# At the published size a token takes 120 kB, so these hold 500 and 2,000 tokens.
-_TEMPLATE_BYTES = 64_000_000
-_RECENT_BYTES = 256_000_000
-
-
-class SharedBeginnings:
-    """What an engine keeps of earlier passes."""
-
-    def __init__(self, store: DiskStore | None) -> None:
-        self._store = store
-        self._templates: Beginnings[Beginning] = Beginnings(_TEMPLATE_BYTES)
-        self.recent: Beginnings[Beginning] = Beginnings(_RECENT_BYTES)
-
-    def template(self, context: str, ids: Sequence[int]) -> Beginning | None:
-        found = self._templates.get(context, ids)
-        key = keys.of_template(context, ids)
-        if found is None and self._store and (stored := self._store.get(key)):
-            found = Beginning(**stored)
-            self._templates.put(context, ids, found, found.size)
-        return found
-
-    def keep_template(self, context: str, ids: Sequence[int], template: Beginning) -> None:
-        self._templates.put(context, ids, template, template.size)
-        if self._store is not None:
-            self._store.put(keys.of_template(context, ids), vars(template))
-
-    def forget(self) -> None:
-        self._templates.clear()
-        self.recent.clear()
+Keeper = Callable[[Beginning], object]
 
 
 @dataclass
@@ -62,89 +35,127 @@ class Pass:
     tower: EncoderWeights | None
 
     def __post_init__(self) -> None:
-        device = self.plan.device
+        device, share, advance = self.plan.device, self.share, self.advance
         machine = hardware.rounding_traits(device), device == CPU and compiled.why_not() is None
-        self._context = keys.of_context(self.share.key, self.plan.route.int8, machine)
-        self._backend = self._make_backend(self.share.weights, self.share.precision, steps=1)
+        self._context = keys.of_context(share.key, self.plan.route.int8, machine)
+        # The callback must not hold `self`: a cycle would keep the files mapped.
+        backend = self.plan.backend(share.weights, share.precision, lambda: advance(1))
+        self._backend = self.plan.host.wrap(backend)
+        # Whether a row's bits are the same whichever rows share its products. A LoRA's are not.
+        self.is_repeatable = share.patches == "" and backend.kernels() == "compiled"
+        self._spans: dict[Rows, Span] = {}  # the beginnings that this pass has to compute
+        self._keepers: dict[Span, Keeper] = {}
 
     def run(self, jobs: Sequence[Job]) -> list[Tensor]:
-        """Each job's rows after its crop."""
+        """The rows that each job wants."""
         if not isinstance(self.share.model, Qwen):
             results: list[Tensor] = self.share.model([job.ids for job in jobs], self._backend)
             self._check(results)
             return results
+        ends = [self._last_span(job, is_alone=len(jobs) == 1) for job in jobs]
+        spans = [*self._spans.values(), *(end for end in ends if isinstance(end, Span))]
+        decoded = self.share.model(spans, self.share.taps, self._backend) if spans else []
+        self._check([each.hidden for each in decoded])
+        by_span = dict(zip(spans, decoded, strict=True))
+        for span, keep in self._keepers.items():
+            keep(by_span[span].kept)
+        wholes = ((by_span[end] if isinstance(end, Span) else end).hidden for end in ends)
+        return [job.wanted_rows(whole) for job, whole in zip(jobs, wholes, strict=True)]
+
+    def _last_span(self, job: Job, is_alone: bool) -> Span | Beginning:
+        """With the template and the pictures before it, each computed now or taken as kept.
+
+        The prompt is cut at the same places either way, so its bits never depend on history.
+        """
+        # `fast` gives that up for the sake of an edited text, where the kernels make it a choice.
+        is_edit = is_alone and self.share.precision == "fast" and not job.pictures
+        takes_any = self.is_repeatable or is_edit
+        template, pictures = (
+            job.sequence[: job.layout.template_length],
+            job.sequence[: job.pictures_end],
+        )
+        before: Span | Beginning | None = self._kept(job, template, pictures, takes_any)
+        for rows in (template, pictures):
+            if len(rows) > (before.end if before else 0):
+                if rows not in self._spans:
+                    keeper = self._keeper(
+                        rows, self.beginnings.pictures if rows is pictures else None
+                    )
+                    self._spans[rows] = self._span(job, before, len(rows), keeper)
+                before = self._spans[rows]
+        if before and before.end == len(job.sequence) and not job.layout.padding:
+            return before
         # A batch would flush the recent beginnings with prompts that nobody is editing.
-        is_edit = len(jobs) == 1 and self.share.precision == "fast" and not jobs[0].images
-        if is_edit and self._context:
-            results = [self._continue_recent(jobs[0], self._context)]
-        else:
-            decoded = self._decode([self._span(job) for job in jobs], self._backend)
-            results = [each.hidden for each in decoded]
-        return [rows[job.boundary.crop :] for job, rows in zip(jobs, results, strict=True)]
+        keeper = (
+            self._keeper(job.sequence, self.beginnings.recent) if takes_any and is_alone else None
+        )
+        return self._span(job, before, len(job.sequence), keeper, is_last=True)
 
-    def _continue_recent(self, job: Job, context: str) -> Tensor:
-        recent, shared = self.beginnings.recent.longest_shared(context, job.ids)
-        is_more = shared > job.boundary.template_length
-        beginning = recent.first(shared) if recent and is_more else self._template(job)
-        if beginning and len(beginning) == len(job.ids):
-            return beginning.hidden
-        keep = bool(beginning and beginning.size / len(beginning) * len(job.ids) <= _RECENT_BYTES)
-        span = self.share.model.text_span(job.ids, beginning, self._backend, keep)
-        [(hidden, kept)] = self._decode([span], self._backend)
-        if kept is not None:
-            self.beginnings.recent.put(context, job.ids, kept, kept.size)
-        return hidden
-
-    def _span(self, job: Job) -> Span:
-        span: Span = self.share.model.text_span(job.ids, self._template(job), self._backend)
-        return self._with_images(span, job) if job.images else span
-
-    def _template(self, job: Job) -> Beginning | None:
-        """The template has a pass of its own even the first time, so that bits never vary."""
-        ids, context = job.ids[: job.boundary.template_length], self._context
-        if not ids:
+    def _kept(self, job: Job, template: Rows, pictures: Rows, takes_any: bool) -> Beginning | None:
+        if (context := self._context) is None:
             return None
-        if context and (found := self.beginnings.template(context, ids)):
-            return found
-        backend = self._make_backend(self.share.weights, self.share.precision, steps=0)
-        [(_, kept)] = self._decode([self.share.model.text_span(ids, None, backend, True)], backend)
-        if context and kept:
-            self.beginnings.keep_template(context, ids, kept)
-        return kept
+        if takes_any:
+            found = self.beginnings.longest(context, job.sequence)
+        else:
+            found = self.beginnings.pictures.get(context, pictures)
+        if template and (found is None or found.end <= len(template)):
+            return self.beginnings.template(context, template)
+        return found
 
-    def _with_images(self, span: Span, job: Job) -> Span:
-        """Put each image's rows in its placeholder's place, at the positions of their grid."""
+    def _keeper(self, rows: Rows, shelf: Beginnings[Beginning] | None) -> Keeper | None:
+        """What will keep these rows, if they fit. Templates have no shelf: they go to disk too."""
+        if (context := self._context) is None:
+            return None
+        beginnings = self.beginnings
+        if shelf is None:
+            return lambda kept: beginnings.keep_template(context, rows, kept)
+        if shelf.make_room(len(rows) * self.share.model.row_bytes(self.share.taps)):
+            return lambda kept: shelf.put(context, rows, kept, kept.size)
+        return None
+
+    def _span(
+        self,
+        job: Job,
+        before: Span | Beginning | None,
+        end: int,
+        keeper: Keeper | None,
+        is_last: bool = False,
+    ) -> Span:
+        start, padding = before.end if before else 0, job.layout.computed_padding if is_last else 0
+        ids = [row if isinstance(row, int) else END_OF_TEXT for row in job.sequence[start:end]]
+        table = self.share.model.model.embed_tokens
+        embeddings = table(torch.tensor(ids + [END_OF_TEXT] * padding), self._backend)
+        positions = positions_of(len(job.sequence) + padding, job.pictures)[
+            :, start : end + padding
+        ]
+        if padding and job.layout.padding_position is not None:
+            positions[:, -padding:] = job.layout.padding_position
+        deepstack = []
+        for picture in job.pictures:
+            if start <= picture.start < end:
+                seen = self._tower_output(picture)
+                embeddings[picture.start - start : picture.end - start] = seen[0]
+                deepstack.append((picture.start - start, seen[1:]))
+        span = Span(embeddings, positions, before, padding=padding, deepstack=deepstack)
+        span = replace(span, keep=keeper is not None, apart=not (is_last or self.is_repeatable))
+        if keeper is not None:
+            self._keepers[span] = keeper
+        return span
+
+    def _tower_output(self, picture: Picture) -> Tensor:
+        context, kept = self._context, self.beginnings.tower_outputs
+        if context and (found := kept.get(context, [picture.key])) is not None:
+            return found
         assert self.tower is not None
         # Only the text model has int8 matrices.
         precision = "balanced" if self.share.precision == "fast" else self.share.precision
-        backend = self._make_backend(self.tower, precision, steps=0)
-        ids = job.ids[-len(span.embeddings) :]
-        places = [at for at, id_ in enumerate(ids) if id_ == IMAGE_TOKEN]
-        embeddings, positions = [], []
-        done, position = 0, int(span.positions[0, 0])
-        for place, image in [*zip(places, job.images, strict=False), (len(ids), None)]:
-            embeddings.append(span.embeddings[done:place])
-            positions.append(torch.arange(position, position + place - done).expand(3, -1))
-            done, position = place + 1, position + place - done
-            if image is not None:
-                grid = self.plan.host.embed_image(image, self.tower, backend)
-                axes = (torch.arange(size) for size in (1, *grid.shape[:2]))
-                embeddings.append(grid.flatten(0, 1))
-                positions.append(position + torch.cartesian_prod(*axes).t())
-                position += max(grid.shape[:2])
-                check_limits(sum(map(len, embeddings)), 0)
+        backend = self.plan.host.wrap(self.plan.backend(self.tower, precision, lambda: None))
+        output = self.plan.host.embed_image(picture.pixels, self.tower, backend)
         self.tower.check_unchanged()
-        return replace(span, embeddings=torch.cat(embeddings), positions=torch.cat(positions, 1))
-
-    def _decode(self, spans: Sequence[Span], backend: Backend) -> list[Decoded]:
-        decoded: list[Decoded] = self.share.model(spans, self.share.taps, backend)
-        self._check([each.hidden for each in decoded])
-        return decoded
-
-    def _make_backend(self, weights: EncoderWeights, precision: str, steps: int) -> Backend:
-        """Each block counts as `steps` of progress."""
-        advance = self.advance  # not `self`: a cycle would keep the files mapped
-        return self.plan.host.wrap(self.plan.backend(weights, precision, lambda: advance(steps)))
+        self._check([output])
+        if context:
+            kept.put(context, [picture.key], output, output.nbytes)
+        return output
 
     def _check(self, results: Sequence[Tensor]) -> None:
         self.share.weights.check_unchanged()

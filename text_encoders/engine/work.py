@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 
 from ..cache import keys
@@ -12,36 +14,71 @@ from ..errors import WeightFileError
 from ..families import Taps
 from ..models.layers import Model
 from ..prompt import Tokens
-from ..prompt.boundary import Boundary
-from ..weights import EncoderWeights, tower_identity
+from ..weights import EncoderWeights
+from .pictures import Picture, place, rows_of
 
 Item = TypeVar("Item")
-
-_NO_TEMPLATE = Boundary(0, 0)
-_PIXELS_A_TOKEN = 28 * 28
 
 
 class Request(NamedTuple):
     tokens: Tokens
-    images: Sequence[Tensor] = ()  # one for each image placeholder in the ids
+    images: Sequence[Tensor] = ()  # one for each placeholder: [1 or 2 frames, height, width, n]
+    keeps_pictures: bool = False  # even where the target would have their rows removed
+
+
+class Layout(NamedTuple):
+    """Which rows a job wants, beside those of its ids."""
+
+    crop: int = 0
+    template_length: int = 0
+    padding: int = 0
+    padding_position: int | None = None
+    removes_pictures: bool = False
+
+    @classmethod
+    def of(cls, request: Request) -> "Layout":
+        tokens, target, position = request.tokens, request.tokens.target, None
+        if padding := target.padding:
+            position = padding.position_after_picture if request.images else padding.position
+        removes = target.extra == "image_slots" and not request.keeps_pictures
+        return cls(tokens.crop, tokens.template_length, tokens.ending.padding, position, removes)
+
+    @property
+    def computed_padding(self) -> int:
+        """At one position all padded rows are equal, and one stands for them all."""
+        return self.padding if self.padding_position is None else min(self.padding, 1)
 
 
 @dataclass(eq=False)
 class Job:
     """One input of one model. Equal inputs in a call share a job."""
 
-    ids: tuple[int, ...]
-    boundary: Boundary
-    images: Sequence[Tensor]
+    ids: tuple[int, ...]  # without padding
+    layout: Layout
+    pictures: Sequence[Picture]
     key: str | None
-    result: Tensor | None = None  # [1, rows after the crop, width]
+    result: Tensor | None = None  # [1, its wanted rows, width]
     cached: bool = False
+
+    @cached_property
+    def sequence(self) -> tuple[int | str, ...]:
+        return rows_of(self.ids, self.pictures)
+
+    @property
+    def pictures_end(self) -> int:
+        return self.pictures[-1].end if self.pictures else 0
 
     @property
     def rows(self) -> int:
-        """About how many a pass computes for it."""
-        pixels = sum(image[0, ..., 0].numel() for image in self.images)
-        return len(self.ids) - self.boundary.template_length + pixels // _PIXELS_A_TOKEN
+        """How many rows a pass computes for it, at most, after the template."""
+        return len(self.sequence) - self.layout.template_length + self.layout.computed_padding
+
+    def wanted_rows(self, whole: Tensor) -> Tensor:
+        """[all rows, width] -> those that the diffusion model gets."""
+        if not (self.layout.removes_pictures and self.pictures):
+            return whole[self.layout.crop :]
+        is_text = torch.tensor([isinstance(row, int) for row in self.sequence])
+        return whole[self.layout.crop :][is_text[self.layout.crop :]]
 
 
 @dataclass(eq=False)
@@ -58,15 +95,13 @@ class Share:
         self.weights: EncoderWeights = self.model.weights
         self.key = keys.of_model(self.weights, self.patches, self.precision, self.taps)
 
-    def add(
-        self, ids: Sequence[int], boundary: Boundary = _NO_TEMPLATE, images: Sequence[Tensor] = ()
-    ) -> Job:
-        name = tuple(ids), boundary, *map(id, images)
+    def add(self, ids: Sequence[int], layout: Layout, pictures: Sequence[Picture] = ()) -> Job:
+        picture_keys = [picture.key for picture in pictures]
+        name = tuple(ids), layout, *picture_keys
         if name not in self.jobs:
             _check_vocabulary(ids, self.weights)
-            tower = tower_identity(self.weights) if images else None
-            key = keys.of_input(self.key, ids, boundary, images, tower)
-            self.jobs[name] = Job(tuple(ids), boundary, images, key)
+            key = keys.of_input(self.key, ids, picture_keys, layout)
+            self.jobs[name] = Job(tuple(ids), layout, pictures, key)
         return self.jobs[name]
 
     def along(self, route: Route) -> Route:
@@ -85,9 +120,14 @@ class Work:
         self.is_batch = len(requests) > 1
         self._batch_tokens = batch_tokens
         self.answers: list[tuple[Tokens, Job, Job | None]] = []
-        for tokens, images in requests:
-            job = text.add(tokens.qwen_ids, Boundary(tokens.crop, tokens.template_length), images)
-            glyph_job = glyphs.add(tokens.byt5_ids) if glyphs and tokens.byt5_ids else None
+        self.needs_tower = False
+        for request in requests:
+            tokens = request.tokens
+            ids = tokens.qwen_ids[: len(tokens.qwen_ids) - sum(tokens.ending)]
+            job = text.add(ids, Layout.of(request), place(request.images, tokens, text.weights))
+            glyph_job = (
+                glyphs.add(tokens.byt5_ids, Layout()) if glyphs and tokens.byt5_ids else None
+            )
             self.answers.append((tokens, job, glyph_job))
 
     def passes(self) -> list[tuple[Share, list[Job]]]:

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from .layers import Backend, Branch, Model
+from .layers import Backend, Branch, Model, activate
 
 _FARTHEST = 128  # T5's relative_attention_max_distance
 _QUERY_ROWS = 512
@@ -21,7 +22,7 @@ class ByT5(Model):
         lengths = [len(ids) for ids in sequences]
         biases = [(length, self._bias(length, backend)) for length in lengths]
         ids = torch.tensor([id_ for sequence in sequences for id_ in sequence])
-        x = self.shared(ids, backend).to(backend.device)
+        x = backend.bring(self.shared(ids, backend))
 
         def run(_: int, block: Branch) -> None:
             x.add_(_self_attention(block.layer[0], x, biases, backend))
@@ -34,7 +35,7 @@ class ByT5(Model):
         table = self.blocks[0].layer[0].SelfAttention.relative_attention_bias
         buckets = _buckets(torch.arange(1 - length, length), table.stored.shape[0])
         bias: Tensor = table(buckets, backend)
-        return bias.t().contiguous().to(backend.device)
+        return backend.bring(bias.t().contiguous())
 
 
 def _self_attention(half: Branch, x: Tensor, biases: Sequence[_Bias], backend: Backend) -> Tensor:
@@ -62,7 +63,7 @@ def _self_attention(half: Branch, x: Tensor, biases: Sequence[_Bias], backend: B
 
 def _feed_forward(half: Branch, x: Tensor, backend: Backend) -> Tensor:
     x, layers = half.layer_norm(x, backend), half.DenseReluDense
-    gate = nn.functional.gelu(layers.wi_0(x, backend), approximate="tanh")
+    gate = activate(layers.wi_0(x, backend), partial(torch.ops.aten.gelu_, approximate="tanh"))
     result: Tensor = layers.wo(gate.mul_(layers.wi_1(x, backend)), backend)
     return result
 

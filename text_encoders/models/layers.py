@@ -9,11 +9,17 @@ from torch import Tensor, nn
 from .. import buffers
 from ..weights import EncoderWeights, StoredTensor
 
+_LEAST_SHARE = 32768  # torch's grain size: the fewest elements that it gives a thread
+
 
 class Backend(Protocol):
     """Knows where the weights are and how to multiply them. Activations are always fp32."""
 
     device: torch.device
+
+    def bring(self, tensor: Tensor) -> Tensor:
+        """Activations, from the CPU to `device`."""
+        return tensor.to(self.device)
 
     def multiply(self, weight: StoredTensor, x: Tensor) -> Tensor:
         """[rows, in] -> [rows, out]"""
@@ -60,9 +66,28 @@ class RMSNorm(Layer):
         self.epsilon = epsilon
 
     def forward(self, x: Tensor, backend: Backend) -> Tensor:
+        if x.device != buffers.CPU:  # one kernel
+            weight = backend.values(self.stored, x.device)
+            return nn.functional.rms_norm(x, weight.shape, weight, self.epsilon)
         out = torch.mul(x, x, out=buffers.like(x))
         scale = torch.rsqrt(out.mean(dim=-1, keepdim=True) + self.epsilon)
         return torch.mul(x, scale, out=out).mul_(backend.values(self.stored, x.device))
+
+
+def activate(x: Tensor, in_place: Callable[[Tensor], object]) -> Tensor:
+    """Apply an activation so that a row's bits depend neither on its place nor on the threads.
+
+    On the CPU torch gives each thread an equal share, and finishes a share that is not whole
+    vectors with scalar code, which rounds differently. The shares of these three parts are whole.
+    """
+    if x.device != buffers.CPU or not x.is_contiguous():
+        in_place(x)
+        return x
+    count, round_of_threads = x.numel(), _LEAST_SHARE * torch.get_num_threads()
+    ends = count - count % round_of_threads, count - count % _LEAST_SHARE
+    for part in x.view(-1).tensor_split(ends):
+        in_place(part)
+    return x
 
 
 class Branch(nn.Module):

@@ -21,9 +21,12 @@ class Boundary(NamedTuple):
 
 def boundary_of(ids: list[int], frame: Frame, target: Target, rules: Rules) -> Boundary:
     """The boundary of ids that were made by filling `frame`."""
-    if frame.crop is None:
-        return guess_boundary(ids, target, rules)
-    return _within(ids, frame.crop, shared_length(_ids_of(frame.head), ids), target, rules)
+    shared = shared_length(_ids_of(frame.head), ids)
+    if frame.crop is not None:
+        return _within(ids, frame.crop, shared, target, rules)
+    if frame.head:
+        return Boundary(like_comfyui.crop(ids, target), shared)
+    return guess_boundary(ids, target, rules)
 
 
 def guess_boundary(ids: list[int], target: Target, rules: Rules) -> Boundary:
@@ -32,10 +35,13 @@ def guess_boundary(ids: list[int], target: Target, rules: Rules) -> Boundary:
     # A prompt that starts with a newline merges into the last token of the head.
     if (shared := shared_length(head, ids)) >= len(head) - 1:
         return _within(ids, target.crop, shared, target, rules)
-    return _within(ids, *_before_the_users_text(ids), target, rules)
+    crop, shared = _before_the_users_text(ids)
+    if target.keeps_user_header or not target.crop:
+        crop = like_comfyui.crop(ids, target)
+    return _within(ids, crop, shared, target, rules)
 
 
-def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
     differences = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differences, min(len(first), len(second)))
 

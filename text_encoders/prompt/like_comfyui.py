@@ -2,7 +2,7 @@
 
 import re
 
-from ..families import Taps
+from ..families import QWEN25_VL, Taps
 from . import qwen
 from .qwen import TURN_START, USER_HEADER
 from .targets import REFINER, Rules, Target
@@ -29,10 +29,14 @@ def encode(text: str) -> list[int]:
 
 def crop(ids: list[int], target: Target) -> int:
     """Its guess at the template's end. With no turn at all, one row survives."""
-    is_hunyuan = not target.taps.normed
+    if not target.crop:
+        return 0
+    is_hunyuan = target.family == QWEN25_VL and not target.taps.normed
     if is_hunyuan and len(ids) > REFINER.crop and ids[0] == _LESS_THAN:
         return REFINER.crop
     turns = [index for index, token in enumerate(ids) if token == TURN_START][:2]
+    if target.keeps_user_header or (target.drops_closing and not turns):
+        return turns[1] if len(turns) > 1 else 0
     start = turns[-1] if turns else -1
     end = start + len(USER_HEADER)
     if len(ids) > end and ids[start + 1 : end] == USER_HEADER[1:]:
@@ -40,8 +44,10 @@ def crop(ids: list[int], target: Target) -> int:
     return start if turns else len(ids)
 
 
-def taps_of_layer(layer: int | None, blocks: int, target: Target, rules: Rules) -> Taps:
+def taps_of_layer(layer: int | None, blocks: int, target: Target, rules: Rules) -> Taps | None:
     """What its option `layer`, which CLIP Set Last Layer sets, reads from so many blocks."""
+    if len(target.taps.blocks) > 1:  # it ignores the option then
+        return None
     # -1 means "skip nothing", yet it then drops the final norm that Qwen-Image needs.
     skips_nothing = layer == -1 and target.taps.normed and not rules.follows_core
     if layer is None or skips_nothing or not -blocks <= layer < blocks:

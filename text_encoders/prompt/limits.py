@@ -5,6 +5,7 @@ from ..errors import PromptError
 MAX_CHARACTERS = 100_000
 MAX_QWEN_TOKENS = 8_192
 MAX_BYT5_TOKENS = 4_096
+MAX_PICTURE_TOKENS = 8_192  # of one picture. Each target has its own limit for all together
 
 
 def check_text(text: object, name: str) -> str:

@@ -175,10 +175,10 @@ def about_images(image_count: int, placeholders: int) -> list[str]:
     return [notice]
 
 
-def about_length(name: str, encoder: str, count: int, limit: int, rules: Rules) -> str:
+def about_length(name: str, encoder: str, count: int, limit: int, is_cut: bool) -> str:
     fact = f"The {name} has {{count:,}} {{encoder}} tokens"
     values = {"encoder": encoder, "count": count, "limit": limit}
-    if rules.truncates:
+    if is_cut:
         return Notice(
             "cut", fact + " and was cut to {limit:,}, as the maker's code does.", **values
         )

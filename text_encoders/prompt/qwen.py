@@ -14,7 +14,7 @@ Piece = str | int
 """Plain text, or the id of a control token."""
 
 END_OF_TEXT = 151643
-TURN_START = 151644
+TURN_START, TURN_END = 151644, 151645
 IMAGE_TOKEN = 151655
 USER_HEADER = [TURN_START, 872, 198]  # <|im_start|>, user, newline
 IMAGE_PLACEHOLDER = "<|vision_start|><|image_pad|><|vision_end|>"

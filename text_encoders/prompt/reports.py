@@ -16,7 +16,7 @@ def report_data(tokens: Tokens) -> dict[str, Any]:
         "reads_lettering": tokens.target.reads_lettering,
         "lettering": list(tokens.lettering),
         "glyph_text": tokens.glyph_text,
-        "qwen_tokens": len(tokens.qwen_ids) - tokens.crop,
+        "qwen_tokens": tokens.qwen_count,
         "qwen_limit": tokens.target.qwen_limit,
         "crop": tokens.crop,
         "byt5_tokens": len(tokens.byt5_ids or ()),
@@ -60,11 +60,9 @@ def report(tokens: Tokens) -> str:
     target = tokens.target
     lines = [f"Target: {target.name} ({tokens.rules} rules)", *_lettering_lines(tokens)]
     lines += left_out_lines(tokens)
-    kept = len(tokens.qwen_ids) - tokens.crop
-    lines.append(
-        f"Qwen tokens: {kept:,} (maker's limit {target.qwen_limit:,}), "
-        f"after {tokens.crop:,} of the template"
-    )
+    limit = f" (maker's limit {target.qwen_limit:,})" if target.qwen_limit else ""
+    count = f"{tokens.qwen_count:,}{limit}"
+    lines.append(f"Qwen tokens: {count}, after {tokens.crop:,} of the template")
     if tokens.byt5_ids is not None:
         lines.append(f"ByT5 tokens: {len(tokens.byt5_ids):,} (maker's limit {target.byt5_limit})")
     return "\n".join([*lines, *(f"Notice: {notice}" for notice in tokens.notices)])

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ..errors import PromptError
-from . import byt5, like_comfyui, notices, template
+from . import byt5, like_comfyui, notices, pictures, template
 from .boundary import Boundary, boundary_of
+from .ending import Ending, ending_of, finish
 from .filled import FilledPrompt
 from .limits import check_limits, check_text
 from .quotes import Quote, Reason, match_quotes, read_quotes
-from .qwen import IMAGE_PLACEHOLDER, IMAGE_TOKEN
+from .qwen import END_OF_TEXT, IMAGE_PLACEHOLDER, IMAGE_TOKEN
 from .targets import Rules, Target, get_rules, get_target
 from .template import Frame
 from .text import clean, entries_of
@@ -22,7 +23,7 @@ class Tokens:
     target: Target
     rules: str
     qwen_ids: list[int]
-    """The filled template. Each image is one `IMAGE_TOKEN`."""
+    """The filled template, with the target's padding. Each image is one `IMAGE_TOKEN`."""
     crop: int
     """How many leading rows of Qwen's output are dropped. At least one remains."""
     template_length: int
@@ -35,6 +36,15 @@ class Tokens:
     quotes: Sequence[Quote] = ()
     """The lettering and what was left out of it, each with its reason, in reading order."""
 
+    @property
+    def ending(self) -> Ending:
+        return ending_of(self.qwen_ids, self.target)
+
+    @property
+    def qwen_count(self) -> int:
+        """The tokens that count toward the maker's limit."""
+        return len(self.qwen_ids) - self.crop - sum(self.ending)
+
 
 def tokenize(
     prompt: str,
@@ -46,13 +56,15 @@ def tokenize(
     image_count: int = 0,
     prevent_empty_text: bool = False,
     choices: str = "",
+    references: Sequence[pictures.Reference] = (),
 ) -> Tokens:
     """Tokenize a prompt for both encoders. No weights are needed.
 
     `lettering` replaces the prompt's quotes. It is a sequence of entries, or a string with one
     entry a line; an empty one means no lettering. `llama_template` replaces the target's template
     and has `{}` where the prompt goes. `choices` has a line for each entry that is to be sent
-    (`+TEXT`) or left out (`-TEXT`) whatever the reader makes of it.
+    (`+TEXT`) or left out (`-TEXT`) whatever the reader makes of it. `references` are MiniMax H3's,
+    in place of `image_count`.
 
     >>> tokenize('A 27" monitor showing "HELLO"').glyph_text
     'Text "HELLO". '
@@ -63,11 +75,19 @@ def tokenize(
         lettering = prompt.lettering(lambda text: _lettering_of(text, model, chosen))
     if chosen.literal:
         prompt = clean(prompt)
-    prompt = prompt or (" " if prevent_empty_text else model.empty_prompt)
+    if not prompt and (prevent_empty_text or rules in model.space_if_empty):
+        prompt = " "
 
     found: list[str] = []
     frame = template.frame_of(prompt, model, chosen, llama_template, image_count)
-    qwen_ids, boundary = _qwen_ids(prompt, frame, model, chosen, image_count, found)
+    introduced = template.encode_apart(list(pictures.introductions(references)), model, chosen)
+    filled = [*introduced, *template.fill(frame.texts, prompt, model, chosen, image_count)]
+    found += _about_the_frame(prompt, frame, model, chosen)
+    if image_count:
+        found += pictures.about_the_target(model)
+    if model.pictures:
+        found += notices.about_images(image_count, filled.count(IMAGE_TOKEN))
+    qwen_ids, boundary = _fit(filled or [END_OF_TEXT], frame, model, chosen, image_count, found)
     check_limits(len(qwen_ids), 0)
 
     quotes = _with_choices(_quotes(prompt, model, chosen, lettering, found), choices)
@@ -79,7 +99,7 @@ def tokenize(
     check_limits(len(qwen_ids), len(byt5_ids or ()))
 
     found += notices.about_syntax(prompt, entries)
-    if not template.is_own_template(prompt, chosen):
+    if not template.is_own_template(prompt, model, chosen):
         typed = prompt.replace(IMAGE_PLACEHOLDER, "", image_count)
         found += notices.about_tags(typed, glyph_text, chosen)
     return Tokens(model, rules, qwen_ids, *boundary, entries, found, glyph_text, byt5_ids, quotes)
@@ -94,22 +114,24 @@ def without_byt5(tokens: Tokens) -> Tokens:
     )
 
 
-def _qwen_ids(
-    prompt: str, frame: Frame, target: Target, rules: Rules, image_count: int, found: list[str]
-) -> tuple[list[int], Boundary]:
-    ids = template.fill(frame.texts, prompt, rules, image_count)
-    if template.is_own_template(prompt, rules):
-        found.append(notices.OWN_TEMPLATE)
-    if len(frame.texts) == 1:
-        found.append(notices.PROMPT_LEFT_OUT)
-    found += notices.about_images(image_count, ids.count(IMAGE_TOKEN))
+def _about_the_frame(prompt: str, frame: Frame, target: Target, rules: Rules) -> list[str]:
+    if template.is_own_template(prompt, target, rules):
+        return [notices.OWN_TEMPLATE]
+    return [notices.PROMPT_LEFT_OUT] if len(frame.texts) == 1 else []
 
+
+def _fit(
+    ids: list[int], frame: Frame, target: Target, rules: Rules, image_count: int, found: list[str]
+) -> tuple[list[int], Boundary]:
+    """To the maker's length."""
     boundary = boundary_of(ids, frame, target, rules)
-    kept = len(ids) - boundary.crop
-    if not image_count and kept > target.qwen_limit:  # the edit pipelines have no limit
-        found.append(notices.about_length("prompt", "Qwen", kept, target.qwen_limit, rules))
-        ids = ids[: boundary.crop + target.qwen_limit] if rules.truncates else ids
-    return ids, boundary
+    if image_count and target.padding is None:  # the edit pipelines have no limit
+        return ids, boundary
+    opening = boundary.crop
+    if target.is_tokenized_apart:
+        opening = len(template.encode_apart(frame.texts[:1], target, rules))
+    closing = target.closing if frame.head else 0
+    return finish(ids, opening, closing, target, rules, found), boundary
 
 
 def _quotes(
@@ -165,5 +187,5 @@ def _byt5_ids(glyph_text: str, target: Target, rules: Rules, found: list[str]) -
     ids, limit = byt5.encode(glyph_text, rules), target.byt5_limit
     if limit is None or len(ids) <= limit:
         return ids
-    found.append(notices.about_length("lettering", "ByT5", len(ids), limit, rules))
+    found.append(notices.about_length("lettering", "ByT5", len(ids), limit, rules.truncates))
     return [*ids[: limit - 1], byt5.END_TOKEN] if rules.truncates else ids

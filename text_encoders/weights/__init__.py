@@ -5,7 +5,7 @@ tensors canonical keys, `recognition` checks them, and `loading` makes `EncoderW
 """
 
 from .description import describe, pair_conflict
-from .loading import EncoderWeights, change_mark, open_encoders, weights_from_state_dict
+from .loading import EncoderWeights, change_mark, open_encoders, targets_of, weights_from_state_dict
 from .residence import Residence
 from .stored import StoredTensor, saved_entries
 from .vision import open_tower, tower_identity
@@ -20,6 +20,7 @@ __all__ = [
     "open_tower",
     "pair_conflict",
     "saved_entries",
+    "targets_of",
     "tower_identity",
     "weights_from_state_dict",
 ]

@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from ..errors import UnusableFile, WeightFileError
-from ..families import GLYPH_BYT5, QWEN25_VL
+from ..families import FAMILIES, GLYPH_BYT5, QWEN25_VL
 from .file_sets import file_sets, read_file_set
 from .loading import AnyPath, EncoderWeights, absolute, choose_pair, find_encoders, load
 from .problems import OtherModel, refusal, refusing
-from .recognition import Recognised
+from .recognition import Recognised, targets_for, titles_of
 from .stored import StoredTensor
 from .vision import load_projector, open_tower, projector_width
 
@@ -17,15 +17,18 @@ def describe(path: AnyPath) -> str:
     """A few lines on what a file or folder holds. A bad one raises the loader's own error."""
     with refusing():
         try:
-            encoders = find_encoders(path, mmap=True)
+            encoders = find_encoders(path, None, mmap=True)
         except OtherModel:
             contents = read_file_set(file_sets(absolute(path))[0], use_mmap=True)
-            if not (width := projector_width(contents)):
+            widths = {each: projector_width(contents, each) for each in FAMILIES}
+            if (family := next(filter(widths.get, widths), None)) is None:
                 raise
+            kind = family.title.rpartition("-")[0]
             return (
-                f"{contents.name} is a vision projector (mmproj) for a Qwen2.5-VL of width {width}."
-                f"\n  Stored as: {_storage(load_projector(contents, QWEN25_VL).tensors.values())}"
-                "\n  Keep it beside the Qwen file. It is not chosen in the loader."
+                f"{contents.name} is a vision projector (mmproj) for a {kind} of width "
+                f"{widths[family]}.\n"
+                f"  Stored as: {_storage(load_projector(contents, family).tensors.values())}\n"
+                "  Keep it beside the Qwen file. It is not chosen in the loader."
             )
         lines = [line for encoder in encoders for line in _lines(encoder)]
     if [encoder.family for encoder in encoders] == [GLYPH_BYT5]:
@@ -36,25 +39,27 @@ def describe(path: AnyPath) -> str:
 def pair_conflict(first: AnyPath, second: AnyPath) -> str | None:
     """Why two paths that are each good cannot be loaded together."""
     try:
-        sources = [find_encoders(path, mmap=True) for path in (first, second)]
+        sources = [find_encoders(path, None, mmap=True) for path in (first, second)]
     except UnusableFile:
         return None  # a projector takes no slot, and `describe` explains everything else
     try:
         choose_pair(sources)
     except UnusableFile as problem:
-        return str(refusal(problem))
+        return str(refusal(problem, found={each.family for source in sources for each in source}))
     return None
 
 
 def _lines(encoder: Recognised) -> Iterator[str]:
     weights, size = load(encoder, mmap=True), encoder.size
-    yield f"{weights.name} holds {weights.family.title}."
+    yield f"{weights.name} holds {titles_of(encoder.fits)}."
     yield f"  Size: {size['blocks']} blocks of width {size['width']}, {size['vocabulary']:,} tokens"
     yield f"  Stored as: {_storage(weights.tensors.values())}"
     if any(stored.host_state for stored in weights.tensors.values()):
         yield "  Works only inside ComfyUI, whose own operations expand this format."
     if weights.family.tower:
         yield f"  Images: {_image_support(weights)}"
+    if targets := targets_for(encoder.fits):
+        yield f"  Targets: {', '.join(targets)}"
     for notice in weights.notices:
         yield f"  Notice: {notice}"
 

@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 import torch
 
 from ..errors import UnusableFile
-from ..families import GLYPH_BYT5, QWEN25_VL
+from ..families import GLYPH_BYT5, QWEN3_4B
 from ..files.mapping import WeightFile
 from .contents import Contents, Listing, check_spans
 from .problems import cut_off, damaged
@@ -56,7 +56,8 @@ def read_gguf(file: WeightFile) -> Contents:
         raise damaged(file.name, "its header gives an impossible alignment")
     data_start = header.position + -header.position % alignment
     is_t5 = any(name.startswith(GLYPH_BYT5.architecture.gguf_stem) for name, *_ in records)
-    layers = (GLYPH_BYT5 if is_t5 else QWEN25_VL).architecture.gguf_names()
+    # Qwen3's names include Qwen2.5's.
+    layers = (GLYPH_BYT5 if is_t5 else QWEN3_4B).architecture.gguf_names()
     entries, spans = {}, []
     for name, shape, type_number, offset in records:
         if offset % alignment:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from ..families import GLYPH_BYT5, QWEN25_VL, Family
 from .contents import Contents, Listing
 
 # The group is the stem: whatever precedes the numbered blocks.
@@ -28,7 +27,7 @@ _MOST_MODELS = 8
 class Layout:
     """A model built like one of the encoders, which may yet prove to be a relative."""
 
-    family: Family
+    is_decoder: bool
     entries: dict[str, Listing]
     header_markers: dict[str, Any]
 
@@ -38,14 +37,14 @@ def find_layouts(contents: Contents) -> Iterator[Layout]:
     for stem in decoders:
         ending = next((each for each in _DECODER_STEMS if f".{stem}".endswith(f".{each}")), "")
         root = stem.removesuffix(ending)
-        yield _layout(QWEN25_VL, contents, root, t5_stacks, partial(_decoder_key, ending))
+        yield _layout(True, contents, root, t5_stacks, partial(_decoder_key, ending))
     for stem in t5_stacks:
         if not stem.endswith("decoder."):
             ending = "encoder." if f".{stem}".endswith(".encoder.") else ""
             root = stem.removesuffix(ending)
             has_shared = f"{root}shared.weight" in contents.entries
             canonical = partial(_t5_key, ending, has_shared)
-            yield _layout(GLYPH_BYT5, contents, root, decoders, canonical)
+            yield _layout(False, contents, root, decoders, canonical)
 
 
 def _stems(contents: Contents, block: re.Pattern[str]) -> list[str]:
@@ -56,7 +55,7 @@ def _stems(contents: Contents, block: re.Pattern[str]) -> list[str]:
 
 
 def _layout(
-    family: Family,
+    is_decoder: bool,
     contents: Contents,
     root: str,
     other_stems: list[str],
@@ -73,7 +72,7 @@ def _layout(
         canonical(f"{layer.removeprefix(root)}.").removesuffix("."): marker
         for layer, marker in contents.layer_markers.items()
     }
-    return Layout(family, entries, markers)
+    return Layout(is_decoder, entries, markers)
 
 
 def _decoder_key(stem: str, key: str) -> str:

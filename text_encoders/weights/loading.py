@@ -9,14 +9,16 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ..architectures import Architecture, Size
 from ..errors import UnusableFile
-from ..families import FAMILIES, GLYPH_BYT5, QWEN25_VL, Architecture, Family, Size
+from ..families import FAMILIES, GLYPH_BYT5, Family
 from ..files.identity import Stamp, identify
+from ..prompt import Target, get_target
 from .contents import Contents, entries_of
 from .file_sets import file_sets, read_file_set
 from .problems import OtherModel, damaged, refusal, refusing
 from .quantisation import USE_ANOTHER
-from .recognition import Recognised, recognise
+from .recognition import Recognised, recognise, targets_for
 from .residence import Residence
 from .stored import StoredTensor
 
@@ -71,30 +73,42 @@ class EncoderWeights:
 
 
 def open_encoders(
-    paths: Iterable[AnyPath], *, mmap: bool = True
+    paths: Iterable[AnyPath], target: Target | str = "hunyuan_image", *, mmap: bool = True
 ) -> tuple[EncoderWeights, EncoderWeights | None]:
-    """Qwen and, if it is there, ByT5, from files or folders in any order."""
+    """The target's Qwen and, if it is there, ByT5, from files or folders in any order."""
+    target = get_target(target)
     sources, problems = [], []
     for path in paths:
         try:
-            sources.append(find_encoders(path, mmap))
+            sources.append(find_encoders(path, target, mmap))
         except UnusableFile as problem:
             # Its traceback would form a cycle, and keep the files mapped until a collection.
             problems.append(problem.with_traceback(None))
+    found = {encoder.family for source in sources for encoder in source}
     if problems:
-        found = {encoder.family for source in sources for encoder in source}
-        raise refusal(problems[0], found) from problems[0].__cause__
+        raise refusal(problems[0], target, found) from problems[0].__cause__
 
-    with refusing():
+    with refusing(target, found):
         qwen, byt5 = choose_pair(sources)
         return load(qwen, mmap), load(byt5, mmap) if byt5 else None
 
 
-def weights_from_state_dict(state_dict: Mapping[str, Tensor], name: str) -> list[EncoderWeights]:
+def weights_from_state_dict(
+    state_dict: Mapping[str, Tensor], name: str, target: Target | str = "hunyuan_image"
+) -> list[EncoderWeights]:
     """The encoders in a state dict, which is left as it is and whose tensors are not copied."""
-    with refusing():
-        encoders = recognise(Contents(name, entries_of(state_dict)))
+    with refusing(get_target(target)):
+        encoders = recognise(Contents(name, entries_of(state_dict)), get_target(target))
         return [load(encoder, False) for encoder in encoders]
+
+
+def targets_of(path: AnyPath) -> list[str]:
+    """The names of the targets that a file's Qwen fits. None do if the file cannot be used."""
+    try:
+        encoders = find_encoders(path, None, mmap=True)
+    except UnusableFile:
+        return []
+    return targets_for([family for encoder in encoders for family in encoder.fits])
 
 
 def change_mark(path: AnyPath) -> str:
@@ -105,12 +119,12 @@ def change_mark(path: AnyPath) -> str:
         return str(problem)
 
 
-def find_encoders(path: AnyPath, mmap: bool) -> list[Recognised]:
+def find_encoders(path: AnyPath, target: Target | None, mmap: bool) -> list[Recognised]:
     """The encoders in a file or folder: at least one, and at most one of each family."""
     sources, others = [], []
     for files in file_sets(absolute(path)):
         try:
-            sources.append(recognise(read_file_set(files, mmap)))
+            sources.append(recognise(read_file_set(files, mmap), target))
         except OtherModel as other:
             others.append(other.with_traceback(None))
     if not sources:
@@ -152,29 +166,30 @@ def load(encoder: Recognised, mmap: bool) -> EncoderWeights:
 
 def choose_pair(sources: list[list[Recognised]]) -> tuple[Recognised, Recognised | None]:
     # Of two files that each hold both encoders, each serves the slot that it is in.
-    qwen, byt5 = _choose(QWEN25_VL, sources), _choose(GLYPH_BYT5, sources[::-1])
+    qwen, byt5 = _choose(sources, is_qwen=True), _choose(sources[::-1], is_qwen=False)
     if qwen is None:
+        if byt5 is None:
+            raise UnusableFile("No encoder file was chosen.")
         raise UnusableFile(
             f"{byt5.contents.name} is {byt5.family.title} alone, which reads only the lettering."
-            if byt5
-            else "No encoder file was chosen.",
-            QWEN25_VL,
         )
     return qwen, byt5
 
 
-def _choose(family: Family, sources: list[list[Recognised]]) -> Recognised | None:
+def _choose(sources: list[list[Recognised]], is_qwen: bool) -> Recognised | None:
     """A file of its own outranks a file that holds both encoders."""
-    alone = [source[0] for source in sources if len(source) == 1 and source[0].family == family]
+    alone: list[Recognised] = []
+    embedded: list[Recognised] = []
+    for source in sources:
+        suitable = (each for each in source if (each.family != GLYPH_BYT5) == is_qwen)
+        (alone if len(source) == 1 else embedded).extend(suitable)
     if len(alone) > 1:
         names = " and ".join(sorted({encoder.contents.name for encoder in alone}))
-        [other] = set(FAMILIES) - {family}
+        other = f"{GLYPH_BYT5.title}, or none" if is_qwen else "the Qwen"
         raise UnusableFile(
-            f"The same encoder, {family.title}, was chosen twice: {names}. The other file must be "
-            f"{other.title}{', or none' * (other == GLYPH_BYT5)}.",
-            other,
+            f"The same encoder, {alone[0].family.title}, was chosen twice: {names}. The other file "
+            f"must be {other}."
         )
-    embedded = [encoder for source in sources for encoder in source if encoder.family == family]
     return next(iter(alone + embedded), None)
 
 

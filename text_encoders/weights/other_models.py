@@ -1,7 +1,9 @@
-"""Name the models that people load by mistake."""
+"""Tell our encoders from their relatives, and name the models that people load by mistake."""
 
 import re
 
+from ..architectures import Shapes
+from ..families import GLYPH_BYT5, QWEN3_4B, QWEN3_FAMILIES, QWEN25_VL, Family
 from .contents import Contents
 from .layouts import Layout
 from .sizes import measure
@@ -14,6 +16,8 @@ _OTHER_QWENS = {
     (5120, 1024): "Qwen2.5-VL-32B",
     (8192, 1024): "Qwen2.5-VL-72B",
 }
+_OTHER_QWEN3S = {1024: "Qwen3-0.6B", 2048: "Qwen3-1.7B, Qwen3-VL-2B or Ovis 2.5"}  # by width
+_ACE_STEP_VOCABULARIES = (151669, 217204)
 _T5_SIZES = {512: "Small", 768: "Base", 1024: "Large", 2048: "XL", 4096: "XXL"}
 _T5_XXL_WIDTH = 4096
 _PLAIN_BYT5_VOCABULARY = 384
@@ -46,29 +50,58 @@ _SIGNATURES = {
 }
 
 
-def name_relative(layout: Layout, gguf_architecture: str | None) -> str | None:
-    """What a model built like one of the encoders is, unless it is that encoder."""
+def identify_layout(layout: Layout, gguf_architecture: str | None) -> tuple[Family, ...] | str:
+    """The families that a model may be of, or else the name of the relative that it is."""
     shapes = {key: entry.shape for key, entry in layout.entries.items()}
-
-    def has(part: str) -> bool:
-        return any(part in key for key in shapes)
-
-    size = measure(layout.family.architecture, shapes)
-    if layout.family.rope is None:
-        return _name_t5(size["width"], size["vocabulary"], has(".wi.weight"))
-    if has("pre_feedforward_layernorm") or (gguf_architecture or "").startswith("gemma"):
+    architecture = gguf_architecture or ""
+    if not layout.is_decoder:
+        size = measure(GLYPH_BYT5.architecture, shapes)
+        name = _name_t5(size["width"], size["vocabulary"], _has(shapes, ".wi.weight"))
+        return name or (GLYPH_BYT5,)
+    if _has(shapes, "pre_feedforward_layernorm") or architecture.startswith("gemma"):
         return "a Gemma language model"
-    if has("self_attn.q_norm.") or has(".attn_q_norm."):
-        return "Qwen3-VL" if has("visual.") or "vl" in (gguf_architecture or "") else "Qwen3"
+    if _has(shapes, ".linear_attn.") or architecture.startswith("qwen35"):
+        return "Qwen3.5 or a later model of its kind, whose layers differ from Qwen3's"
+    if _has(shapes, "self_attn.q_norm."):
+        return _identify_qwen3(shapes, architecture)
+    return _name_older_decoder(shapes, architecture) or (QWEN25_VL,)
+
+
+def _has(shapes: Shapes, part: str) -> bool:
+    return any(part in key for key in shapes)
+
+
+def _identify_qwen3(shapes: Shapes, gguf_architecture: str) -> tuple[Family, ...] | str:
+    size = measure(QWEN3_4B.architecture, shapes)
+    if _has(shapes, ".experts.") or gguf_architecture.endswith("moe"):
+        return "a Qwen3 with a mixture of experts"
+    if size["vocabulary"] in _ACE_STEP_VOCABULARIES:
+        return "ACE-Step's Qwen3"
+    if name := _OTHER_QWEN3S.get(size["width"]):
+        return name
+    # Without a tower or a GGUF header, nothing tells Qwen3-VL from Qwen3.
+    families = list(QWEN3_FAMILIES)
+    if _has(shapes, "visual.") or gguf_architecture == "qwen3vl":
+        families = [each for each in families if each.tower]
+    elif gguf_architecture == "qwen3":
+        families = [each for each in families if not each.tower]
+    widths = {each: each.architecture.published["width"] for each in QWEN3_FAMILIES}
+    if size["width"] in widths.values():
+        families = [each for each in families if widths[each] == size["width"]]
+    return tuple(families) or "a text-only Qwen3-14B or Qwen3-32B"
+
+
+def _name_older_decoder(shapes: Shapes, gguf_architecture: str) -> str | None:
+    size = measure(QWEN25_VL.architecture, shapes)
     if gguf_architecture == "qwen2":
         return "a text-only Qwen2 or Qwen2.5 (GGUF architecture qwen2, not qwen2vl)"
     if not any(key.endswith(("q_proj.bias", "k_proj.bias", "v_proj.bias")) for key in shapes):
         return "a Llama, Mistral or similar language model"
     if name := _OTHER_QWENS.get((size["width"], size["key_width"])):
         return name
-    if has("visual.blocks.0.mlp.fc1."):
+    if _has(shapes, "visual.blocks.0.mlp.fc1."):
         return "Qwen2-VL, the generation before Qwen2.5-VL"
-    return "Qwen2.5-Omni" if has("audio_tower.") else None
+    return "Qwen2.5-Omni" if _has(shapes, "audio_tower.") else None
 
 
 def _name_t5(width: int, vocabulary: int, ungated: bool) -> str | None:
@@ -86,7 +119,7 @@ def holds_diffusion_model(contents: Contents) -> bool:
 
 
 def name_stranger(contents: Contents) -> str:
-    """What a file is that holds nothing built like either encoder."""
+    """What a file is that holds nothing built like an encoder."""
     for pattern, name in _SIGNATURES.items():
         if any(map(re.compile(pattern).search, contents.entries)):
             return name

@@ -1,14 +1,16 @@
 """What is wrong with a file, and which file is needed instead."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import PurePosixPath
 
 from ..errors import UnusableFile, WeightFileError
-from ..families import FAMILIES, Family
+from ..families import GLYPH_BYT5, Family
+from ..prompt import Target, get_target
 
 
 class OtherModel(UnusableFile):
-    """A sound file that holds neither encoder."""
+    """A sound file that holds no encoder that can be used."""
 
 
 def damaged(name: str, detail: str, needed: Family | None = None) -> UnusableFile:
@@ -23,19 +25,31 @@ def cut_off(name: str, size: int, promised: int | None = None) -> UnusableFile:
     )
 
 
-def refusal(problem: UnusableFile, found: Collection[Family] = ()) -> WeightFileError:
-    """The diagnosis, with a link to each encoder that is still lacking."""
-    lacking = [family for family in FAMILIES if family not in found]
-    if isinstance(problem.needed, Family) and len(lacking) != 1:
-        lacking = [problem.needed]
-    lines = [f"{family.title} is needed: {family.link}" for family in lacking or FAMILIES]
-    return WeightFileError("\n".join([str(problem), *lines]))
+def refusal(
+    problem: UnusableFile, target: Target | None = None, found: Collection[Family] = ()
+) -> WeightFileError:
+    """The diagnosis, with a link to each encoder that the target still lacks."""
+    diagnosis, target = str(problem), target or get_target("hunyuan_image")
+    slots = [target.families, (GLYPH_BYT5,)][: 1 + target.reads_lettering]
+    lacking = [slot for slot in slots if not set(slot) & set(found)]
+    if isinstance(needed := problem.needed, Family) and len(lacking) != 1:
+        lacking = [next((slot for slot in slots if needed in slot), (needed,))]
+    lines = [_advice(slot, diagnosis) for slot in lacking or slots]
+    return WeightFileError("\n".join([diagnosis, *lines]))
 
 
 @contextmanager
-def refusing() -> Iterator[None]:
+def refusing(target: Target | None = None, found: Collection[Family] = ()) -> Iterator[None]:
     """Turn a diagnosis into the public error."""
     try:
         yield
     except UnusableFile as problem:
-        raise refusal(problem) from problem.__cause__
+        raise refusal(problem, target, found) from problem.__cause__
+
+
+def _advice(families: Sequence[Family], diagnosis: str) -> str:
+    """If the diagnosis names a published file, such as one that was cut off, that is the link."""
+    published = {link: family for family in families for link in family.links}
+    named = [link for link in published if PurePosixPath(link).stem in diagnosis]
+    links = [max(named, key=len)] if named else [family.link for family in families]
+    return f"{' or '.join(published[link].title for link in links)} is needed: {' or '.join(links)}"

@@ -1,14 +1,16 @@
 """Decide which encoders a file holds, and that nothing they need is missing or misshapen."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
+from ..architectures import Architecture, Size
 from ..errors import UnusableFile
-from ..families import GLYPH_BYT5, QWEN25_VL, Architecture, Family, Size
+from ..families import GLYPH_BYT5, Family
+from ..prompt import TARGETS, Target
 from . import sizes
 from .contents import Contents
 from .layouts import Layout, find_layouts
-from .other_models import holds_diffusion_model, name_relative, name_stranger
+from .other_models import holds_diffusion_model, identify_layout, name_stranger
 from .problems import OtherModel
 from .quantisation import USE_ANOTHER, Weight, foreign_scheme, join_weights
 from .stored import FP8_FORMATS
@@ -19,41 +21,70 @@ class Recognised:
     """A complete encoder whose values are still unread."""
 
     family: Family
+    fits: tuple[Family, ...]  # all that its tensors allow
     contents: Contents
     size: Size
     weights: dict[str, Weight]
     notices: list[str]
 
 
-def recognise(contents: Contents) -> list[Recognised]:
-    """At least one encoder, and at most one of each family."""
-    found: dict[Family, Recognised] = {}
-    relatives: dict[Family, str] = {}
+def recognise(contents: Contents, target: Target | None) -> list[Recognised]:
+    """A Qwen that suits the target, or ByT5, or both. Without a target, any of ours suits."""
+    found: dict[bool, Recognised] = {}
+    relatives: dict[bool, str] = {}  # both by whether it is a decoder
     for layout in find_layouts(contents):
-        if relative := name_relative(layout, contents.gguf_architecture):
-            relatives.setdefault(layout.family, relative)
-        elif layout.family in found:
+        fits = identify_layout(layout, contents.gguf_architecture)
+        family = None if isinstance(fits, str) else _choose(fits, target)
+        if family is None or isinstance(fits, str):
+            relatives.setdefault(layout.is_decoder, fits if isinstance(fits, str) else _name(fits))
+        elif layout.is_decoder in found:
             raise UnusableFile(
-                f"{contents.name} holds {layout.family.title} twice, under different key names. "
+                f"{contents.name} holds {family.title} twice, under different key names. "
                 "Use a file that holds it once.",
-                layout.family,
+                family,
             )
         else:
-            found[layout.family] = _validate(contents, layout)
-    if QWEN25_VL in found and GLYPH_BYT5 in relatives and GLYPH_BYT5 not in found:
-        notice = f"{contents.name} also holds {relatives[GLYPH_BYT5]}, which is not used."
-        found[QWEN25_VL].notices.append(notice)
+            found[layout.is_decoder] = _validate(contents, layout, family, fits)
+    if list(found) == [True] and (t5 := relatives.get(False)):
+        found[True].notices.append(f"{contents.name} also holds {t5}, which is not used.")
     if found:
         return list(found.values())
-    for family, relative in relatives.items():
+    for is_decoder, relative in relatives.items():
         if holds_diffusion_model(contents):
             raise OtherModel(f"{contents.name} is a diffusion model's checkpoint with {relative}.")
-        raise OtherModel(f"{contents.name} is {relative}, not {family.title}.", family)
+        if not is_decoder:
+            raise OtherModel(f"{contents.name} is {relative}, not {GLYPH_BYT5.title}.", GLYPH_BYT5)
+        reader = f"The target {target.name} cannot" if target else "No target can"
+        raise OtherModel(
+            f"{contents.name} is {relative}. {reader} use it.", target and target.family
+        )
     raise OtherModel(f"{contents.name} is {name_stranger(contents)}.")
 
 
-def _validate(contents: Contents, layout: Layout) -> Recognised:
-    family, name = layout.family, contents.name
+def targets_for(families: Collection[Family]) -> list[str]:
+    return [name for name, target in TARGETS.items() if set(target.families) & set(families)]
+
+
+def titles_of(families: Collection[Family]) -> str:
+    is_any_size = len({each.architecture.published["width"] for each in families}) > 1
+    if is_any_size:  # at no published width
+        return " or ".join(dict.fromkeys(each.title.rpartition("-")[0] for each in families))
+    return " or ".join(each.title for each in families)
+
+
+def _choose(fits: tuple[Family, ...], target: Target | None) -> Family | None:
+    allowed = (*target.families, GLYPH_BYT5) if target else fits
+    return next((family for family in fits if family in allowed), None)
+
+
+def _name(fits: tuple[Family, ...]) -> str:
+    return f"{titles_of(fits)}, which is for the target {' or '.join(targets_for(fits))}"
+
+
+def _validate(
+    contents: Contents, layout: Layout, family: Family, fits: tuple[Family, ...]
+) -> Recognised:
+    name = contents.name
     if scheme := foreign_scheme(layout.entries):
         raise UnusableFile(
             f"{name} is quantised with {scheme}, which is not supported. {USE_ANOTHER}", family
@@ -71,7 +102,7 @@ def _validate(contents: Contents, layout: Layout) -> Recognised:
             f"{name} is built like {family.title}, but not at the published size ({differences}). "
             "The published diffusion models were not trained with it."
         )
-    return Recognised(family, contents, size, weights, notices)
+    return Recognised(family, fits, contents, size, weights, notices)
 
 
 def check_complete(

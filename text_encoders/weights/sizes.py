@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 
-from ..families import Architecture, Shapes, Size
+from ..architectures import Architecture, Shapes, Size
 
 
 def measure(architecture: Architecture, shapes: Shapes) -> Size:
@@ -18,7 +18,7 @@ def measure(architecture: Architecture, shapes: Shapes) -> Size:
     for part in architecture.parts(blocks):
         axes = part.axes.split()
         # Only rows count where they can, since quantised formats pack or pad the columns.
-        axis = 1 if axes[0].isdigit() else 0
+        axis = 1 if axes[0].isdigit() and len(axes) > 1 else 0
         for key in (f"{part.name}.weight", f"{part.name}.bias"):
             if axes[axis] in votes and len(shapes.get(key, ())) > axis:
                 votes[axes[axis]][shapes[key][axis]] += 1

@@ -47,10 +47,14 @@ def tower_identity(qwen: EncoderWeights) -> str | None:
         return identify("vision", _find_projector(qwen).stamps)
 
 
-def projector_width(contents: Contents) -> int | None:
-    """The width of the Qwen2.5-VL that a projector feeds, or None for any other file."""
-    # The gate tells it from Qwen2-VL's and Qwen3-VL's, and the second frame from everyone else's.
-    if not {"mm.2.weight", "v.blk.0.ffn_gate.weight", *_PATCH_FRAMES} <= contents.entries.keys():
+def projector_width(contents: Contents, family: Family) -> int | None:
+    """The width of the Qwen that a projector feeds, if it is built like the family's tower."""
+    if family.tower is None:
+        return None
+    # The first tells it from other Qwens' projectors, and the second frame from everyone else's.
+    deepstack = family.tower.deepstack
+    mark = f"v.deepstack.{deepstack[0]}.fc1.weight" if deepstack else "v.blk.0.ffn_gate.weight"
+    if not {mark, "mm.2.weight", *_PATCH_FRAMES} <= contents.entries.keys():
         return None
     return next(iter(contents.entries["mm.2.weight"].shape), None)
 
@@ -58,13 +62,14 @@ def projector_width(contents: Contents) -> int | None:
 def load_projector(contents: Contents, family: Family) -> EncoderWeights:
     assert family.tower is not None
     parts = {key: Weight(entry) for key, entry in contents.entries.items()}
-    layers, down = family.tower.gguf_names(), parts.get("v.blk.0.ffn_down.weight")
+    layers = family.tower.gguf_names()
+    gate, down = (parts.get(f"v.blk.0.ffn_{name}.weight") for name in ("gate", "down"))
     # llama.cpp's first converter named two the wrong way round, and its files are still in use.
-    if down and down.shape == parts["v.blk.0.ffn_gate.weight"].shape and len(set(down.shape)) > 1:
+    if gate and down and down.shape == gate.shape and len(set(down.shape)) > 1:
         layers[_UP], layers[_DOWN] = layers[_DOWN], layers[_UP]
+    frames = [parts.pop(key).load().expand() for key in _PATCH_FRAMES]
     tower = {rename(key, layers): part.load() for key, part in parts.items()}
 
-    frames = [tower.pop(key).expand() for key in _PATCH_FRAMES]
     if frames[0].shape == frames[1].shape and frames[0].ndim == 4:
         kernel = torch.stack(frames, dim=2)
         tower["visual.patch_embed.proj.weight"] = StoredTensor(kernel, tuple(kernel.shape))
@@ -74,7 +79,7 @@ def load_projector(contents: Contents, family: Family) -> EncoderWeights:
             alike = [each for each in thirds if each and each.shape == tower[key].shape]
             if len(alike) == 3:
                 tower[rename(key.replace("attn_q", "attn_qkv"), layers)] = _join_rows(alike)
-    return _checked(contents.name, family, tower, projector_width(contents) or 0)
+    return _checked(contents.name, family, tower, projector_width(contents, family) or 0)
 
 
 def _join_rows(parts: list[StoredTensor]) -> StoredTensor:
@@ -95,6 +100,7 @@ def _checked(
     assert family.tower is not None
     shapes = {key: stored.shape for key, stored in tower.items()}
     size = {**measure(family.tower, shapes), "text_width": text_width}
+    size["blocks"] = max([size["blocks"], *(block + 1 for block in family.tower.deepstack)])
     weights = {key: Weight.of(stored) for key, stored in tower.items()}
     check_complete(f"The vision tower in {name}", family, family.tower, size, weights)
     tensors = {
@@ -111,7 +117,7 @@ def _find_projector(qwen: EncoderWeights) -> Contents:
         except UnusableFile as problem:
             passed_over.append(str(problem))
             continue
-        if (width := projector_width(contents)) == wanted:
+        if (width := projector_width(contents, qwen.family)) == wanted:
             matches.append(contents)
         elif width:
             passed_over.append(f"{path.name} is for a Qwen of width {width}, not {wanted}.")
