@@ -69,10 +69,8 @@ def kernels(request, monkeypatch):
 @pytest.fixture
 def int8(monkeypatch):
     """Lets `fast` run on any CPU. Without VNNI torch's int8 products crawl, so fp64 adds them."""
-    if hardware.why_no_int8() is not None:
-        multiplies = hardware.cpu_multiplies
-        monkeypatch.setattr(hardware, "why_no_int8", lambda: None)
-        monkeypatch.setattr(hardware, "cpu_multiplies", lambda t: t != torch.int8 and multiplies(t))
+    if not hardware.torch_multiplies_int8():
+        monkeypatch.setattr(hardware, "torch_multiplies_int8", lambda: True)
         monkeypatch.setattr(torch, "_int_mm", lambda a, b, out: out.copy_(a.double() @ b.double()))
 
 

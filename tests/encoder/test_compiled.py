@@ -1,25 +1,39 @@
+import contextlib
 import ctypes
 import math
 import mmap
 import os
+import re
 import subprocess
 import sys
+from dataclasses import replace
 
 import gguf
 import pytest
 import torch
 
 import glyph_encoder as ge
+from glyph_encoder.devtools.emulation import emulate
 from glyph_encoder.devtools.oracles import relative_error
+from glyph_encoder.devtools.quantised_standins import quantised_layer
 from glyph_encoder.text_encoders import buffers
-from glyph_encoder.text_encoders.kernels import compiled, hardware, int8
+from glyph_encoder.text_encoders.kernels import compiled, hardware
 from glyph_encoder.text_encoders.kernels.compiled.availability import SWITCH
+from glyph_encoder.text_encoders.kernels.compiled.layout import Arithmetic
+from glyph_encoder.text_encoders.kernels.int8 import Int8Matrix
+from glyph_encoder.text_encoders.kernels.tiled import TiledMatrix
 from glyph_encoder.text_encoders.weights import StoredTensor
+from glyph_encoder.text_encoders.weights.contents import entries_of
+from glyph_encoder.text_encoders.weights.quantisation import join_weights
+from glyph_encoder.text_encoders.weights.rotation import GROUP_SIZES, rotate
 
 pytestmark = pytest.mark.parametrize("kernels", ["compiled"], indirect=True)
 
 FLOATS = ["float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2"]
 GGUF_HALVES = {"Q8_0": [0], "Q4_K": [0, 1], "Q5_K": [0, 1], "Q6_K": [104]}
+GGUF_HALVES |= {"IQ4_NL": [0], "IQ4_XS": [0]}
+COMFY = ["int8_convrot", "fp8_by_row", "nvfp4_awq"]
+EVERY_FORMAT = [*FLOATS, *GGUF_HALVES, *COMFY]
 WITHOUT_REQUIREMENTS = "sys.modules.update(llvmlite=None, gguf=None, chardet=None)"
 # One token, each width of a panel, and more than a task.
 TOKENS = [1, 2, 17, 40, 64, 130, 300]
@@ -56,10 +70,16 @@ def random(*shape):
 
 
 def weights(storage, rows, columns):
-    """Stored data, the scale that it needs, and its values as torch or `gguf` reads them."""
+    """A stored matrix, and its stored numbers as torch or `gguf` reads them."""
+    shape, scale = (rows, columns), torch.tensor(0.37)
+    if storage in COMFY:
+        state = {f"x.{k}": v for k, v in quantised_layer(random(*shape), storage).items()}
+        stored = join_weights("", entries_of(state), {})["x.weight"].load()
+        copies = (fenced(*part.shape, dtype=part.dtype).copy_(part) for part in stored.parts)
+        return stored.with_parts(copies), stored.expand(scaled=False)
     if storage in FLOATS:
-        data = fenced(rows, columns, dtype=getattr(torch, storage)).copy_(random(rows, columns))
-        return data, 256 if storage == "float8_e4m3fn" else 1, data.float()
+        data = fenced(*shape, dtype=getattr(torch, storage)).copy_(random(*shape))
+        return StoredTensor(data, shape, scale), data.float()
     kind = gguf.GGMLQuantizationType[storage]
     values, size = gguf.GGML_QUANT_SIZES[kind]
     blocks = fenced(rows * columns // values, size, dtype=torch.uint8)
@@ -67,54 +87,143 @@ def weights(storage, rows, columns):
     halves = GGUF_HALVES[storage]
     blocks.view(torch.float16)[:, halves] = random(len(blocks), len(halves)).half()
     data = blocks.view(rows, -1)
-    return data, 1, torch.from_numpy(gguf.dequantize(data.numpy(), kind))
+    numbers = torch.from_numpy(gguf.dequantize(data.numpy(), kind))
+    return StoredTensor(data, shape, scale, storage), numbers
 
 
-def check_products(storage, dtype):
-    data, gain, values = weights(storage, 400, 2304)  # several tasks and slices, the last ragged
-    picked = compiled.multiply(torch.eye(2304)[::7], data, storage, dtype, gain)
-    assert torch.equal(picked, values.to(dtype).float().t()[::7])
-    for tokens in TOKENS:
-        x, rounding = random(tokens, 2304), dtype if tokens > 1 else torch.float32
-        expected = x.to(rounding).double() @ values.to(rounding).double().t() * 0.37
-        found = compiled.multiply(x, data, storage, dtype, gain * 0.37)
-        assert relative_error(found, expected) < 2e-6, tokens
+@contextlib.contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
-@pytest.mark.parametrize("storage", [*FLOATS, *GGUF_HALVES])
+def check_rows_stand_alone(matrix, x):
+    """Returns the product, in which no row's bits depend on its company or on the threads."""
+    assert matrix.is_compiled
+    whole = matrix.multiply(x)
+    for index, tokens in enumerate(TOKENS):
+        chosen = torch.randperm(len(x), generator=torch.Generator().manual_seed(index))[:tokens]
+        with threads((3, 1, 2)[index % 3]):
+            assert torch.equal(matrix.multiply(x[chosen]), whole[chosen]), tokens
+    return whole
+
+
+def check_products(storage, dtype, rows=400):
+    stored, numbers = weights(storage, rows, 2304)  # several tasks and slices, the last ragged
+    numbers, bare = numbers.to(dtype), replace(stored, scale=None, smoothing=None, rotation=0)
+    picked = TiledMatrix(bare, dtype).multiply(torch.eye(2304)[::37])
+    assert torch.equal(picked, numbers.float().t()[::37])
+    x = random(TOKENS[-1], 2304)
+    expected = stored.prepare_input(x).to(dtype).double() @ numbers.double().t() * stored.scale
+    found = check_rows_stand_alone(TiledMatrix(stored, dtype), x)
+    # torch rotates in another order, after which a few numbers round to another bf16.
+    is_loose = stored.rotation and dtype == torch.bfloat16
+    assert relative_error(found, expected) < (1e-4 if is_loose else 2e-6)
+
+
+@pytest.mark.parametrize("storage", EVERY_FORMAT)
 def test_fp32_products(storage, lanes):
     check_products(storage, torch.float32)
 
 
-@pytest.mark.skipif(not hardware.cpu_has_bf16() or hardware.cpu_has_amx(), reason="not in use")
-@pytest.mark.parametrize("storage", [*FLOATS, *GGUF_HALVES])
-def test_bf16_products(storage):
-    check_products(storage, torch.bfloat16)
+@pytest.mark.skipif(hardware.vector_lanes() < 16 or hardware.cpu_has_amx(), reason="not in use")
+@pytest.mark.parametrize("storage", EVERY_FORMAT)
+def test_bf16_products(storage, monkeypatch):
+    if hardware.cpu_has_bf16():
+        check_products(storage, torch.bfloat16)
+    elif storage in ("bfloat16", "Q4_K", *COMFY):
+        emulate(monkeypatch)
+        monkeypatch.setattr(hardware, "cpu_has_bf16", lambda: True)
+        check_products(storage, torch.bfloat16, rows=48)
+    else:
+        pytest.skip("this CPU has no bf16, and only some formats are emulated")
 
 
-@pytest.mark.skipif(bool(hardware.why_no_int8()) or hardware.cpu_has_amx(), reason="not in use")
-def test_int8_products_are_those_of_plain_torch(monkeypatch):
-    matrix = int8.Int8Matrix.prepare(StoredTensor(random(400, 4416), (400, 4416)))
-    inputs = [random(tokens, 4416) for tokens in TOKENS]
-    inputs[-1][3], inputs[-1][4, 9], inputs[-1][5, 9] = 0, math.nan, math.inf
-    found = [compiled.multiply(x, matrix.values, "int8", torch.int8, matrix.scales) for x in inputs]
-    assert not found[-1][3].any() and not found[-1][4:6].isfinite().any()
-    found[-1], inputs[-1] = found[-1][6:], inputs[-1][6:]
-    monkeypatch.setattr(compiled, "suits", lambda *_: False)
-    for ours, x in zip(found, inputs, strict=True):
-        assert relative_error(ours, matrix.multiply(x)) < 1e-3  # a few ties round the other way
+@pytest.mark.parametrize("group", GROUP_SIZES)
+def test_each_size_of_rotation(group):
+    x, identity = random(3, 1024), torch.eye(1024)
+    found = compiled.multiply(x, identity, "float32", torch.float32, 1, rotation=group)
+    assert relative_error(found, rotate(x, group)) < 1e-6
 
 
-def test_a_product_has_the_same_bits_on_any_number_of_threads():
-    data, x, before = random(2000, 1280), random(300, 1280), torch.get_num_threads()
-    found = []
-    try:
-        for threads in (1, 2, 7):
-            torch.set_num_threads(threads)
-            found.append(compiled.multiply(x, data, "float32", torch.float32, 1))
-    finally:
-        torch.set_num_threads(before)
-    assert torch.equal(found[0], found[1]) and torch.equal(found[0], found[2])
+def test_each_block_scale_of_nvfp4_has_its_exact_value(lanes):
+    stored, _ = weights("nvfp4_awq", 128, 64)
+    stored.block_scales.view(-1).copy_(torch.arange(512) % 256)
+    expected = stored.expand(scaled=False).sum(1)  # exact, but for the order of four blocks
+    bare = TiledMatrix(replace(stored, scale=None, smoothing=None), torch.float32)
+    assert expected.isnan().sum() == 4
+    torch.testing.assert_close(bare.multiply(torch.ones(1, 64))[0], expected, equal_nan=True)
+
+
+@pytest.fixture(params=["", "avx512vnni", "avxvnni"], ids=lambda name: name or "no VNNI")
+def vnni(request, lanes, monkeypatch):
+    """Each form of the int8 kernels. An instruction that this CPU lacks is emulated."""
+    if hardware.cpu_has_amx() or (lanes, request.param) == (16, "avxvnni"):
+        pytest.skip("not in use")
+    if request.param not in ("", hardware.vnni(lanes)):
+        if (lanes, request.param) == (8, "avx512vnni"):
+            pytest.skip("emulated, it is the same as AVX-VNNI")
+        emulate(monkeypatch)
+    monkeypatch.setattr(hardware, "vnni", lambda _: request.param)
+    return request.param
+
+
+@pytest.mark.parametrize("storage", ["float32", "int8_convrot"])
+def test_int8_products_are_those_of_plain_torch(storage, vnni, int8, monkeypatch):
+    stored, _ = weights(storage, 112, 4416 if storage == "float32" else 4352)
+    matrix = Int8Matrix.as_stored(stored) or Int8Matrix.prepare(stored)
+    x = random(TOKENS[-1], stored.shape[1])
+    found = check_rows_stand_alone(matrix, x)
+    odd = x[:3].clone()
+    odd[0], odd[1, 9], odd[2, 9] = 0, math.nan, math.inf
+    assert not matrix.multiply(odd)[0].any() and not matrix.multiply(odd)[1:].isfinite().any()
+    assert relative_error(found, x @ stored.expand().t()) < (0.013 if vnni else 0.016)
+    if vnni:  # without it, tokens are rounded more coarsely than plain torch does
+        monkeypatch.setattr(compiled, "suits", lambda *_: False)
+        assert relative_error(found, matrix.multiply(x)) < 1e-3  # a few ties round the other way
+
+
+def test_int8_sums_are_exact_where_16_bits_would_saturate(vnni):
+    """The largest weights meet neighbouring levels that are as large as they can be."""
+    pairs = [
+        (127, 127),
+        (-127, -127),
+        (127, -127),
+        (127, 0),
+        (0, -127),
+        (63.5, 63.5),
+        (-63.5, -63.5),
+    ]
+    rotated = torch.tensor(pairs).repeat(1, 128)
+    values = torch.tensor([(127, 127), (-128, -128), (127, -128), (-128, 127)] * 4).repeat(1, 128)
+    values = torch.cat([values, torch.eye(256)[:16]]).to(torch.int8)
+    found = Int8Matrix(values, torch.ones(32), 256).multiply(rotate(rotated, 256)).double()
+    seen = found[:, 16:18]  # the identity's rows show what each token was rounded to
+    assert ((seen - rotated[:, :2]).abs() < 1.01).all()
+    expected = seen.repeat(1, 128) @ values.double().t()
+    torch.testing.assert_close(found, expected, rtol=3e-7, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("lanes", "extension", "instruction"),
+    [
+        (16, "avx512vnni", r"vpdpbusd\s+%zmm"),
+        (8, "avx512vnni", r"vpdpbusd\s+%ymm"),
+        (8, "avxvnni", r"\{vex\}\s+vpdpbusd\s+%ymm"),
+    ],
+)
+def test_vnni_forms_are_assembled_for_cpus_that_have_them(lanes, extension, instruction):
+    from glyph_encoder.text_encoders.kernels.compiled.engine import translate
+
+    module, machine = translate("product", Arithmetic(torch.int8, lanes, extension), "int8")
+    assembly = machine.emit_assembly(module)
+    assert len(re.findall(instruction, assembly)) == assembly.count("vpdpbusd") > 0
+    if extension == "avxvnni":
+        assert not re.search(r"%zmm|%k[0-7]|mm(1[6-9]|[23][0-9])", assembly)
 
 
 @pytest.mark.parametrize(

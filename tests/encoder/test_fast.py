@@ -5,10 +5,12 @@ import zlib
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from glyph_encoder import GlyphEncoderError
 from glyph_encoder.devtools import standins
 from glyph_encoder.devtools.oracles import relative_error
+from glyph_encoder.devtools.quantised_standins import quantised_state
 from glyph_encoder.text_encoders.cache import prepared
 from glyph_encoder.text_encoders.cache.beginnings import Beginnings
 from glyph_encoder.text_encoders.kernels.int8 import Int8Matrix
@@ -37,6 +39,22 @@ def test_weights_are_prepared_at_the_first_miss_and_never_again(load, encode, fo
     assert "int8 products" in first.report()
     monkeypatch.setattr(Int8Matrix, "prepare", None)
     assert torch.equal(encode().text, first.text)
+
+
+@pytest.mark.parametrize("storage", ["int8_convrot", "mixed", "int8_tensorwise", "nvfp4_awq"])
+def test_only_what_is_not_int8_convrot_is_prepared(load, encode, folder, tmp_path, storage):
+    state, kept = standins.qwen_state(), {}
+    if storage == "mixed":
+        kept = {key: state.pop(key) for key in ["model.layers.1.mlp.up_proj.weight"]}
+    path = tmp_path / "quantised.safetensors"
+    save_file(quantised_state(state, storage.replace("mixed", "int8_convrot")) | kept, path)
+    found = encode(qwen=path)
+    assert "fast (int8 products)" in found.report()
+    assert relative_error(found.text, load(qwen=path).encode([SCENE])[0].text) < 0.03
+    if storage == "int8_convrot":
+        assert not folder.exists()
+    elif storage == "mixed":
+        assert len(load_file(*folder.glob("*.safetensors"))) == 3  # values, scales and checksums
 
 
 def overwrite(path, at=-300_000, content=bytes(64)):

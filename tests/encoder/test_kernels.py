@@ -8,7 +8,8 @@ import torch
 from glyph_encoder.devtools.oracles import relative_error
 from glyph_encoder.text_encoders import buffers
 from glyph_encoder.text_encoders.backends.gpu import GpuBackend
-from glyph_encoder.text_encoders.kernels import tiled
+from glyph_encoder.text_encoders.kernels import hardware, tiled
+from glyph_encoder.text_encoders.kernels.compiled.availability import SWITCH
 from glyph_encoder.text_encoders.kernels.int8 import Int8Matrix
 from glyph_encoder.text_encoders.kernels.tiled import TiledMatrix
 from glyph_encoder.text_encoders.kernels.widen import Widener
@@ -80,14 +81,21 @@ def test_int8_survives_an_outlying_channel_and_rows_of_zeros(rows, kernels, int8
     assert not found[-1].any() and not found[:, 3].any()
 
 
-def test_a_cpu_held_to_avx2_gets_fp32_and_is_told_so(qwen_in):
+@pytest.mark.skipif(not hardware.vector_lanes(), reason="needs an x86 CPU")
+def test_a_cpu_held_to_avx2_runs_fast_only_with_the_compiled_kernels(qwen_in, tmp_path):
     script = (
-        "import sys, glyph_encoder as ge\n"
-        "encoder = ge.TextEncoder.load(sys.argv[1], precision='fast', device='cpu')\n"
-        "print(encoder.encode(['a cat'])[0].report())"
+        "import os, sys, glyph_encoder as ge\n"
+        "from glyph_encoder.text_encoders.kernels import compiled\n"
+        f"for os.environ['{SWITCH}'] in ('auto', 'torch'):\n"
+        "    compiled.why_not.cache_clear()\n"
+        "    encoder = ge.TextEncoder.load(sys.argv[1], precision='fast', device='cpu')\n"
+        "    print(encoder.encode(['a cat'])[0].report(), end='\\f')"
     )
     held = {**os.environ, "ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2"}
+    held["GLYPH_ENCODER_CACHE_DIR"] = str(tmp_path)
     command = [sys.executable, "-P" if sys.version_info >= (3, 11) else "-B", "-c", script]
-    report = subprocess.check_output([*command, qwen_in("fp8_scaled")], env=held, text=True)
-    assert "balanced (fp32 products)" in report
-    assert "Precision fast ran as balanced" in report
+    reports = subprocess.check_output([*command, qwen_in("fp8_scaled")], env=held, text=True)
+    with_kernels, without, _ = reports.split("\f")
+    assert "fast (int8 products)" in with_kernels
+    assert "balanced (fp32 products)" in without
+    assert "ran as balanced: on this CPU int8 needs the compiled kernels" in without

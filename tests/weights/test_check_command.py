@@ -58,7 +58,7 @@ def test_a_format_for_comfyui_alone(kit, tmp_path, check):
     layer = {
         "weight": torch.ones(64, 256, dtype=torch.int8),
         "weight_scale": torch.ones(()),
-        "comfy_quant": kit.marker(format="int8_tensorwise"),
+        "comfy_quant": kit.marker(format="a_later_int8"),
     }
     state = kit.qwen | kit.prefixed("model.embed_tokens.", layer)
     status, out = check(kit.save(tmp_path / "int8.safetensors", state))

@@ -4,9 +4,11 @@ import gguf
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from glyph_encoder import GlyphEncoderError
 from glyph_encoder.devtools.standins import qwen_state, write_projector, write_qwen
+from glyph_encoder.text_encoders.kernels.tiled import TiledMatrix
 from glyph_encoder.text_encoders.weights import (
     open_encoders,
     open_tower,
@@ -14,7 +16,9 @@ from glyph_encoder.text_encoders.weights import (
 )
 from glyph_encoder.text_encoders.weights.gguf_blocks import dequantize
 
+UP = "model.layers.0.mlp.up_proj.weight"
 QUANTISED = ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]
+QUANTISED += ["IQ4_NL", "IQ4_XS"]
 
 
 def reference(blocks, type_name):
@@ -22,6 +26,14 @@ def reference(blocks, type_name):
         return torch.from_numpy(
             gguf.dequantize(blocks, gguf.GGMLQuantizationType[type_name]).copy()
         )
+
+
+def is_expanded_by_gguf(kind):
+    try:
+        reference(np.zeros((1, gguf.GGML_QUANT_SIZES[kind][1]), "u1"), kind.name)
+    except NotImplementedError:
+        return False
+    return True
 
 
 def random_blocks(shape, type_name, seed=0):
@@ -93,13 +105,45 @@ def test_without_the_gguf_package(kit, tmp_path, monkeypatch):
     kit.assert_loads(kit.qwen_file, kit.byt5_file)
 
 
-def test_unsupported_type_is_refused_only_where_it_is_needed(kit, tmp_path):
-    def with_iq4(key):
-        state = kit.qwen | {key: (random_blocks(kit.whole_qwen[key].shape, "IQ4_XS"), "IQ4_XS")}
-        return kit.write_gguf(tmp_path / f"{key}.gguf", kit.gguf_names(state))
+def with_one(kit, folder, key, blocks, type_name):
+    state = kit.gguf_names(kit.qwen | {key: (blocks, type_name)})
+    return kit.write_gguf(folder / f"{type_name} {key}.gguf", state)
 
-    kit.assert_refused(with_iq4("model.layers.0.mlp.up_proj.weight"), "IQ4_XS", "Q4_K")
-    kit.assert_loads(with_iq4("lm_head.weight"), kit.byt5_file)
+
+def test_every_type_that_the_gguf_package_expands_is_loaded(kit, tmp_path):
+    names = {kind.name for kind in gguf.GGML_QUANT_SIZES if is_expanded_by_gguf(kind)}
+    assert names > {"IQ1_M", "IQ2_XXS", "IQ3_S", "TQ1_0", "MXFP4"}
+    x, picked = torch.eye(256)[:3], torch.tensor([200, 3])
+    for name in sorted(names - {"F32", "F16", "BF16", *QUANTISED}):
+        blocks = random_blocks((256, 256), name)
+        stored = open_encoders([with_one(kit, tmp_path, UP, blocks, name)])[0].tensors[UP]
+        expected = reference(blocks, name)
+        assert torch.equal(stored.expand(picked), expected[picked]), name
+        assert torch.equal(TiledMatrix(stored, torch.float32).multiply(x), expected.t()[:3]), name
+
+
+def test_unsupported_type_is_refused_only_where_it_is_needed(kit, tmp_path):
+    blocks = np.zeros((256, gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType.Q8_K][1]), "u1")
+    kit.assert_refused(with_one(kit, tmp_path, UP, blocks, "Q8_K"), "Q8_K", "cannot expand")
+    kit.assert_loads(with_one(kit, tmp_path, "lm_head.weight", blocks[:64], "Q8_K"), kit.byt5_file)
+
+
+@pytest.mark.parametrize("type_name", ["Q4_K", "Q6_K"])
+def test_the_usual_types_take_few_calls_and_no_upload(type_name):
+    """Each call is a kernel launch on a GPU."""
+
+    class Counting(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), options=None):
+            if not function.is_view:
+                calls.append(function)
+                assert all(each.is_meta for each in arguments if isinstance(each, torch.Tensor))
+            return function(*arguments, **options or {})
+
+    blocks, calls = torch.from_numpy(random_blocks((4, 512), type_name)).to("meta"), []
+    dequantize(blocks, type_name)
+    with Counting():
+        dequantize(blocks, type_name, torch.bfloat16)
+    assert 0 < len(calls) <= 15, calls
 
 
 @pytest.mark.parametrize(

@@ -4,26 +4,23 @@ import pytest
 import torch
 
 from glyph_encoder import GlyphEncoderError, TextEncoder
+from glyph_encoder.devtools.quantised_standins import STORAGES, quantised_state
 from glyph_encoder.devtools.standins import write_qwen
 from glyph_encoder.text_encoders.weights import open_encoders, saved_entries
 
 LAYER = "model.layers.1.mlp.down_proj"  # 256 x 256
 FP8 = torch.float8_e4m3fn
-# Shapes as comfy_kitchen's quantisers give them, with scales by the row where ComfyUI allows that.
+# Shapes as comfy_kitchen's quantisers give them. The last stands for a format that is unknown here.
 HOST_LAYERS = {
-    "nvfp4": {
-        "weight": ((256, 128), torch.uint8),
-        "weight_scale": ((256, 16), FP8),
-        "weight_scale_2": ((), torch.float32),
-        "input_scale": ((), torch.float32),
-        "pre_quant_scale": ((256,), torch.bfloat16),
-    },
     "mxfp8": {"weight": ((256, 256), FP8), "weight_scale": ((256, 8), torch.uint8)},
-    "int8_tensorwise": {
-        "weight": ((256, 256), torch.int8),
-        "weight_scale": ((256, 1), torch.float32),
-    },
     "convrot_w4a4": {"weight": ((256, 128), torch.int8), "weight_scale": ((256,), torch.float32)},
+    "asym_w4a8_int8": {
+        "weight": ((256, 128), torch.int8),
+        "weight_s_rel": ((256, 16), FP8),
+        "weight_s_channel": ((256,), torch.float32),
+        "weight_codebook": ((16,), torch.float32),
+        "input_scale": ((), torch.float32),
+    },
 }
 
 
@@ -79,13 +76,22 @@ def test_host_formats_are_handed_over_whole_or_refused(kit, tmp_path, format_nam
         for suffix, tensor in layer.items():
             assert stored.host_state[suffix].dtype == tensor.dtype
             assert torch.equal(stored.host_state[suffix].float(), tensor.float())
+    copy = stored.with_parts(part.to("meta") for part in stored.parts)
+    assert {name for name, part in copy.host_state.items() if not part.is_meta} == {"comfy_quant"}
     with pytest.raises(GlyphEncoderError, match="Only ComfyUI"):
         stored.expand()
 
 
-@pytest.mark.parametrize("lost", ["weight_scale", "weight_scale_2"])
-def test_nvfp4_without_one_of_its_scales(kit, tmp_path, lost):
-    state = kit.qwen | kit.prefixed(f"{LAYER}.", host_layer(kit, "nvfp4"))
-    del state[f"{LAYER}.{lost}"]
-    path = kit.save(tmp_path / "packed.safetensors", state)
-    assert f"missing ({LAYER}.{lost})" in kit.refusal([path], "qwen")
+@pytest.mark.parametrize("storage", STORAGES)
+def test_comfyui_s_formats_are_saved_as_they_are(kit, tmp_path, storage):
+    state = quantised_state(kit.qwen, storage, tables=True)
+    state[f"{LAYER}.input_scale"] = torch.tensor(2.0)
+    qwen, _ = open_encoders([kit.save(tmp_path / "qwen", state)])
+    copy, _ = resaved(kit, tmp_path / "saved", qwen)
+    kit.assert_values(copy.tensors, {key: each.expand() for key, each in qwen.tensors.items()})
+    assert copy.unbuilt.keys() == {f"{LAYER}.input_scale"}
+    changed = {
+        key for key, each in qwen.tensors.items() if copy.tensors[key].storage != each.storage
+    }
+    # ComfyUI reads no table in the other formats.
+    assert changed == (set() if "int8" in storage else {"model.embed_tokens.weight"})

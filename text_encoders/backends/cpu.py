@@ -5,6 +5,7 @@ from torch import Tensor
 from ..kernels import compiled
 from ..kernels.int8 import Int8Matrix
 from ..kernels.tiled import TiledMatrix
+from ..prompt.notices import Notice
 from ..weights import StoredTensor
 from .base import BaseBackend
 
@@ -24,11 +25,15 @@ class CpuBackend(BaseBackend):
 
     def kernels(self) -> str:
         if obstacle := compiled.why_not():
-            return f"plain torch, which is slower than the compiled kernels ({obstacle})"
+            text = "plain torch, which is slower than the compiled kernels ({reason})"
+            return Notice("kernels_plain", text, reason=obstacle)
         left_out = {
             weight.storage
             for weight in self.residence.wanted
             if len(weight.shape) == 2
             if self.obstacle(weight) or not self.matrix(weight).is_compiled
         }
-        return "compiled" + f", but torch's for {', '.join(sorted(left_out))}" * bool(left_out)
+        if not left_out:
+            return Notice("kernels_compiled", "compiled")
+        formats = ", ".join(sorted(left_out))
+        return Notice("kernels_mixed", "compiled, but torch's for {formats}", formats=formats)

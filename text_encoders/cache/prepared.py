@@ -36,6 +36,7 @@ class PreparedFile:
         self._use_mmap = use_mmap
         self._stamp: Stamp | None = None
         self._outlines = list(outlines)
+        self._is_needless = not self._outlines  # with nothing to hold, it is never written
         self._outlines.append(("checksums", torch.int64, (len(self._outlines),)))
         self._header = encode_header(header_for(self._outlines, _METADATA), _PAGE)
         sizes = [math.prod(shape) * dtype.itemsize for _, dtype, shape in self._outlines]
@@ -43,7 +44,7 @@ class PreparedFile:
 
     def is_intact(self) -> bool:
         """Whether it is open, and `tensors` are still what was checked then."""
-        return self._stamp is not None and self._stamp.change() is None
+        return self._is_needless or (self._stamp is not None and self._stamp.change() is None)
 
     def open(self) -> bool:
         """False if the file is missing or damaged. It reads all of the file."""

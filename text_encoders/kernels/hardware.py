@@ -5,6 +5,7 @@ to the next would change the bits of a result.
 """
 
 import functools
+import os
 import platform
 
 import torch
@@ -28,28 +29,32 @@ def cpu_has_bf16() -> bool:
 
 
 @functools.cache
-def why_no_int8() -> str | None:
-    """What speaks against int8 products on this CPU, or None."""
-    # torch hands `_int_mm` to oneDNN only with these instructions; otherwise it runs a plain loop.
+def torch_multiplies_int8() -> bool:
+    """Whether `torch._int_mm` is quick and exact."""
+    # torch hands it to oneDNN only with these instructions; otherwise it runs a plain loop.
     if not _avx512_with("avx512_vnni", "_is_vnni_supported"):
-        return "this CPU has no AVX-512 VNNI instructions, so int8 would be no gain"
+        return False
     # Kernels without VNNI add pairs of products in 16 bits, which the largest values overflow.
     largest = torch.full((64, 256), 127, dtype=torch.int8)
-    if not torch._int_mm(largest, largest.t()).eq(127 * 127 * 256).all():
-        return "int8 products are inexact on this CPU"
-    return None
+    return bool(torch._int_mm(largest, largest.t()).eq(127 * 127 * 256).all())
+
+
+@functools.cache
+def vnni(lanes: int) -> str:
+    """LLVM's name for the extension that adds up int8 products in vectors this wide, or ""."""
+    if lanes == 16:
+        return "avx512vnni" if _avx512_with("avx512_vnni", "_is_vnni_supported") else ""
+    # oneDNN's own switch, which also takes AVX2_VNNI, holds our kernels to AVX2 along with its.
+    if os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper() == "AVX2":
+        return ""
+    if _chip_has("avx_vnni"):
+        return "avxvnni"
+    return "avx512vnni" if _chip_has("avx512_vnni", "_is_vnni_supported") else ""
 
 
 @functools.cache
 def cpu_has_amx() -> bool:
     return _avx512_with("amx_tile", "_is_amx_tile_supported")
-
-
-def cpu_multiplies(dtype: torch.dtype) -> bool:
-    """Whether the CPU has instructions for products of fp32, bf16 or int8."""
-    if dtype == torch.int8:
-        return why_no_int8() is None
-    return dtype == torch.float32 or (dtype == torch.bfloat16 and cpu_has_bf16())
 
 
 @functools.cache
@@ -84,6 +89,10 @@ def _avx512_with(capability: str, older_probe: str) -> bool:
     # The first test follows ATEN_CPU_CAPABILITY; the probes below read the chip regardless.
     if torch.backends.cpu.get_cpu_capability() != "AVX512" or not has_onednn_linear():
         return False
+    return _chip_has(capability, older_probe)
+
+
+def _chip_has(capability: str, older_probe: str = "") -> bool:
     if hasattr(torch.cpu, "get_capabilities"):
         return bool(torch.cpu.get_capabilities().get(capability))
     return bool(getattr(torch.cpu, older_probe, bool)())

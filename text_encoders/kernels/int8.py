@@ -2,7 +2,8 @@
 
 Weights and activations each get one scale a row. Both are first rotated by a Hadamard matrix in
 groups of channels, which leaves their product as it was but spreads the few huge channels of a
-language model, which would otherwise use up the whole range.
+language model, which would otherwise use up the whole range. An int8_convrot file already holds
+its weights in this form, with a rotation of its own.
 """
 
 import functools
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from .. import buffers
 from ..weights import StoredTensor
+from ..weights.rotation import rotate
 from . import compiled
 from .compiled.layout import ROTATION_GROUP
 from .tiled import linear, pad_rows
@@ -26,17 +28,28 @@ _TILE_ROWS = 256
 class Int8Matrix:
     values: Tensor  # int8 [out, in], rotated
     scales: Tensor  # fp32 [out]
+    rotation: int = 0  # as in `StoredTensor`; 0 stands for our own
+
+    @classmethod
+    def as_stored(cls, stored: StoredTensor) -> "Int8Matrix | None":
+        """The file's own bytes, if they are rotated at least as widely as ours would be."""
+        if stored.rotation < ROTATION_GROUP or stored.scale is None or stored.smoothing is not None:
+            return None
+        return cls(stored.data, stored.scale.expand(stored.shape[0]), stored.rotation)
 
     @classmethod
     def prepare(cls, stored: StoredTensor) -> "Int8Matrix":
         values = torch.empty(stored.shape, dtype=torch.int8)
         scales = torch.empty(len(values), dtype=torch.float32)
         widener = Widener(stored, torch.float32)
-        for index, tile in enumerate(widener.tiles(_TILE_ROWS)):
-            rows = slice(index * _TILE_ROWS, (index + 1) * _TILE_ROWS)
+        is_mixed = stored.rotation or stored.smoothing is not None  # its columns need undoing too
+        parts = [slice(at, at + _TILE_ROWS) for at in range(0, len(values), _TILE_ROWS)]
+        tiles = map(stored.expand, parts) if is_mixed else widener.tiles(_TILE_ROWS)
+        for rows, tile in zip(parts, tiles, strict=True):
             values[rows], scales[rows] = _quantize(tile)
-        scales.mul_(math.nan if widener.hides_nan else widener.gain)
-        return cls(values, scales if stored.scale is None else scales * stored.scale)
+        if not is_mixed:
+            stored.scale_output(scales.mul_(math.nan if widener.hides_nan else widener.gain))
+        return cls(values, scales)
 
     @property
     def is_compiled(self) -> bool:
@@ -45,8 +58,10 @@ class Int8Matrix:
     def multiply(self, x: Tensor) -> Tensor:
         """fp32 [rows, in] -> fp32 [rows, out]"""
         if self.is_compiled:
-            return compiled.multiply(x, self.values, "int8", torch.int8, self.scales)
-        levels, row_scales = _quantize(x)
+            return compiled.multiply(
+                x, self.values, "int8", torch.int8, self.scales, rotation=self.rotation
+            )
+        levels, row_scales = _quantize(x, self.rotation)
         right = pad_rows(levels, torch.int8).t()
         shape = len(self.values), right.shape[1]
         sums = torch._int_mm(self.values, right, out=buffers.empty(*shape, dtype=torch.int32))
@@ -54,10 +69,13 @@ class Int8Matrix:
         return out.t()[: len(x)].mul_(row_scales[:, None])
 
 
-def _quantize(matrix: Tensor) -> tuple[Tensor, Tensor]:
+def _quantize(matrix: Tensor, rotation: int = 0) -> tuple[Tensor, Tensor]:
     """Rotated rows as whole numbers within +-127 (still fp32), and each row's scale."""
-    group = math.gcd(matrix.shape[1], ROTATION_GROUP)
-    rotated = linear(matrix.reshape(-1, group), _hadamard(group)).view(matrix.shape)
+    if rotation:
+        rotated = rotate(matrix, rotation)
+    else:
+        group = math.gcd(matrix.shape[1], ROTATION_GROUP)
+        rotated = linear(matrix.reshape(-1, group), _hadamard(group)).view(matrix.shape)
     largest = torch.maximum(rotated.amax(dim=1), -rotated.amin(dim=1))
     scales = largest.div_(127).clamp_min_(torch.finfo(torch.float32).tiny)
     return rotated.mul_(scales.reciprocal()[:, None]).round_(), scales

@@ -26,30 +26,44 @@ class TiledMatrix:
         self._stored, self._dtype = stored, dtype
         self._widener = Widener(stored, dtype)
         self._element = stored.ggml_type or str(stored.data.dtype).removeprefix("torch.")
+        if stored.block_scales is not None:
+            self._element = "nvfp4"
 
     @property
     def is_compiled(self) -> bool:
-        return compiled.suits(self._stored.data, self._stored.shape[1], self._element, self._dtype)
+        """If so, a row's result has the same bits whatever other rows are multiplied with it."""
+        data, (rows, columns) = self._stored.data, self._stored.shape
+        return len(data) == rows and compiled.suits(data, columns, self._element, self._dtype)
 
     def multiply(self, x: Tensor) -> Tensor:
         """fp32 [rows, in] -> fp32 [rows, out]"""
         stored, widener = self._stored, self._widener
         if widener.hides_nan:
             return x.new_full((len(x), stored.shape[0]), math.nan)
+        scale = widener.gain if stored.scale is None else stored.scale * widener.gain
         if self.is_compiled:
-            scale = widener.gain if stored.scale is None else stored.scale * widener.gain
-            return compiled.multiply(x, stored.data, self._element, self._dtype, scale)
-        right, step = pad_rows(x, self._dtype), self._tile_rows()
+            x = (
+                x
+                if stored.smoothing is None
+                else torch.mul(x, stored.smoothing, out=buffers.like(x))
+            )
+            return compiled.multiply(
+                x,
+                stored.data,
+                self._element,
+                self._dtype,
+                scale,
+                stored.block_scales,
+                stored.rotation,
+            )
+        right, step = pad_rows(stored.prepare_input(x), self._dtype), self._tile_rows()
         out = buffers.empty(stored.shape[0], len(right))
         if step < len(out) and len(x) > 1 and has_onednn_linear():  # repack once, not per tile
             right = torch.ops.mkldnn._reorder_linear_weight(right.contiguous(), step)
         for part, tile in zip(torch.split(out, step), widener.tiles(step), strict=True):
             part.copy_(linear(tile, right))
-        if stored.scale is not None:
-            out.mul_(stored.scale * widener.gain)
-        elif widener.gain != 1:
-            out.mul_(widener.gain)
-        return out.t()[: len(x)]
+        out = out.t()[: len(x)]
+        return out if stored.scale is None and widener.gain == 1 else out.mul_(scale)
 
     def _tile_rows(self) -> int:
         if self._stored.data.dtype == self._dtype:

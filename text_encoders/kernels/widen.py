@@ -52,6 +52,9 @@ class Widener:
             yield from _e4m3_to_bf16(
                 torch.split(stored.data.view(torch.int8), rows), self._subnormals
             )
+        elif stored.block_scales is not None or stored.data.dtype == torch.int8:
+            for start in range(0, stored.shape[0], rows):
+                yield stored.expand(slice(start, start + rows), dtype, scaled=False)
         else:
             yield from _through_fp32(stored, rows, dtype)
 

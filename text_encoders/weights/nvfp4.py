@@ -37,7 +37,8 @@ def dequantize(
         scales = look_up(book, tiles[first : first + math.ceil((skipped + len(codes)) / TILE_ROWS)])
         scales = scales.flatten(0, 2)[skipped : skipped + len(codes)]
     values = look_up(constant(_pairs, data.device, dtype), codes).view(dtype)
-    return values.unflatten(1, (blocks, BLOCK)).mul_(scales.flatten(1)[:, :blocks, None]).flatten(1)
+    values.view(len(codes), blocks, BLOCK).mul_(scales.flatten(1)[:, :blocks, None])
+    return values
 
 
 def _e4m3_values(dtype: torch.dtype) -> Tensor:

@@ -1,6 +1,5 @@
 """Join each weight with the scales and markers stored beside it, in any of their conventions."""
 
-import json
 import math
 from collections import defaultdict
 from collections.abc import Mapping
@@ -9,19 +8,19 @@ from typing import Any
 
 import torch
 
-from ..errors import UnusableFile
+from . import nvfp4
 from .contents import Listing, entries_of
-from .gguf_blocks import GGML_TYPES, packed_shape
-from .problems import damaged
-from .stored import FP8_FORMATS, GGML_BLOCKS_FORMAT, StoredTensor, marker_tensor
+from .gguf_blocks import block_size
+from .markers import Marker, read_marker, rotation_of, saved_blocks
+from .stored import FP8_FORMATS, GGML_BLOCKS_FORMAT, StoredTensor, comfy_state, marker_tensor
 
 _FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16, *FP8_FORMATS.values())
 _OLD_SUFFIXES = {"scale_weight": "weight_scale", "scale_input": "input_scale"}
-_SCALES = ("weight_scale", "weight_scale_2", "pre_quant_scale", "input_scale")
-_REQUIRED_SCALES = {"nvfp4": ("weight_scale", "weight_scale_2")}
+_SCALES = ("weight_scale", "weight_scale_2", "pre_quant_scale")
+# The formats of ComfyUI's that are read here, and the type of their data.
+_OUR_FORMATS = {**FP8_FORMATS, "int8_tensorwise": torch.int8, "nvfp4": torch.uint8}
 _VALUES_PER_BYTE = {"nvfp4": 2, "convrot_w4a4": 2, "mxfp8": 1, "int8_tensorwise": 1}
 _PADDING = 32  # ComfyUI pads block-scaled matrices to a multiple of 16 or 32
-_LONGEST_MARKER = 4096
 # Key endings that give away another tool's quantisation.
 _FOREIGN_SCHEMES = {
     ".qweight": "AWQ or GPTQ",
@@ -41,69 +40,111 @@ class Weight:
 
     entry: Listing
     scales: dict[str, Listing] = field(default_factory=dict)
-    marker: dict[str, Any] | None = None
+    marker: Marker | None = None
     host_only: bool = False
 
     @classmethod
     def of(cls, stored: StoredTensor) -> "Weight":
         """The description of a tensor that is already loaded, so that it can be checked."""
-        if stored.host_state is None:
+        if (state := comfy_state(stored)) is None:
             scales = entries_of({"weight_scale": stored.scale})
             entry = Listing(stored.shape, stored.data.dtype, stored.data.detach, stored.ggml_type)
             return cls(entry, scales)
-        entries = entries_of(stored.host_state)
-        return cls(entries.pop("weight"), entries, {"format": stored.storage}, host_only=True)
+        return join_weights("", entries_of({f".{k}": v for k, v in state.items()}), {})[".weight"]
+
+    @property
+    def format(self) -> str:
+        return self.marker["format"] if self.marker else ""
 
     @property
     def shape(self) -> tuple[int, ...]:
-        if self.marker and len(self.entry.shape) == 2:
+        if len(self.entry.shape) == 2:
             rows, columns = self.entry.shape
-            return rows, columns * _VALUES_PER_BYTE.get(self.marker["format"], 1)
+            return rows, columns * _VALUES_PER_BYTE.get(self.format, 1)
         return self.entry.shape
 
     def fits(self, shape: tuple[int, ...]) -> bool:
-        if not (self.host_only and self.marker and len(self.shape) == len(shape) == 2):
+        may_be_padded = self.host_only or self.format == "nvfp4"
+        if not (may_be_padded and len(self.shape) == len(shape) == 2):
             return self.shape == shape
+        if (smoothing := self.scales.get("pre_quant_scale")) and smoothing.shape[-1:] != shape[1:]:
+            return False  # unlike the matrix, it is never padded
         rows, columns = (
             wanted <= actual <= wanted + -wanted % _PADDING
             for actual, wanted in zip(self.shape, shape, strict=True)
         )
         # A later ComfyUI may pack a row in a way that is unknown here.
-        return rows and (columns or self.marker["format"] not in _VALUES_PER_BYTE)
+        return rows and (columns or self.format not in _VALUES_PER_BYTE)
 
     def obstacle(self) -> str | None:
         """Why nobody can tell the weight's values, to follow "stores KEY"."""
         if self.host_only:
             return None
-        if self.entry.ggml_type:
-            if self.entry.ggml_type in GGML_TYPES:
-                return None
-            supported = ", ".join(GGML_TYPES)
-            return f"as GGUF type {self.entry.ggml_type}, but only {supported} are supported"
-        if self.entry.dtype not in _FLOATS:
-            return f"as {self.entry.dtype}, with no marker that says how to expand it"
-        if any(math.prod(scale.shape) != 1 for scale in self.scales.values()):
-            return "with a scale for each row or block, and no ComfyUI marker"
+        if (ggml_type := self.entry.ggml_type) and not block_size(ggml_type):
+            return f"as GGUF type {ggml_type}, which the gguf package cannot expand"
+        if ggml_type:
+            return None
+        dtype, shape = self.entry.dtype, self.shape
+        if self.marker and self.format not in FP8_FORMATS:
+            if dtype != _OUR_FORMATS[self.format] or len(shape) != 2:
+                return f"as {dtype} of the shape {list(shape)}, which {self.format} cannot be"
+            if (group := rotation_of(self.marker)) is None or shape[1] % (group or 1):
+                return "rotated in groups of a size that cannot be undone"
+        elif dtype not in _FLOATS and not (dtype == torch.int8 and "weight_scale" in self.scales):
+            return f"as {dtype}, with no marker that says how to expand it"
+        if self.format == "nvfp4" and (lacking := self.lacking_scales()):
+            return f"without its {lacking[0]}"
+        for suffix, scale in self.scales.items():
+            if not self.takes(suffix, scale):
+                return f"with a {suffix} of the shape {list(scale.shape)}, which does not fit it"
         return None
 
     def lacking_scales(self) -> list[str]:
-        required = _REQUIRED_SCALES.get(self.marker["format"], _SCALES[:1]) if self.marker else ()
+        """Nothing can be said to be missing from a format that is unknown here."""
+        if self.format not in _OUR_FORMATS and self.format not in _VALUES_PER_BYTE:
+            return []
+        required = _SCALES[:2] if self.format == "nvfp4" else _SCALES[:1]
         return [suffix for suffix in required if suffix not in self.scales]
 
     def load(self, shape: tuple[int, ...] | None = None) -> StoredTensor:
         data, shape = self.entry.load(), shape or self.shape
-        if self.host_only:
-            state = {suffix: scale.load() for suffix, scale in self.scales.items()}
-            state.update(weight=data, comfy_quant=marker_tensor(self.marker))
-            return StoredTensor(data, shape, host_state=state)
-        scale = None
-        if "weight_scale" in self.scales:
-            scale = self.scales["weight_scale"].load().to(torch.float32, copy=True).squeeze()
-        stored = StoredTensor(data, shape, scale, self.entry.ggml_type)
-        packed = stored.ggml_type or scale is not None
-        if len(shape) == 1 and packed and not self.obstacle():
+        parts = {suffix: scale.load() for suffix, scale in self.scales.items()}
+        obstacle = self.obstacle()  # a tensor that is not needed is kept, whatever it is
+        if self.host_only or (obstacle and self.marker):
+            parts.update(weight=data, comfy_quant=marker_tensor(self.marker))
+            return StoredTensor(data, shape, host_state=parts)
+        block_scales = None
+        if self.format == "nvfp4":
+            block_scales = parts["weight_scale"].contiguous().view(torch.uint8)
+            parts["weight_scale"] = parts["weight_scale_2"]
+        if "pre_quant_scale" in parts or self.format == "int8_tensorwise":
+            parts.setdefault("weight_scale", torch.ones(()))
+        scale, smoothing = (
+            parts[suffix].to(torch.float32, copy=True).squeeze() if suffix in parts else None
+            for suffix in ("weight_scale", "pre_quant_scale")
+        )
+        ggml_type, rotation = self.entry.ggml_type, rotation_of(self.marker) or 0
+        stored = StoredTensor(
+            data, shape, scale, ggml_type, None, block_scales, smoothing, rotation
+        )
+        if len(shape) == 1 and (ggml_type or scale is not None) and not obstacle:
             return StoredTensor(stored.expand(), shape)  # the models take vectors as plain tensors
         return stored
+
+    def takes(self, suffix: str, scale: Listing) -> bool:
+        """Whether a scale of this name and shape can be applied here."""
+        count, is_nvfp4 = math.prod(scale.shape), self.format == "nvfp4"
+        if len(self.shape) != 2:
+            return suffix == "weight_scale" and count == 1
+        rows, columns = self.shape
+        if suffix == "weight_scale" and is_nvfp4:
+            is_whole = scale.dtype.itemsize == 1 and columns % nvfp4.BLOCK == 0
+            return is_whole and count == nvfp4.scale_count(rows, columns)
+        if suffix == "weight_scale":
+            return count == 1 or scale.shape in ((rows,), (rows, 1))
+        if suffix == "pre_quant_scale":
+            return scale.shape[-1:] == (count,) and 0 <= columns - count < (16 if is_nvfp4 else 1)
+        return suffix == "weight_scale_2" and is_nvfp4 and count == 1
 
 
 def foreign_scheme(entries: Mapping[str, Listing]) -> str | None:
@@ -116,77 +157,49 @@ def join_weights(
     name: str, entries: Mapping[str, Listing], header_markers: Mapping[str, Any]
 ) -> dict[str, Weight]:
     """Every entry that is not a scale or a marker, with those that belong to it."""
-    companions: dict[str, dict[str, Listing]] = defaultdict(dict)
-    weights = {}
+    layers: dict[str, dict[str, Listing]] = defaultdict(dict)
     for key, entry in entries.items():
         layer, _, suffix = key.rpartition(".")
-        suffix = _OLD_SUFFIXES.get(suffix, suffix)
-        if suffix in (*_SCALES, "comfy_quant") and f"{layer}.weight" in entries:
-            companions[layer][suffix] = entry
-        elif key != "scaled_fp8":
-            weights[key] = Weight(entry)
+        if f"{layer}.weight" in entries and suffix not in ("weight", "bias"):
+            layers[layer][suffix] = entry
 
-    for layer in dict.fromkeys([*companions, *header_markers]):
+    weights = {key: Weight(entry) for key, entry in entries.items() if key != "scaled_fp8"}
+    for layer in dict.fromkeys([*layers, *header_markers]):
         if f"{layer}.weight" not in entries:
             continue
-        scales = companions[layer]
-        marker = _marker(name, layer, scales.pop("comfy_quant", None), header_markers.get(layer))
+        entry = entries[f"{layer}.weight"]
+        for suffix in layers[layer]:
+            del weights[f"{layer}.{suffix}"]
+        others = {_OLD_SUFFIXES.get(suffix, suffix): each for suffix, each in layers[layer].items()}
+        marker = read_marker(
+            name, layer, others.pop("comfy_quant", None), header_markers.get(layer)
+        )
         if marker and marker["format"] == GGML_BLOCKS_FORMAT:
-            weight = Weight(_saved_blocks(name, layer, entries[f"{layer}.weight"], marker))
+            weight = Weight(saved_blocks(name, layer, entry, marker))
         else:
-            weight = _interpret(entries[f"{layer}.weight"], scales, marker)
+            weight = _interpret(entry, others, marker)
         weights[f"{layer}.weight"] = weight
         # Activations are never quantised here, but CLIPSave keeps their scales.
-        for suffix in scales.keys() - weight.scales.keys():
-            weights[f"{layer}.{suffix}"] = Weight(scales[suffix])
+        for suffix in others.keys() - weight.scales.keys():
+            weights[f"{layer}.{suffix}"] = Weight(others[suffix])
     return weights
 
 
-def _interpret(entry: Listing, scales: dict[str, Listing], marker: dict[str, Any] | None) -> Weight:
-    weight_scales = {suffix: scale for suffix, scale in scales.items() if suffix != "input_scale"}
+def _interpret(entry: Listing, others: dict[str, Listing], marker: Marker | None) -> Weight:
+    """`others` are the layer's tensors besides its weight, its bias and its marker."""
+    # Only int8 can have a zero point, and then it is not the int8 that is read here.
+    wanted = [*_SCALES, *["weight_zero_point"] * (entry.dtype == torch.int8)]
+    scales = {suffix: others[suffix] for suffix in wanted if suffix in others}
     if marker is None:
-        return Weight(entry, weight_scales)
-    one_scale = all(
-        suffix == "weight_scale" and math.prod(scale.shape) == 1
-        for suffix, scale in weight_scales.items()
-    )
-    if marker["format"] not in FP8_FORMATS or not one_scale:
-        return Weight(entry, scales, marker, host_only=True)
+        return Weight(entry, scales)
+    for_the_host = Weight(entry, others, marker, host_only=True)
+    if marker["format"] not in _OUR_FORMATS:
+        return for_the_host
     # The dtype outranks the marker, because ComfyUI labels all of the older files e4m3fn.
     if entry.dtype == torch.uint8:
-        dtype, load_bytes = FP8_FORMATS[marker["format"]], entry.load
+        dtype, load_bytes = _OUR_FORMATS[marker["format"]], entry.load
         entry = replace(entry, dtype=dtype, load=lambda: load_bytes().view(dtype))
-    return Weight(entry, weight_scales, marker)
-
-
-def _saved_blocks(name: str, layer: str, entry: Listing, marker: dict[str, Any]) -> Listing:
-    match marker:
-        case {"type": str(ggml_type), "shape": [*shape]} if (
-            shape
-            and all(type(length) is int and length > 0 for length in shape)
-            and entry.dtype == torch.uint8
-            and (ggml_type not in GGML_TYPES or packed_shape(shape, ggml_type) == entry.shape)
-        ):
-            return replace(entry, shape=tuple(shape), ggml_type=ggml_type)
-    raise _malformed(name, layer)
-
-
-def _malformed(name: str, layer: str) -> UnusableFile:
-    return damaged(name, f"the quantisation marker of {layer} is malformed")
-
-
-def _marker(
-    name: str, layer: str, entry: Listing | None, settings: object
-) -> dict[str, Any] | None:
-    if settings is None and entry is not None:
-        if entry.dtype != torch.uint8 or math.prod(entry.shape) > _LONGEST_MARKER:
-            raise _malformed(name, layer)
-        try:
-            settings = json.loads(bytes(entry.load().flatten().tolist()))
-        except (ValueError, RecursionError) as error:
-            raise _malformed(name, layer) from error
-    elif settings is None:
-        return None
-    if not isinstance(settings, dict) or not isinstance(settings.get("format"), str):
-        raise _malformed(name, layer)
-    return settings
+    ours = Weight(entry, scales, marker)
+    # ComfyUI multiplies fp8 by any scale that torch can broadcast.
+    fits = all(ours.takes(*each) for each in scales.items())
+    return ours if fits or marker["format"] not in FP8_FORMATS else for_the_host

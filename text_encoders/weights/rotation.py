@@ -6,7 +6,7 @@ from torch import Tensor
 from .constants import constant
 
 # The matrix is a Kronecker power of a 4 x 4 one. ComfyUI's default is 256.
-GROUP_SIZES = (4, 16, 64, 256, 1024, 4096)
+GROUP_SIZES = (4, 16, 64, 256, 1024)
 
 
 def rotate(values: Tensor, group: int) -> Tensor:

@@ -17,6 +17,7 @@ from .rotation import rotate
 FP8_FORMATS = {"float8_e4m3fn": torch.float8_e4m3fn, "float8_e5m2": torch.float8_e5m2}
 # Our own format for GGUF blocks inside a safetensors file. The number is its version.
 GGML_BLOCKS_FORMAT = "glyph_ggml_blocks_1"
+_TOKEN_TABLES = ("embed_tokens.weight", "shared.weight")
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,6 +130,25 @@ def marker_tensor(settings: object) -> Tensor:
     return torch.tensor(list(json.dumps(settings).encode()), dtype=torch.uint8)
 
 
+def comfy_state(stored: StoredTensor) -> dict[str, Tensor] | None:
+    """The layer's state dict without its bias, if the weight is in one of ComfyUI's formats."""
+    if stored.host_state is not None or (scale := stored.scale) is None:
+        return stored.host_state
+    state = {"weight": stored.data, "weight_scale": scale[:, None] if scale.ndim == 1 else scale}
+    settings: dict[str, object] = {"format": stored.storage.removeprefix("scaled ")}
+    if stored.block_scales is not None:
+        state["weight_scale"] = stored.block_scales.view(torch.float8_e4m3fn)
+        state["weight_scale_2"] = scale
+    elif stored.rotation:
+        settings = {"format": "int8_tensorwise", "convrot": True}
+        settings["convrot_groupsize"] = stored.rotation
+    elif settings["format"] not in (*FP8_FORMATS, "int8_tensorwise"):
+        return None
+    if stored.smoothing is not None:
+        state["pre_quant_scale"] = stored.smoothing
+    return state | {"comfy_quant": marker_tensor(settings)}
+
+
 def saved_entries(key: str, stored: StoredTensor) -> dict[str, Tensor]:
     """The safetensors entries from which the same values are read back.
 
@@ -136,14 +156,20 @@ def saved_entries(key: str, stored: StoredTensor) -> dict[str, Tensor]:
     only fp32 holds their values exactly, and Qwen would then take 30 GB of memory to save.
     """
     layer = key.removesuffix("weight")
-    if stored.host_state is not None:
-        return {layer + suffix: tensor for suffix, tensor in stored.host_state.items()}
-    if stored.scale is not None and stored.data.dtype in FP8_FORMATS.values():
-        marker = marker_tensor({"format": str(stored.data.dtype).removeprefix("torch.")})
-        return {key: stored.data, f"{key}_scale": stored.scale, f"{layer}comfy_quant": marker}
+    if (state := comfy_state(stored)) and not _comfyui_would_misread(key, stored):
+        return {layer + suffix: tensor for suffix, tensor in state.items()}
     if stored.ggml_type and key.endswith(".weight"):
         settings = {"format": GGML_BLOCKS_FORMAT, "type": stored.ggml_type, "shape": stored.shape}
         return {key: stored.data, f"{layer}comfy_quant": marker_tensor(settings)}
     if stored.scale is not None or stored.ggml_type:
-        return {key: stored.expand()}
+        return {key: stored.expand().contiguous()}
     return {key: stored.data}
+
+
+def _comfyui_would_misread(key: str, stored: StoredTensor) -> bool:
+    """It smooths only nvfp4, and reads a table only as int8, or as fp8 with one scale."""
+    is_nvfp4 = stored.block_scales is not None
+    has_row_scales = stored.scale is not None and stored.scale.ndim > 0
+    if key.endswith(_TOKEN_TABLES) and stored.data.dtype != torch.int8:
+        return is_nvfp4 or has_row_scales or stored.smoothing is not None
+    return stored.smoothing is not None and not is_nvfp4

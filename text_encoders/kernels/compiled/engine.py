@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from llvmlite import binding, ir
@@ -16,15 +17,15 @@ from .attention_kernel import write_attention
 from .code import Code
 from .layout import Arithmetic
 from .product_kernel import write_product
-from .token_kernels import write_pack, write_quantize
+from .token_kernels import write_pack, write_quantize, write_rotate
 from .vector_kernel import write_vector_product
 
-_FEATURES = {torch.float32: "", torch.bfloat16: "+avx512bf16", torch.int8: "+avx512vnni"}
 _WRITERS: dict[str, Callable[..., None]] = {
     "attention": write_attention,
     "pack": write_pack,
     "product": write_product,
     "quantize": write_quantize,
+    "rotate": write_rotate,
     "vector product": write_vector_product,
 }
 _LIBRARY = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}
@@ -32,25 +33,38 @@ _OLDEST_LLVM = (20,)
 _compiling = threading.Lock()
 
 
+def extensions(arithmetic: Arithmetic) -> str:
+    """What LLVM may use beyond AVX2, or for 16 lanes beyond the first AVX-512."""
+    if arithmetic.dtype == torch.bfloat16:
+        return "+avx512bf16"
+    return {"": "", "avxvnni": "+avxvnni", "avx512vnni": "+avx512vnni,+avx512vl"}[arithmetic.vnni]
+
+
+def translate(name: str, arithmetic: Arithmetic, *options: object) -> tuple[Any, Any]:
+    """A kernel as LLVM's module, and the kind of CPU that it is for, which need not be this one."""
+    module = ir.Module()
+    code = Code(module, "kernel")
+    _WRITERS[name](code, arithmetic, *options)
+    code.emit("ret_void")
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    binding.initialize_native_asmparser()
+    target = binding.Target.from_triple(binding.get_process_triple())
+    machine = target.create_target_machine(
+        cpu="x86-64-v4" if arithmetic.lanes == 16 else "x86-64-v3",
+        features=extensions(arithmetic),
+        jit=True,
+    )
+    parsed = binding.parse_assembly(str(module))
+    parsed.verify()
+    return parsed, machine
+
+
 class Kernel:
-    def __init__(self, name: str, arithmetic: Arithmetic, *element: str) -> None:
-        module = ir.Module()
-        code = Code(module, "kernel")
-        _WRITERS[name](code, arithmetic, *element)
-        code.emit("ret_void")
+    def __init__(self, name: str, arithmetic: Arithmetic, *options: object) -> None:
         with _compiling:
-            binding.initialize_native_target()
-            binding.initialize_native_asmprinter()
-            binding.initialize_native_asmparser()
-            target = binding.Target.from_triple(binding.get_process_triple())
-            machine = target.create_target_machine(
-                cpu="x86-64-v4" if arithmetic.lanes == 16 else "x86-64-v3",
-                features=_FEATURES[arithmetic.dtype],
-                jit=True,
-            )
-            parsed = binding.parse_assembly(str(module))
-            parsed.verify()
-            self._engine = binding.create_mcjit_compiler(parsed, machine)  # owns the machine code
+            module, machine = translate(name, arithmetic, *options)
+            self._engine = binding.create_mcjit_compiler(module, machine)  # owns the machine code
             self._engine.finalize_object()
             self._address = self._engine.get_function_address("kernel")
 

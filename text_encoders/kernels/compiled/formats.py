@@ -1,11 +1,13 @@
-"""Code that reads one block of stored weights, as fp32 vectors of 16 values (int8 stays bytes)."""
+"""Code that reads one block of stored weights, as fp32 vectors of 16 values."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from ...weights import nvfp4
+from ...weights.gguf_blocks import IQ4_LEVELS
 from .code import F16, F32, I8, I16, I32, Value, vector
-from .layout import INT8_OFFSET
 
 RUN = 16
 
@@ -13,7 +15,7 @@ RUN = 16
 class Format(NamedTuple):
     values: int  # in a block
     size: int  # of a block, in bytes
-    read: Callable[[Value], list[Value]]
+    read: Callable[..., list[Value]]  # takes the block's address, and for nvfp4 that of its scales
 
 
 def _plain(element: Any, size: int, widen: Callable[[Value], Value]) -> Format:
@@ -38,6 +40,33 @@ def _from_e4m3(codes: Value) -> Value:
 
 def _from_e5m2(codes: Value) -> Value:
     return _from_fp16(codes.cast("zext", I16) << 8)
+
+
+def _looked_up(book: Sequence[int], packed: Value) -> tuple[Value, Value]:
+    """The int8 entries of `book` for the lower halves of 16 bytes, and for the upper."""
+    code, bytes_ = packed.code, packed.type
+    table = code.constant(list(book), bytes_)
+    lower, upper = (
+        code.instruction("vpshufb $2, $1, $0", "=x,x,x", bytes_, table, codes)
+        for codes in (packed & 15, packed >> 4)
+    )
+    return lower, upper
+
+
+def _nvfp4(block: Value, scales: Value) -> list[Value]:
+    """Four of its blocks, since their scales are neighbours. See `weights/nvfp4.py`."""
+    codes = scales.load(vector(I8, nvfp4.TILE_BLOCKS))
+    # Levels are doubled to be whole numbers, and `_from_e4m3` divides by 256 and hides NaN.
+    steps = _from_e4m3(codes) * 128
+    steps = (codes & 0x7F).below(0x7F).choose(steps, math.nan)
+    book = [int(2 * each) for each in nvfp4.VALUES]
+    runs: list[Value] = []
+    for half in (0, RUN):
+        lower, upper = _looked_up(book, (block + half).load(vector(I8, RUN)))
+        for first in (0, RUN // 2):
+            levels = upper.shuffle(lower, [first + at // 2 + at % 2 * RUN for at in range(RUN)])
+            runs.append(levels.cast("sitofp", F32) * steps.shuffle(steps, [len(runs)] * RUN))
+    return runs
 
 
 # The GGUF layouts are those of `weights/gguf_blocks.py`, and give the same bits.
@@ -86,15 +115,36 @@ def _q6_k(block: Value) -> list[Value]:
     return runs
 
 
+def _iq4(packed: Value, step: Value) -> list[Value]:
+    halves = _looked_up(IQ4_LEVELS, packed.load(vector(I8, RUN)))
+    return [levels.cast("sitofp", F32) * step for levels in halves]
+
+
+def _iq4_xs(block: Value) -> list[Value]:
+    code, words = block.code, vector(I32, 8)
+    low, high = (block + 4).load(I32), (block + 2).load(I16).cast("zext", I32)
+    low = code.value(low, words) >> code.constant(list(range(0, 32, 4)), words) & 15
+    high = code.value(high, words) >> code.constant(list(range(0, 16, 2)), words) & 3
+    steps = ((low | high << 4) - 32).cast("sitofp", F32) * _half(block)
+    return [
+        run
+        for group in range(8)
+        for run in _iq4(block + (8 + group * RUN), steps.shuffle(steps, [group] * RUN))
+    ]
+
+
 FORMATS = {
     "float32": _plain(F32, 4, lambda values: values),
     "bfloat16": _plain(I16, 2, _from_bf16),
     "float16": _plain(I16, 2, _from_fp16),
     "float8_e4m3fn": _plain(I8, 1, _from_e4m3),
     "float8_e5m2": _plain(I8, 1, _from_e5m2),
-    "int8": Format(64, 64, lambda block: [block.load(vector(I8, 64)) + INT8_OFFSET]),
+    "int8": _plain(I8, 1, lambda levels: levels.cast("sitofp", F32)),
+    "nvfp4": Format(64, 32, _nvfp4),
     "Q8_0": Format(32, 34, _q8_0),
     "Q4_K": Format(256, 144, partial(_q4_or_q5_k, fifth_bit=False)),
     "Q5_K": Format(256, 176, partial(_q4_or_q5_k, fifth_bit=True)),
     "Q6_K": Format(256, 210, _q6_k),
+    "IQ4_NL": Format(32, 18, lambda block: _iq4(block + 2, _half(block))),
+    "IQ4_XS": Format(256, 136, _iq4_xs),
 }

@@ -12,13 +12,17 @@ import torch
 WORD = 4  # bytes
 ROW_MULTIPLE, COLUMN_MULTIPLE = 16, 64  # of a matrix, so that its vectors are all full
 GROUP_ROWS = 6  # times four vectors are 24 of AVX-512's 32 registers; times two, 12 of AVX2's 16
-LEAST_TASK_ROWS = 48  # a multiple of the group and of the lanes
-MOST_TASK_ROWS = 8 * LEAST_TASK_ROWS
+EVEN_TASK_ROWS = 48  # a multiple of the group and of the lanes
+MOST_TASK_ROWS = 8 * EVEN_TASK_ROWS
 TASK_TOKENS = 256
 MOST_WORDS = 1024  # of a row at a time, so that a group takes 24 kB of the first-level cache
 GROUP_STRIDE = MOST_WORDS * WORD + 64  # rows 4,096 bytes apart would share a set of that cache
 GROUP_BYTES = GROUP_ROWS * GROUP_STRIDE
 WORKER_BYTES = GROUP_BYTES + MOST_TASK_ROWS * TASK_TOKENS * WORD  # a group, and a task's sums
+VECTOR_ROWS = ROW_MULTIPLE  # multiplied at once by a single token
+VECTOR_WORDS = 256  # of each at a time, so that they take 17 kB of the first-level cache
+VECTOR_STRIDE = VECTOR_WORDS * WORD + 64
+VECTOR_BYTES = VECTOR_ROWS * VECTOR_STRIDE
 ROTATION_GROUP = 64  # channels that int8 mixes
 INT8_OFFSET = 128  # added to the weights, as the instruction wants one side unsigned
 
@@ -29,6 +33,12 @@ Number = TypeVar("Number")  # a tensor or an int to the caller, a `Value` in a k
 class Arithmetic:
     dtype: torch.dtype
     lanes: int  # 16 with AVX-512, 8 with AVX2
+    vnni: str = ""  # for int8, as `hardware.vnni` gives it
+
+    @property
+    def adds_pairs(self) -> bool:
+        """Whether two neighbouring products are first added in 16 bits, as int8 without VNNI is."""
+        return self.dtype == torch.int8 and not self.vnni
 
     @property
     def per_word(self) -> int:
@@ -38,6 +48,13 @@ class Arithmetic:
     def panel_tokens(self) -> int:
         """How many tokens are multiplied at once."""
         return 64 if self.lanes == 16 else 16
+
+
+@dataclass(frozen=True)
+class RotateJob(Generic[Number]):
+    source: Number  # fp32 [tokens, columns]
+    out: Number  # the same
+    columns: Number
 
 
 @dataclass(frozen=True)
@@ -74,14 +91,20 @@ class ProductJob(Generic[Number]):
     columns: Number
     padded_tokens: Number
     slice_columns: Number  # how many are multiplied before the next rows get their turn
+    block_scales: Number  # of nvfp4
 
 
 @dataclass(frozen=True)
 class VectorJob(Generic[Number]):
     weights: Number  # [rows, columns] as stored
-    token: Number  # fp32 [columns]
+    token: Number  # [columns], in the type of the products
     out: Number  # fp32 [rows]
+    scratch: Number  # VECTOR_BYTES for each worker
+    counter: Number
+    bounds: Number
+    row_tasks: Number
     columns: Number
+    block_scales: Number
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,6 @@ import math
 import torch
 
 from .code import F32, I32, I64, Code, Value, vector
-from .formats import FORMATS
 from .layout import (
     GROUP_BYTES,
     GROUP_ROWS,
@@ -20,10 +19,10 @@ from .layout import (
     Arithmetic,
     ProductJob,
 )
-from .vectors import add_products, bf16_pairs, transposed
+from .stored_rows import LINE, StoredRows
+from .vectors import add_products, transposed
 
-_LINE = 64  # bytes of a cache line
-_LINE_WORDS = _LINE // WORD
+_LINE_WORDS = LINE // WORD
 _UNROLL = 2
 
 
@@ -35,12 +34,11 @@ def write_product(code: Code, arithmetic: Arithmetic, element: str) -> None:
 class _Product:
     def __init__(self, code: Code, arithmetic: Arithmetic, element: str) -> None:
         self._code, self._arithmetic = code, arithmetic
-        self._element, self._format = element, FORMATS[element]
         self._words = vector(I32, arithmetic.lanes)
         self._job: ProductJob[Value] = code.job(ProductJob)
         self._group = self._job.scratch + code.begin * WORKER_BYTES
         self._sums = self._group + GROUP_BYTES  # words [task's rows, task's tokens]
-        self._row_bytes = self._bytes_of(self._job.columns)
+        self._rows = StoredRows(self._job, arithmetic, element)
 
     def write(self) -> None:
         code, job = self._code, self._job
@@ -57,35 +55,18 @@ class _Product:
                 columns = (job.columns - column).at_most(job.slice_columns)
                 self._widen(row + done, column, columns)
                 goes_down = (done + GROUP_ROWS).below(rows)
-                upcoming = self._address(
+                upcoming = self._rows.address(
                     goes_down.choose(row + done + GROUP_ROWS, row),
                     goes_down.choose(column, column + columns),
                 )
                 self._multiply_group(done, token, tokens, column, columns, upcoming)
             self._store(row, rows, token, tokens)
 
-    def _bytes_of(self, columns: Value) -> Value:
-        return columns // self._format.values * self._format.size
-
-    def _address(self, row: Value, column: Value) -> Value:
-        return self._job.weights + row * self._row_bytes + self._bytes_of(column)
-
     def _widen(self, row: Value, column: Value, columns: Value) -> None:
         """Fill the group. Past the end of the matrix it repeats the last row."""
-        code, (values, size, read) = self._code, self._format
-        with code.loop(0, GROUP_ROWS) as offset:
-            source = self._address((row + offset).at_most(self._job.rows - 1), column)
-            target = self._group + offset * GROUP_STRIDE
-            with code.loop(0, columns // values) as index:
-                block = source + index * size
-                if self._arithmetic.dtype != torch.bfloat16:
-                    lines = read(block)
-                elif self._element == "bfloat16":
-                    lines = [block.load(self._words)]
-                else:
-                    lines = bf16_pairs(read(block))
-                for at, line in enumerate(lines):
-                    (target + index * (len(lines) * _LINE) + at * _LINE).store(line)
+        with self._code.loop(0, GROUP_ROWS) as offset:
+            source = (row + offset).at_most(self._job.rows - 1)
+            self._rows.widen(source, column, columns, self._group + offset * GROUP_STRIDE)
 
     def _multiply_group(
         self,
@@ -121,13 +102,12 @@ class _Product:
         """The innermost loop. `sums` [group's rows, vectors] stays in registers."""
         code, arithmetic = self._code, self._arithmetic
         width = len(sums) // GROUP_ROWS * arithmetic.lanes * WORD
-        stored = math.ceil(
-            _LINE_WORDS * arithmetic.per_word * self._format.size / self._format.values
-        )
+        values, size, _ = self._rows.format
+        stored = math.ceil(_LINE_WORDS * arithmetic.per_word * size / values)
         with code.loop(0, words // _LINE_WORDS, carried=sums) as line:
             for row in range(GROUP_ROWS):
-                for at in range(0, stored, _LINE):
-                    (upcoming + self._row_bytes * row + line * stored + at).prefetch()
+                for at in range(0, stored, LINE):
+                    (upcoming + self._rows.row_bytes * row + line * stored + at).prefetch()
             first = line * _LINE_WORDS
             with code.loop(first, first + _LINE_WORDS, _UNROLL, sums) as word:
                 panel, group = packed + word * width, self._group + word * WORD

@@ -7,76 +7,108 @@ import torch
 from torch import Tensor
 
 from ... import buffers
+from ...weights import nvfp4
 from .. import hardware
 from . import layout
 from .availability import why_not
-from .layout import Arithmetic, PackJob, ProductJob, QuantizeJob, VectorJob
+from .layout import Arithmetic, PackJob, ProductJob, QuantizeJob, RotateJob, VectorJob
 
 _SLICE_BYTES = 1 << 18  # of packed tokens, which are to stay in the second-level cache
 _LARGEST_BLOCK = 256  # values in a block of any format
 
 
-def suits(data: Tensor, columns: int, element: str, dtype: torch.dtype) -> bool:
-    """Whether `multiply` takes these weights. `element` is a GGUF type or a dtype's name."""
+def takes(shape: tuple[int, ...], element: str, dtype: torch.dtype) -> bool:
+    """Whether there is a kernel for such a matrix. `element` is a key of `formats.FORMATS`."""
     # With AMX, oneDNN has matrix instructions, which these kernels do not use.
     if why_not() is not None or (dtype != torch.float32 and hardware.cpu_has_amx()):
         return False
     from .formats import FORMATS
 
-    if element not in FORMATS or not hardware.cpu_multiplies(dtype):
-        return False
-    values, size, _ = FORMATS[element]
     return (
-        (element == "int8") == (dtype == torch.int8)
-        and data.device == buffers.CPU
-        and data.is_contiguous()
-        and len(data) % layout.ROW_MULTIPLE == 0
-        and columns % math.lcm(layout.COLUMN_MULTIPLE, values) == 0
-        and data.nbytes == len(data) * columns // values * size > 0
+        element in FORMATS
+        and (dtype != torch.bfloat16 or hardware.cpu_has_bf16())
+        and (dtype != torch.int8 or element == "int8")
+        and shape[0] % layout.ROW_MULTIPLE == 0
+        and shape[1] % math.lcm(layout.COLUMN_MULTIPLE, FORMATS[element].values) == 0
     )
 
 
+def suits(data: Tensor, columns: int, element: str, dtype: torch.dtype) -> bool:
+    """Whether `multiply` takes these weights."""
+    if not takes((len(data), columns), element, dtype):
+        return False
+    from .formats import FORMATS
+
+    values, size, _ = FORMATS[element]
+    is_whole = data.nbytes == len(data) * columns // values * size > 0
+    return is_whole and data.device == buffers.CPU and data.is_contiguous()
+
+
 def multiply(
-    x: Tensor, data: Tensor, element: str, dtype: torch.dtype, scale: Tensor | float
+    x: Tensor,
+    data: Tensor,
+    element: str,
+    dtype: torch.dtype,
+    scale: Tensor | float,
+    block_scales: Tensor | None = None,
+    rotation: int = 0,
 ) -> Tensor:
-    """[tokens, in] -> fp32 [tokens, out]. `scale` is one number, or one for each row of `data`."""
+    """[tokens, in] -> fp32 [tokens, out]. A token's bits depend on no other, nor on the threads.
+
+    `scale` is one number, or one for each row of `data`. The next two are as in `StoredTensor`.
+    """
     from . import engine
 
     (tokens, columns), rows = x.shape, len(data)
     # The kernels get bare addresses, so no later step would notice a mistake.
-    if not (x.device == data.device and tokens and suits(data, columns, element, dtype)):
+    if not (
+        x.device == data.device
+        and tokens
+        and suits(data, columns, element, dtype)
+        and columns % (rotation or 1) == 0
+        and (element != "nvfp4" or _are_whole(block_scales, rows, columns))
+    ):
         raise ValueError(f"Cannot multiply {tuple(x.shape)} by {element} {tuple(data.shape)}.")
-    x, arithmetic = x.float().contiguous(), Arithmetic(dtype, hardware.vector_lanes())
+    lanes, workers = hardware.vector_lanes(), torch.get_num_threads()
+    arithmetic = Arithmetic(dtype, lanes, hardware.vnni(lanes) if dtype == torch.int8 else "")
+    x, bounds = x.float().contiguous(), task_bounds(rows, workers)
+    if rotation and dtype != torch.int8:
+        source, x = x, buffers.like(x)
+        engine.kernel("rotate", arithmetic, rotation).run(tokens, RotateJob(source, x, columns))
+    shared: dict[str, Tensor | int] = {
+        "weights": data,
+        "block_scales": 0 if block_scales is None else block_scales,
+        "columns": columns,
+        "counter": bounds.new_zeros(1),
+        "bounds": bounds,
+        "row_tasks": len(bounds) - 1,
+    }
     if tokens == 1 and dtype != torch.int8:
         out = buffers.empty(1, rows)
-        vector = VectorJob(data, x, out, columns)
-        engine.kernel("vector product", arithmetic, element).run(rows, vector)
+        scratch = buffers.empty(workers, layout.VECTOR_BYTES, dtype=torch.uint8)
+        vector = VectorJob(token=x.to(dtype), out=out, scratch=scratch, **shared)
+        engine.kernel("vector product", arithmetic, element).run(workers, vector)
         return out.mul_(scale)
-    padded = math.ceil(tokens / arithmetic.lanes) * arithmetic.lanes
+
+    padded = math.ceil(tokens / lanes) * lanes
     starts, token_scales = x.new_zeros(padded, dtype=torch.int32), x.new_ones(padded)
     if dtype == torch.int8:
         levels = buffers.empty(tokens, columns, dtype=dtype)
         rounding = QuantizeJob(x, levels, token_scales, starts, columns)
-        engine.kernel("quantize", arithmetic).run(tokens, rounding)
+        engine.kernel("quantize", arithmetic, rotation).run(tokens, rounding)
         x = levels
-
-    out, workers = buffers.empty(padded, rows), torch.get_num_threads()
-    bounds = _task_bounds(rows, workers)
+    out = buffers.empty(padded, rows)
     job = ProductJob(
-        weights=data,
         packed=pack(x, padded, arithmetic),
         out=out,
         starts=starts,
         token_scales=token_scales,
         row_scales=out.new_ones(rows).mul_(scale),
         scratch=buffers.empty(workers, layout.WORKER_BYTES, dtype=torch.uint8),
-        counter=bounds.new_zeros(1),
-        bounds=bounds,
-        row_tasks=len(bounds) - 1,
         rows=rows,
-        columns=columns,
         padded_tokens=padded,
         slice_columns=_slice_words(padded) * arithmetic.per_word,
+        **shared,
     )
     engine.kernel("product", arithmetic, element).run(workers, job)
     return out[:tokens]
@@ -93,16 +125,26 @@ def pack(x: Tensor, padded_tokens: int, arithmetic: Arithmetic) -> Tensor:
     return packed
 
 
+def _are_whole(block_scales: Tensor | None, rows: int, columns: int) -> bool:
+    return (
+        block_scales is not None
+        and block_scales.device == buffers.CPU
+        and block_scales.is_contiguous()
+        and block_scales.nbytes >= nvfp4.scale_count(rows, columns)
+    )
+
+
 def _slice_words(tokens: int) -> int:
     words = _SLICE_BYTES // layout.WORD // min(tokens, layout.TASK_TOKENS)
     return min(words // _LARGEST_BLOCK * _LARGEST_BLOCK, layout.MOST_WORDS)
 
 
 @functools.lru_cache(maxsize=64)
-def _task_bounds(rows: int, workers: int) -> Tensor:
-    """Tasks shrink towards the end, so that the workers finish together."""
-    bounds, least = [0], layout.LEAST_TASK_ROWS
+def task_bounds(rows: int, workers: int) -> Tensor:
+    """Tasks shrink towards the end, so that even workers of unequal speed finish together."""
+    bounds = [0]
     while left := rows - bounds[-1]:
-        share = max(left // (2 * workers * least), 1) * least
-        bounds.append(bounds[-1] + min(share, layout.MOST_TASK_ROWS, left))
+        share = left // (3 * workers)
+        step = layout.EVEN_TASK_ROWS if share >= layout.EVEN_TASK_ROWS else layout.ROW_MULTIPLE
+        bounds.append(bounds[-1] + min(max(share // step, 1) * step, layout.MOST_TASK_ROWS))
     return torch.tensor(bounds, dtype=torch.int64, device=buffers.CPU)

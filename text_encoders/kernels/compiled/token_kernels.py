@@ -6,7 +6,7 @@ import struct
 import torch
 
 from .code import F32, I8, I32, Code, Value, vector
-from .layout import INT8_OFFSET, ROTATION_GROUP, WORD, Arithmetic, PackJob, QuantizeJob
+from .layout import INT8_OFFSET, ROTATION_GROUP, WORD, Arithmetic, PackJob, QuantizeJob, RotateJob
 from .vectors import bf16_pairs, folded, rounded, swapped, transposed
 
 [_NEARLY_ZERO] = struct.unpack("I", struct.pack("f", 1e-30))  # spares a row of zeros a division
@@ -35,32 +35,66 @@ def write_pack(code: Code, arithmetic: Arithmetic) -> None:
                 (target + (word + offset) * width * WORD).store(column)
 
 
-def write_quantize(code: Code, arithmetic: Arithmetic) -> None:
-    """Rotate and round as `int8.py` does. Each step of the range is a token."""
-    job, lanes = code.job(QuantizeJob), arithmetic.lanes
+def write_rotate(code: Code, arithmetic: Arithmetic, rotation: int) -> None:
+    """As `weights/rotation.py` does, but in a fixed order. Each step of the range is a token."""
+    job, lanes = code.job(RotateJob), arithmetic.lanes
+    size = max(rotation, lanes)
+    with code.loop(code.begin * job.columns, code.end * job.columns, size) as group:
+        places = [(group + at) * WORD for at in range(0, size, lanes)]
+        runs = _convrot([(job.source + at).load(vector(F32, lanes)) for at in places], rotation)
+        for at, run in zip(places, runs, strict=True):
+            (job.out + at).store(run * rotation**-0.5)
+
+
+def write_quantize(code: Code, arithmetic: Arithmetic, rotation: int) -> None:
+    """Rotate and round as `int8.py` does. Each step of the range is a token.
+
+    Without VNNI, two neighbours times unsigned weights of up to 255 are added in 16 bits. The step
+    is then chosen so that their sum too is within 127, or 128 once rounded, which cannot saturate.
+    That costs half a bit, where the usual 7-bit levels would cost a whole one.
+    """
+    job, lanes, size = code.job(QuantizeJob), arithmetic.lanes, rotation or ROTATION_GROUP
     floats, words = vector(F32, lanes), vector(I32, lanes)
     with code.loop(code.begin, code.end) as token:
         first = token * job.columns
-        stop, places = first + job.columns, range(0, ROTATION_GROUP, lanes)
+        stop, places = first + job.columns, range(0, size, lanes)
 
         def rotated(group: Value) -> list[Value]:
-            return _hadamard([(job.source + (group + at) * WORD).load(floats) for at in places])
+            runs = [(job.source + (group + at) * WORD).load(floats) for at in places]
+            return _convrot(runs, rotation) if rotation else _hadamard(runs)
 
         # Compared as integers, NaN is the largest of all, and so reaches the result.
         largest = [code.value(_NEARLY_ZERO, words)]
-        with code.loop(first, stop, ROTATION_GROUP, largest) as group:
+        with code.loop(first, stop, size, largest) as group:
             for run in rotated(group):
-                largest[0] = largest[0].at_least(run.cast("bitcast", I32) & 0x7FFFFFFF)
+                for each in (run, run + swapped(run, 1)) if arithmetic.adds_pairs else (run,):
+                    largest[0] = largest[0].at_least(each.cast("bitcast", I32) & 0x7FFFFFFF)
         step = folded(largest[0], Value.at_least).cast("bitcast", F32) / 127
-        (job.scales + token * WORD).store(step * ROTATION_GROUP**-0.5)
+        (job.scales + token * WORD).store(step * size**-0.5)
 
         total, inverse = [code.value(0, words)], code.value(1, F32) / step
-        with code.loop(first, stop, ROTATION_GROUP, total) as group:
+        with code.loop(first, stop, size, total) as group:
             for at, run in zip(places, rotated(group), strict=True):
                 levels = rounded(run * inverse)
                 (job.levels + group + at).store(levels.cast("trunc", I8))
                 total[0] += levels
         (job.starts + token * WORD).store(folded(total[0], operator.add) * -INT8_OFFSET)
+
+
+def _convrot(runs: list[Value], size: int) -> list[Value]:
+    """ComfyUI's matrix, unscaled. Of each four, a number gets the sum less twice its opposite."""
+    lanes = runs[0].type.count
+
+    def partners(runs: list[Value], distance: int) -> list[Value]:
+        if distance < lanes:
+            return [swapped(run, distance) for run in runs]
+        return [runs[at ^ distance // lanes] for at in range(len(runs))]
+
+    for distance in (1 << bit for bit in range(0, size.bit_length() - 1, 2)):
+        pairs = list(zip(runs, partners(runs, distance), strict=True))
+        differences = partners([run - near for run, near in pairs], 2 * distance)
+        runs = [run + near + far for (run, near), far in zip(pairs, differences, strict=True)]
+    return runs
 
 
 def _hadamard(runs: list[Value]) -> list[Value]:

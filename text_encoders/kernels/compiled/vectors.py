@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from .code import I32, Value, vector
+from .code import I16, I32, Value, vector
 from .layout import WORD, Arithmetic
 
 _MULTIPLY_ADD = {torch.float32: "vfmadd231ps", torch.bfloat16: "vdpbf16ps", torch.int8: "vpdpbusd"}
@@ -15,12 +15,23 @@ def add_products(
 ) -> None:
     """To `sums` [rows, vectors], add the word at each of `rows` times the vectors at `panel`."""
     code, type_, count = panel.code, sums[0].type, len(sums) // len(rows)
-    text = f"{_MULTIPLY_ADD[arithmetic.dtype]} $3, $2, $0"
     vectors = [(panel + at * arithmetic.lanes * WORD).load(type_) for at in range(count)]
     for row, address in enumerate(rows):
         word = code.value(address.load(type_.element), type_)
         for at, each in enumerate(vectors, row * count):
-            sums[at] = code.instruction(text, "=v,0,v,v", type_, sums[at], word, each)
+            sums[at] = multiply_add(sums[at], word, each, arithmetic)
+
+
+def multiply_add(total: Value, weights: Value, tokens: Value, arithmetic: Arithmetic) -> Value:
+    """To each word of `total`, add the products of the numbers in that word of the others."""
+    code, type_ = total.code, total.type
+    if arithmetic.adds_pairs:  # `write_quantize` keeps these 16-bit sums from saturating
+        ones = code.constant(1, vector(I16, 2 * type_.count))
+        pairs = code.instruction("vpmaddubsw $2, $1, $0", "=v,v,v", ones.type, weights, tokens)
+        return total + code.instruction("vpmaddwd $2, $1, $0", "=v,v,v", type_, pairs, ones)
+    encoding = "{vex} " * (arithmetic.vnni == "avxvnni")  # without it, AVX-512's is assembled
+    text = f"{encoding}{_MULTIPLY_ADD[arithmetic.dtype]} $3, $2, $0"
+    return code.instruction(text, "=v,0,v,v", type_, total, weights, tokens)
 
 
 def bf16_pairs(runs: list[Value]) -> list[Value]:

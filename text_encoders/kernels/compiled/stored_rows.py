@@ -1,0 +1,57 @@
+"""Code that finds stored weights and turns them into the words that a product multiplies."""
+
+import torch
+
+from ...weights import nvfp4
+from .code import I8, I32, Value, vector
+from .formats import FORMATS, Format
+from .layout import INT8_OFFSET, Arithmetic, ProductJob, VectorJob
+from .vectors import bf16_pairs
+
+LINE = 64  # bytes of a cache line
+_TILE_BYTES = nvfp4.TILE_ROWS * nvfp4.TILE_BLOCKS
+_UNSIGNED = Format(LINE, LINE, lambda block: [block.load(vector(I8, LINE)) + INT8_OFFSET])
+_PAIRED = Format(LINE // 2, LINE, lambda block: [block.load(vector(I32, LINE // 4))])
+
+
+class StoredRows:
+    def __init__(
+        self, job: ProductJob[Value] | VectorJob[Value], arithmetic: Arithmetic, element: str
+    ) -> None:
+        self._job, self._element = job, element
+        self.format, self._rounds = FORMATS[element], arithmetic.dtype == torch.bfloat16
+        if arithmetic.dtype == torch.int8:
+            self.format = _UNSIGNED
+        elif self._rounds and element == "bfloat16":
+            self.format, self._rounds = _PAIRED, False
+        self.row_bytes = self.bytes_of(job.columns)
+
+    def bytes_of(self, columns: Value) -> Value:
+        return columns // self.format.values * self.format.size
+
+    def address(self, row: Value, column: Value) -> Value:
+        return self._job.weights + row * self.row_bytes + self.bytes_of(column)
+
+    def widen(self, row: Value, column: Value, columns: Value, target: Value) -> None:
+        """Write part of a row to `target`."""
+        values, size, read = self.format
+        source = self.address(row, column)
+        scales = []
+        if self._element == "nvfp4":
+            scales = [self._scales(row + down, column) for down in (0, nvfp4.TILE_ROWS)]
+        with row.code.loop(0, columns // values) as index:
+            block = source + index * size
+            if scales:
+                own, next_tile = (each + index * _TILE_BYTES for each in scales)
+                next_tile.prefetch()
+                runs = read(block, own)
+            else:
+                runs = read(block)
+            lines = bf16_pairs(runs) if self._rounds else runs
+            for at, line in enumerate(lines):
+                (target + index * (len(lines) * LINE) + at * LINE).store(line)
+
+    def _scales(self, row: Value, column: Value) -> Value:
+        tile = (row // nvfp4.TILE_ROWS * self._job.columns + column) // self.format.values
+        place = row % nvfp4.QUARTER * 4 + row // nvfp4.QUARTER % 4
+        return self._job.block_scales + tile * _TILE_BYTES + place * nvfp4.TILE_BLOCKS
