@@ -27,13 +27,21 @@ class CpuBackend(BaseBackend):
         if obstacle := compiled.why_not():
             text = "plain torch, which is slower than the compiled kernels ({reason})"
             return Notice("kernels_plain", text, reason=obstacle)
-        left_out = {
+        if formats := ", ".join(sorted(self._left_to_torch())):
+            return Notice("kernels_mixed", "compiled, but torch's for {formats}", formats=formats)
+        return Notice("kernels_compiled", "compiled")
+
+    def is_repeatable(self) -> bool:
+        """Whether a row's bits depend on no other row of its pass, nor on the threads.
+
+        That takes the compiled attention too, which serves heads of any multiple of 64.
+        """
+        return compiled.why_not() is None and not self._left_to_torch()
+
+    def _left_to_torch(self) -> set[str]:
+        return {
             weight.storage
             for weight in self.residence.wanted
             if len(weight.shape) == 2
             if self.obstacle(weight) or not self.matrix(weight).is_compiled
         }
-        if not left_out:
-            return Notice("kernels_compiled", "compiled")
-        formats = ", ".join(sorted(left_out))
-        return Notice("kernels_mixed", "compiled, but torch's for {formats}", formats=formats)

@@ -1,5 +1,7 @@
 """Stock nodes on our CLIP, against core's result wherever core is right."""
 
+import dataclasses
+
 import comfy.model_management as management
 import comfy.quant_ops
 import comfy.utils
@@ -13,6 +15,7 @@ import glyph_encoder as ge
 import nodes
 from glyph_encoder.devtools import standins
 from glyph_encoder.devtools.oracles import relative_error
+from glyph_encoder.devtools.quantised_standins import write_quantised
 from glyph_encoder.text_encoders.weights.stored import marker_tensor
 
 PROMPTS = [
@@ -144,10 +147,8 @@ def test_merging_two_clips(ours, core, encode, qwen_size, text_encoders_dir):
     assert_close(*map(encode, merged))
 
 
-@pytest.mark.parametrize("format_name", ["nvfp4", "mxfp8", "int8_tensorwise"])
-def test_formats_that_only_the_host_expands(
-    ours, core, encode, text_encoders_dir, qwen_size, format_name
-):
+def test_a_format_that_only_the_host_expands(ours, core, encode, text_encoders_dir, qwen_size):
+    format_name = "mxfp8"
     if format_name not in comfy.quant_ops.QUANT_ALGOS:
         pytest.skip(f"This ComfyUI has no {format_name}.")
     layout = comfy.quant_ops.QUANT_ALGOS[format_name]["comfy_tensor_layout"]
@@ -163,6 +164,22 @@ def test_formats_that_only_the_host_expands(
         assert relative_error(encode(ours(qwen=path, precision=precision))[0], expected) < 0.02
     with pytest.raises(ge.GlyphEncoderError, match=format_name):
         ge.TextEncoder.load(path)
+
+
+@pytest.mark.parametrize("storage", ["int8_convrot", "nvfp4_awq", "fp8_by_row"])
+def test_quantised_files_are_read_and_saved_as_core_reads_them(
+    ours, core, encode, save, text_encoders_dir, qwen_size, storage
+):
+    if "int8_tensorwise" not in comfy.quant_ops.QUANT_ALGOS:
+        if "int8" in storage:
+            pytest.skip("This ComfyUI has no int8.")
+        storage = storage.removesuffix("_awq")  # it also ignores the smoothing
+    recipes = standins.qwen_recipes(dataclasses.replace(qwen_size, lm_head=False))
+    path = write_quantised(text_encoders_dir / f"{storage}.safetensors", recipes, storage, 0, True)
+    clip = ours(qwen=path, byt5=None)
+    saved, found = save(clip, f"saved{storage}"), encode(clip, "a cat")[0]
+    assert torch.equal(encode(ours(qwen=saved, byt5=None), "a cat")[0], found)
+    assert relative_error(found, encode(core(qwen=saved), "a cat")[0]) < 0.02
 
 
 def test_load_sd_routes_a_state_dict_by_its_content(ours, encode):
