@@ -111,7 +111,7 @@ def test_faults(kit, tmp_path, storage, change, diagnosis):
     layer = quantised_layer(kit.qwen[f"{LAYER}.weight"], storage) | change
     layer = {suffix: tensor for suffix, tensor in layer.items() if tensor is not None}
     path = kit.save(tmp_path / "faulty", kit.qwen | kit.prefixed(f"{LAYER}.", layer))
-    assert diagnosis in kit.refusal([path], "qwen")
+    assert diagnosis in kit.refusal([path, kit.byt5_file], "qwen")
 
 
 def test_markers_in_the_header_and_a_quantised_tower(kit, tmp_path):

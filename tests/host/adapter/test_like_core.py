@@ -1,7 +1,5 @@
 """Stock nodes on our CLIP, against core's result wherever core is right."""
 
-import dataclasses
-
 import comfy.model_management as management
 import comfy.quant_ops
 import comfy.utils
@@ -15,7 +13,7 @@ import glyph_encoder as ge
 import nodes
 from glyph_encoder.devtools import standins
 from glyph_encoder.devtools.oracles import relative_error
-from glyph_encoder.devtools.quantised_standins import write_quantised
+from glyph_encoder.devtools.quantised_standins import quantised_state
 from glyph_encoder.text_encoders.weights.stored import marker_tensor
 
 PROMPTS = [
@@ -166,20 +164,28 @@ def test_a_format_that_only_the_host_expands(ours, core, encode, text_encoders_d
         ge.TextEncoder.load(path)
 
 
-@pytest.mark.parametrize("storage", ["int8_convrot", "nvfp4_awq", "fp8_by_row"])
-def test_quantised_files_are_read_and_saved_as_core_reads_them(
-    ours, core, encode, save, text_encoders_dir, qwen_size, storage
+def test_quantised_layers_are_read_and_saved_as_core_reads_them(
+    ours, core, encode, save, text_encoders_dir, qwen_in
 ):
-    if "int8_tensorwise" not in comfy.quant_ops.QUANT_ALGOS:
-        if "int8" in storage:
-            pytest.skip("This ComfyUI has no int8.")
-        storage = storage.removesuffix("_awq")  # it also ignores the smoothing
-    recipes = standins.qwen_recipes(dataclasses.replace(qwen_size, lm_head=False))
-    path = write_quantised(text_encoders_dir / f"{storage}.safetensors", recipes, storage, 0, True)
+    storages = ["int8_convrot", "nvfp4_awq", "fp8_by_row", "int8_tensorwise"]
+    if "int8_tensorwise" not in comfy.quant_ops.QUANT_ALGOS:  # nor does it know of smoothing
+        storages = ["nvfp4", "fp8_by_row"]
+    state, path = {}, text_encoders_dir / "quantised.safetensors"
+    plain = safetensors.torch.load_file(qwen_in("bf16"))
+    del plain["lm_head.weight"]
+    for key, values in plain.items():
+        state |= quantised_state({key: values}, storages[len(key) % len(storages)])
+    safetensors.torch.save_file(state, path)
     clip = ours(qwen=path, byt5=None)
-    saved, found = save(clip, f"saved{storage}"), encode(clip, "a cat")[0]
+    saved, found = save(clip, "quantised"), encode(clip, "a cat")[0]
+    assert len({each.storage for each in clip.cond_stage_model.stored.values()}) > len(storages)
     assert torch.equal(encode(ours(qwen=saved, byt5=None), "a cat")[0], found)
-    assert relative_error(found, encode(core(qwen=saved), "a cat")[0]) < 0.02
+
+    # Core's loader does not take the prefix that CLIPSave leaves on keys, even on its own files.
+    layers = safetensors.torch.load_file(saved)
+    bare = {key.removeprefix("qwen25_7b.transformer."): each for key, each in layers.items()}
+    safetensors.torch.save_file(bare, path := path.with_stem("bare"))
+    assert relative_error(found, encode(core(qwen=path), "a cat")[0]) < 0.02
 
 
 def test_load_sd_routes_a_state_dict_by_its_content(ours, encode):
