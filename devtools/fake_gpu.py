@@ -1,13 +1,17 @@
-"""A pretend `cuda:0` whose tensors hold real values, for testing placement without a card.
+"""Pretend CUDA cards whose tensors hold real values, for testing without a card.
 
 torch's `FakeTensorMode` has no values, so an encode under it cannot reach its checks or the cache.
-Here a tensor is "on the card" if its storage is listed. Mixing devices raises, as does passing the
-card's size. Memory that a single torch call takes and gives back is not counted.
+Here a tensor is "on a card" if its storage is listed. Mixing devices raises, as does passing the
+size, which the cards share. Memory that a single torch call takes and gives back is not counted.
+A `hollow` card keeps no values after all, so that it can count at the published size.
 """
 
 import contextlib
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -16,22 +20,47 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-GPU = torch.device("cuda", 0)
+from ..text_encoders.weights.constants import constant
+from .fake_streams import Clock, Event, Race, Stream
+
+GPU, SECOND_GPU = torch.device("cuda", 0), torch.device("cuda", 1)
 _CPU = torch.device("cpu")
 _MAY_MIX = ("to", "copy_", "__getitem__", "_has_compatible_shallow_copy_type", "__set__")
+_UNINITIALISED = ("empty", "empty_like", "new_empty")
+# These launch nothing, so they must not make a stream catch up.
+_NO_KERNEL = (
+    "__get__",
+    "__getitem__",
+    "view",
+    "dim",
+    "numel",
+    "element_size",
+    "untyped_storage",
+    *_UNINITIALISED,
+)
+
+
+@dataclass
+class _Memory:
+    device: torch.device
+    size: int
+    last_kernel: Event | None = None
 
 
 class FakeGpu(TorchFunctionMode):
-    def __init__(self, size: int) -> None:
-        self.size = size
+    def __init__(self, size: int, hollow: bool = False) -> None:
+        self.size, self.hollow = size, hollow
         self.free_as_reported: int | None = None  # another program can make the report wrong
-        self.peak = 0
-        self.uploaded = 0
-        self._storages: dict[int, int] = {}
-
-    @property
-    def used(self) -> int:
-        return sum(self._storages.values())
+        self.chip = SimpleNamespace(name="fake", major=8, minor=6, gcnArchName="")
+        self.before_allocating: Callable[[int], object] = lambda size: None
+        self.used = self.peak = self.uploaded = 0
+        self.blocking_copies = 0  # either way. One from memory that is not pinned always blocks
+        self.pinned: dict[int, int] = {}  # the size of each storage, by its address
+        self._memory: dict[int, _Memory] = {}
+        self._known_to_cpu: Clock = Counter()
+        self._streams: list[Stream] = []
+        self._device = GPU
+        self._current = {device: self._new_stream(device) for device in (GPU, SECOND_GPU)}
 
     @contextlib.contextmanager
     def installed(self) -> Iterator["FakeGpu"]:
@@ -42,67 +71,186 @@ class FakeGpu(TorchFunctionMode):
         statistics = {"active_bytes.all.current": 0, "reserved_bytes.all.current": 0}
         answers: dict[str, Callable[..., object]] = {
             "is_available": lambda: True,
-            "current_device": lambda: 0,
-            "device_count": lambda: 1,
-            "get_device_name": lambda *_: "fake",
-            "get_device_capability": lambda *_: (8, 6),
+            "device_count": lambda: 2,
+            "current_device": lambda: self._device.index,
+            "set_device": lambda device: setattr(self, "_device", self._named(device)),
+            "device": lambda device: self._using(self._current[self._named(device)]),
+            "Stream": self._new_stream,
+            "stream": self._using,
+            "current_stream": lambda device=None: self._current[self._named(device)],
+            "synchronize": self.synchronize,
+            "get_device_name": lambda *_: self.chip.name,
+            "get_device_properties": lambda *_: self.chip,
+            "get_device_capability": lambda *_: (self.chip.major, self.chip.minor),
+            "is_bf16_supported": lambda: True,  # torch counts emulation
             "mem_get_info": memory,
             "memory_stats": lambda *_, **__: statistics,
-            **dict.fromkeys(("empty_cache", "ipc_collect", "synchronize"), lambda *_: None),
+            **dict.fromkeys(("memory_reserved", "memory_allocated"), lambda *_: self.used),
+            "max_memory_allocated": lambda *_: self.peak,
+            "reset_peak_memory_stats": lambda *_: setattr(self, "peak", self.used),
+            **dict.fromkeys(("empty_cache", "ipc_collect"), lambda *_: None),
         }
-        with mock.patch.multiple(torch.cuda, **answers), self:  # type: ignore[call-overload]
-            yield self
+        constant.cache_clear()
+        try:
+            with mock.patch.multiple(torch.cuda, **answers), self:  # type: ignore[call-overload]
+                yield self
+        finally:
+            constant.cache_clear()
+
+    def synchronize(self, device: object = None) -> None:
+        for stream in self._streams:
+            if stream.device == self._named(device):
+                stream.synchronize()
+
+    def take(self, size: int) -> None:
+        """Count memory as used, or with a negative size as free again."""
+        if size > 0:
+            self.before_allocating(size)
+            if self.used + size > self.size:
+                raise torch.cuda.OutOfMemoryError("CUDA out of memory.")
+        self.used += size
+        self.peak = max(self.peak, self.used)
+
+    def address_range(self, size: int, device: torch.device) -> Tensor:
+        """Bytes on a card that are not counted. Their owner calls `take` as it backs them."""
+        with torch._C.DisableTorchFunction():
+            tensor = torch.empty(size, dtype=torch.uint8, device="meta" if self.hollow else _CPU)
+            self._list(tensor.untyped_storage(), device, 0)
+        return tensor
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        kwargs, name = dict(kwargs or {}), getattr(func, "__name__", "")
         if name == "__get__" and func.__self__ is Tensor.device:
-            return GPU if self._holds(args[0]) else func(*args)
-        if name in ("device", "_parse_to"):
+            return self._place(args[0]) or func(*args)
+        if name in ("device", "_parse_to", "__hash__", "__len__"):
             return func(*args, **kwargs)
+        if name == "copy_":
+            return self._copy(*args, **kwargs)
+        if kwargs.pop("pin_memory", False):
+            return self._pin(func(*args, **kwargs))
         leaves = tree_leaves((args, kwargs))
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        on_card = any(map(self._holds, tensors))
-        if on_card and name == "numpy":
-            raise TypeError("A cuda tensor cannot become a numpy array.")
-        if on_card and name not in _MAY_MIX and any(t.ndim and not self._holds(t) for t in tensors):
-            raise RuntimeError(f"{name} got tensors on two devices, cuda:0 and cpu.")
+        device = next(filter(None, map(self._place, tensors)), None)
+        if device and name in ("numpy", "tolist", "item", "__bool__"):
+            if name == "numpy":
+                raise TypeError("A cuda tensor cannot become a numpy array.")
+            self._block(device)
+        mixes = device and any(t.ndim and self._place(t) != device for t in tensors)
+        if mixes and name not in _MAY_MIX:
+            raise RuntimeError(f"{name} got tensors on two devices.")
 
         named = [leaf for leaf in map(_device_of, leaves) if leaf is not None]
         if name == "cpu" or named:
-            on_card = name != "cpu" and named[0].type == "cuda"
-        elif name in ("to", "copy_", "__getitem__"):
-            on_card = self._holds(tensors[-1] if name == "to" else args[0])
-        args, kwargs = tree_map(_without_cuda, (args, kwargs))
+            device = self._named(named[0]) if named and named[0].type == "cuda" else None
+        elif name in ("to", "__getitem__"):
+            device = self._place(tensors[-1] if name == "to" else args[0])
+        if name in ("to", "cpu") and device != self._place(args[0]):
+            dtypes = (leaf for leaf in leaves if isinstance(leaf, torch.dtype))
+            dtype = next(dtypes, tensors[-1].dtype)
+            return self._copy(self._empty(args[0].shape, dtype, device), args[0])
+        if device is None:
+            return func(*args, **kwargs)
+        return self._compute(func, name, tree_map(self._backing, (args, kwargs)), tensors, device)
+
+    def _compute(
+        self, func: Any, name: str, call: Any, tensors: list[Tensor], device: torch.device
+    ) -> Any:
+        args, kwargs = call
+        stream, read = self._current[device], [t.untyped_storage() for t in tensors]
+        kernel = None if name in _NO_KERNEL else stream.launch()
+        if name == "mm" and "out_dtype" in kwargs and not self.hollow:  # which the CPU lacks
+            args, kwargs = [each.to(kwargs["out_dtype"]) for each in args], {}
         result = func(*args, **kwargs)
-        if name in ("to", "cpu") and on_card != self._holds(args[0]):
-            result = result.clone()
-            self.uploaded += result.nbytes * on_card
-        if on_card:
-            for leaf in tree_leaves(result):
-                if isinstance(leaf, Tensor):
-                    self._allocate(leaf.untyped_storage())
+        made = [leaf.untyped_storage() for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
+        for storage in made:
+            if id(storage) not in self._memory:
+                self._list(storage, device, storage.nbytes())
+                if name in _UNINITIALISED and not self.hollow:
+                    torch.empty(0, dtype=torch.uint8).set_(storage).fill_(0xFF)  # NaN in every type
+        for storage in read if kernel else ():
+            if memory := self._memory.get(id(storage)):
+                memory.last_kernel = kernel
         return result
 
-    def _holds(self, tensor: Tensor) -> bool:
-        return id(tensor.untyped_storage()) in self._storages
+    def _copy(self, target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+        def copy() -> None:
+            with torch._C.DisableTorchFunction():
+                if not self.hollow:
+                    target.copy_(source)
+                elif not target.is_meta and target.untyped_storage().data_ptr() not in self.pinned:
+                    target.zero_() if source.is_meta else target.copy_(source)
 
-    def _allocate(self, storage: torch.UntypedStorage) -> None:
-        if id(storage) not in self._storages:
-            if self.used + storage.nbytes() > self.size:
-                raise torch.cuda.OutOfMemoryError("CUDA out of memory.")
-            self._storages[id(storage)] = storage.nbytes()
-            weakref.finalize(storage, self._storages.pop, id(storage))
-            self.peak = max(self.peak, self.used)
+        to, origin = self._place(target), self._place(source)
+        if to and to == origin:
+            self._compute(Tensor.copy_, "copy_", ((target, source), {}), [target, source], to)
+            return target
+        if to and not origin:
+            self.uploaded += target.nbytes
+            stream, kernel = (
+                self._current[to],
+                self._memory[id(target.untyped_storage())].last_kernel,
+            )
+            if kernel and not stream.follows(kernel):
+                raise Race("A copy did not wait for the kernel that reads its target.")
+            if non_blocking and source.untyped_storage().data_ptr() in self.pinned:
+                stream.put_off(copy)
+                return target
+        for device in filter(None, (to, origin)):
+            self._block(device)
+        copy()
+        return target
+
+    def _block(self, device: torch.device) -> None:
+        self.blocking_copies += 1
+        self._current[device].synchronize()
+
+    def _empty(self, shape: torch.Size, dtype: torch.dtype, device: torch.device | None) -> Tensor:
+        tensor = torch.empty(shape, dtype=dtype, device=self._backing(device or _CPU))
+        if device:
+            self._list(tensor.untyped_storage(), device, tensor.nbytes)
+        return tensor
+
+    def _pin(self, tensor: Tensor) -> Tensor:
+        storage = tensor.untyped_storage()
+        self.pinned[storage.data_ptr()] = storage.nbytes()
+        weakref.finalize(storage, self.pinned.pop, storage.data_ptr())
+        return tensor
+
+    def _list(self, storage: torch.UntypedStorage, device: torch.device, size: int) -> None:
+        self.take(size)
+        self._memory[id(storage)] = _Memory(device, size)
+        weakref.finalize(storage, lambda key: self.take(-self._memory.pop(key).size), id(storage))
+
+    def _place(self, tensor: Tensor) -> torch.device | None:
+        memory = self._memory.get(id(tensor.untyped_storage()))
+        return memory.device if memory else None
+
+    def _backing(self, value: Any) -> Any:
+        device = _device_of(value)
+        is_card = device is not None and device.type == "cuda"
+        return torch.device("meta" if self.hollow else "cpu") if is_card else value
+
+    def _named(self, device: Any) -> torch.device:
+        index = device if isinstance(device, int) else getattr(_device_of(device), "index", None)
+        return self._device if index is None else (GPU, SECOND_GPU)[index]
+
+    def _new_stream(self, device: object = None, priority: int = 0) -> Stream:
+        self._streams.append(Stream(self._named(device), self._known_to_cpu))
+        return self._streams[-1]
+
+    @contextlib.contextmanager
+    def _using(self, stream: Stream) -> Iterator[None]:
+        before = self._device, self._current[stream.device]
+        self._device, self._current[stream.device] = stream.device, stream
+        try:
+            yield
+        finally:
+            self._device, self._current[stream.device] = before
 
 
 def _device_of(value: object) -> torch.device | None:
-    if isinstance(value, str) and value in ("cpu", "cuda", "cuda:0"):
+    if isinstance(value, str) and value in ("cpu", "cuda", "cuda:0", "cuda:1"):
         return torch.device(value)
     return value if isinstance(value, torch.device) else None
-
-
-def _without_cuda(value: object) -> object:
-    device = _device_of(value)
-    return _CPU if device is not None and device.type == "cuda" else value

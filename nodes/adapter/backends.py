@@ -1,41 +1,26 @@
-"""What ComfyUI adds to a backend: its copy streams, its attention, and formats only it knows."""
+"""What ComfyUI adds to a backend: its attention, and formats only it knows."""
 
-import contextlib
 import functools
-from collections.abc import Iterator
-from dataclasses import replace
-from types import SimpleNamespace
+from collections.abc import Iterable
 from typing import Any
 
 import comfy.ldm.modules.attention
 import comfy.ops
 import comfy.quant_ops
 import torch
+from comfy.cli_args import args as flags
 from torch import Tensor
 
 from ...text_encoders.backends.base import BaseBackend
 from ...text_encoders.backends.gpu import GpuBackend
 from ...text_encoders.buffers import CPU
+from ...text_encoders.files.working_set import let_go
 from ...text_encoders.weights import StoredTensor
 
 _SMOOTHING = "pre_quant_scale"  # applied here, since older hosts would silently ignore it
 
 
 class ComfyGpuBackend(GpuBackend):
-    @contextlib.contextmanager
-    def fetched(self, weight: StoredTensor) -> Iterator[StoredTensor]:
-        """Carried over on ComfyUI's copy streams, unless it is held there."""
-        nearest = self.residence.nearest(weight, self.device)
-        data = nearest.data
-        layer = SimpleNamespace(weight=data, bias=None, weight_function=(), bias_function=())
-        data, _, stream = comfy.ops.cast_bias_weight(
-            layer, dtype=data.dtype, device=self.device, offloadable=True
-        )
-        try:
-            yield replace(nearest, data=data)
-        finally:
-            comfy.ops.uncast_bias_weight(layer, data, None, stream)
-
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
         attend = comfy.ldm.modules.attention.optimized_attention_for_device(
             self.device, mask=True, small_input=True
@@ -65,16 +50,15 @@ class WithHostFormats:
         comfy.ops.run_every_op()  # raises if the user has cancelled; a long prompt's block is slow
         if weight.host_state is None:
             return self._inner.multiply(weight, x)
-        if _SMOOTHING in weight.host_state:
-            x = x * weight.host_state[_SMOOTHING].to(x)
         with self._inner.fetched(weight) as fetched:
+            if (smoothing := (fetched.host_state or {}).get(_SMOOTHING)) is not None:
+                x = x * smoothing.to(x)
             dtype = self._inner.dtype
-            out: Tensor = _host_linear(fetched, fetched.data, dtype)(x.to(dtype))
+            out: Tensor = _host_linear(fetched, dtype)(x.to(dtype))
         return out.float()
 
     def values(self, weight: StoredTensor, device: torch.device) -> Tensor:
-        is_ours = weight.host_state is None
-        return self._inner.values(weight, device) if is_ours else values_of(weight, device)
+        return values_of(self._inner.on(weight, device), device)
 
     def look_up(self, table: StoredTensor, ids: Tensor) -> Tensor:
         if table.host_state is None:
@@ -89,11 +73,18 @@ class WithHostFormats:
 
 def values_of(weight: StoredTensor, device: torch.device) -> Tensor:
     """The file's values as fp32, whoever has to expand them. Do not write into them."""
-    data = weight.data.to(device)
+    if weight.data.device != device:
+        weight = weight.with_parts(part.to(device) for part in weight.parts)
     if (state := weight.host_state) is None:
-        return replace(weight, data=data).expand()
-    values: Tensor = _host_linear(weight, data, torch.float32).weight.dequantize().float()
+        return weight.expand()
+    values: Tensor = _host_linear(weight, torch.float32).weight.dequantize().float()
     return values * state[_SMOOTHING].to(values) if _SMOOTHING in state else values
+
+
+def let_go_of(tensors: Iterable[Tensor]) -> None:
+    """ComfyUI sizes its pinned memory by what is available, and does this for its own files."""
+    if not flags.disable_mmap:
+        let_go(tensors)
 
 
 @functools.cache
@@ -101,11 +92,11 @@ def _host_operations(dtype: torch.dtype) -> Any:
     return comfy.ops.mixed_precision_ops({}, dtype, full_precision_mm=True)
 
 
-def _host_linear(weight: StoredTensor, data: Tensor, dtype: torch.dtype) -> Any:
-    """ComfyUI's own layer. It wraps `data` without a copy."""
+def _host_linear(weight: StoredTensor, dtype: torch.dtype) -> Any:
+    """ComfyUI's own layer. It wraps the weight without a copy."""
     outputs, inputs = weight.shape
-    layer = _host_operations(dtype).Linear(inputs, outputs, bias=False, device=data.device)
-    state = {**(weight.host_state or {}), "weight": data}
+    layer = _host_operations(dtype).Linear(inputs, outputs, bias=False, device=weight.data.device)
+    state = dict(weight.host_state or {})
     state.pop(_SMOOTHING, None)
     layer.load_state_dict(state, strict=False)
     return layer

@@ -5,7 +5,7 @@ import functools
 import math
 import uuid
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import comfy.model_patcher
@@ -27,9 +27,12 @@ class ManagedModel(nn.Module):
 
     engine: Engine
     stored: Mapping[str, StoredTensor]  # by the parameter's name
+    dtypes: set[torch.dtype]  # those that the load device must support
 
     def __init__(self) -> None:
         super().__init__()
+        # Other names for parameters. `state_dict` lists them too, so that more LoRAs find a layer.
+        self.aliases: Mapping[str, str] = {}
         # The clone whose patches count. ComfyUI frees a model when its patchers are gone.
         self.current: weakref.ref[GlyphPatcher] | None = None
         self.patch_keys: dict[tuple[uuid.UUID, Family], str | None] = {}
@@ -40,7 +43,7 @@ class GlyphPatcher(comfy.model_patcher.ModelPatcher):
 
     The stock patcher would copy them back into private memory, and write patches and hooks into
     them, which a read-only mapping forbids. It is never dynamic: ComfyUI evicts it as it does any
-    ordinary model, and weights that are not held stream by themselves.
+    ordinary model. With dynamic VRAM it holds no matrix, since `dynamic.py` gives those to ComfyUI.
     """
 
     model: ManagedModel
@@ -97,7 +100,6 @@ class GlyphPatcher(comfy.model_patcher.ModelPatcher):
         super().unpatch_model(unpatch_weights=False)
         if unpatch_weights:
             self.partially_unload(CPU, math.inf)
-            self.model.engine.beginnings.forget()
 
     def patch_hooks(self, hooks: Any) -> None:
         self.current_hooks = hooks
@@ -110,23 +112,35 @@ class GlyphPatcher(comfy.model_patcher.ModelPatcher):
         patch = self.all_patches().get(key)
         return patch.merge(values) if patch else values
 
+    def model_state_dict(self, filter_prefix: str | None = None) -> dict[str, Tensor]:
+        state = super().model_state_dict(filter_prefix)
+        return {key: tensor for key, tensor in state.items() if key not in self.model.aliases}
+
     def get_key_patches(self, filter_prefix: str | None = None) -> dict[str, list[Any]]:
         """For the merge nodes. Each list starts with a tensor and what turns it into values."""
-        found: dict[str, list[Any]] = super().get_key_patches(filter_prefix)
-        for key, patches in found.items():
-            patches[0] = patches[0][0], functools.partial(_convert, self.model.stored[key])
-        return found
+        records, stored = self._by_own_name(self.patches), self.model.stored
+        return {
+            key: [(tensor, functools.partial(_convert, stored[key])), *records.get(key, ())]
+            for key, [(tensor, _), *_] in super().get_key_patches(filter_prefix).items()
+        }
 
     def all_patches(self) -> dict[str, Patch]:
         """LoRAs, then hooks at their current keyframe, then weight wrappers."""
-        hooked = self.get_combined_hook_patches(self.forced_hooks)
-        wrappers = self.weight_wrapper_patches
+        loras = self._by_own_name(self.patches)
+        hooked = self._by_own_name(self.get_combined_hook_patches(self.forced_hooks))
+        wrappers = self._by_own_name(self.weight_wrapper_patches)
         return {
-            key: Patch(
-                key, [*self.patches.get(key, ()), *hooked.get(key, ())], wrappers.get(key, ())
-            )
-            for key in {*self.patches, *hooked, *wrappers}
+            key: Patch(key, [*loras.get(key, ()), *hooked.get(key, ())], wrappers.get(key, ()))
+            for key in {*loras, *hooked, *wrappers}
         }
+
+    def _by_own_name(self, lists: Mapping[str, Sequence[Any]]) -> dict[str, list[Any]]:
+        """What is filed under an alias follows what is filed under the parameter's own name."""
+        aliases = self.model.aliases
+        found: dict[str, list[Any]] = {}
+        for key in sorted(lists, key=aliases.__contains__):
+            found.setdefault(aliases.get(key, key), []).extend(lists[key])
+        return found
 
     def key_of_patches(self, family: Family) -> str | None:
         """None if code other than `patches` can change a result."""
@@ -137,7 +151,8 @@ class GlyphPatcher(comfy.model_patcher.ModelPatcher):
         if name not in known:
             if len(known) >= _REMEMBERED_KEYS:
                 known.clear()
-            own = {key: each for key, each in self.patches.items() if key.startswith(family.prefix)}
+            records = self._by_own_name(self.patches)
+            own = {key: each for key, each in records.items() if key.startswith(family.prefix)}
             known[name] = patches_key(own)
         return known[name]
 

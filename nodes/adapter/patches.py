@@ -4,8 +4,9 @@ ComfyUI would merge them into a copy of each matrix and round that to the file's
 them on the fly leaves the weights mapped, shared between clones, and quantised only once.
 """
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import comfy.lora
@@ -31,6 +32,16 @@ class Patch:
     key: str
     records: Sequence[Record]
     wrappers: Sequence[Callable[[Tensor], Tensor]] = ()
+
+    def over(self, bring: Callable[[Tensor], Tensor]) -> "Patch":
+        """The same over copies of its adapters' tensors. A whole model's weights stay behind."""
+        records: list[Record] = []
+        for strength, value, model_strength, offset, function in self.records:
+            if type(value) in comfy.weight_adapter.adapters:
+                value = copy.copy(value)
+                value.weights = [bring(w) if isinstance(w, Tensor) else w for w in value.weights]
+            records.append((strength, value, model_strength, offset, function))
+        return replace(self, records=records)
 
     def merge(self, original: Tensor) -> Tensor:
         merged: Tensor = comfy.lora.calculate_weight(
@@ -64,8 +75,13 @@ class Patch:
 
 
 class WithPatches:
-    def __init__(self, inner: Backend, patches: Mapping[StoredTensor, Patch]) -> None:
-        self._inner, self._patches = inner, patches
+    def __init__(
+        self,
+        inner: Backend,
+        patches: Mapping[StoredTensor, Patch],
+        patch_tensor: Callable[[Tensor], Tensor],
+    ) -> None:
+        self._inner, self._patches, self._patch_tensor = inner, patches, patch_tensor
         self.device, self.attend, self.walk = inner.device, inner.attend, inner.walk
         self.bring = inner.bring
 
@@ -79,7 +95,7 @@ class WithPatches:
 
     def values(self, weight: StoredTensor, device: torch.device) -> Tensor:
         values = self._inner.values(weight, device)
-        return self._patches[weight].merge(values) if weight in self._patches else values
+        return patch.merge(values) if (patch := self._patch(weight, device)) else values
 
     def look_up(self, table: StoredTensor, ids: Tensor) -> Tensor:
         if (pairs := self._low_rank(table, CPU)) is None:
@@ -90,8 +106,12 @@ class WithPatches:
         return rows
 
     def _low_rank(self, weight: StoredTensor, device: torch.device) -> _Factors | None:
-        patch = self._patches.get(weight)
+        patch = self._patch(weight, device)
         return patch.low_rank(weight.shape, device) if patch else []
+
+    def _patch(self, weight: StoredTensor, device: torch.device) -> Patch | None:
+        patch = self._patches.get(weight)
+        return patch.over(self._patch_tensor) if patch and device != CPU else patch
 
 
 class _Opaque(Exception):

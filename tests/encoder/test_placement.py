@@ -1,17 +1,24 @@
+import contextlib
+import ctypes
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from glyph_encoder.devtools import standins
 from glyph_encoder.devtools.fake_gpu import GPU, FakeGpu
+from glyph_encoder.devtools.fake_streams import Event, Race, Stream
 from glyph_encoder.devtools.oracles import relative_error
-from glyph_encoder.devtools.standins import QwenSize
+from glyph_encoder.text_encoders.backends import carriers, gpu
 from glyph_encoder.text_encoders.backends.gpu import GpuBackend
-from glyph_encoder.text_encoders.engine.placement import Vram, choose, working_bytes
-from glyph_encoder.text_encoders.families import QWEN25_VL, Taps
-from glyph_encoder.text_encoders.models.qwen import Qwen
-from glyph_encoder.text_encoders.weights import EncoderWeights, StoredTensor
-from glyph_encoder.text_encoders.weights.gguf_blocks import packed_shape
+from glyph_encoder.text_encoders.engine import plan
+from glyph_encoder.text_encoders.engine.placement import Vram, Working, choose
+from glyph_encoder.text_encoders.errors import WeightFileError
+from glyph_encoder.text_encoders.families import Taps
+from glyph_encoder.text_encoders.files import working_set
+from glyph_encoder.text_encoders.weights import Residence, StoredTensor
 
 PROMPT = 'A sign that says "OPEN"'
 GB = 10**9
@@ -23,7 +30,7 @@ GB = 10**9
         ("auto", 9, "gpu"),
         ("auto", 8, "gpu_streamed"),
         ("auto", 1, "gpu_streamed"),
-        ("auto", 0.9, "cpu"),
+        ("auto", 0, "gpu_streamed"),
         ("gpu", 0, "gpu"),
         ("gpu_streamed", 24, "gpu_streamed"),
         ("cpu", 24, "cpu"),
@@ -80,30 +87,88 @@ def test_the_gpu_path_computes_what_the_cpu_does(load, card, storage, device):
         assert relative_error(result.glyphs, expected.glyphs) < 1e-4
 
 
-@pytest.mark.parametrize("ggml_type", [None, "Q4_K"])
-def test_streaming_a_block_of_the_published_size_stays_within_its_budget(ggml_type):
-    size = QwenSize(3584, 1, 28, 4, 18944, vocabulary=9)
-    tensors = {}
-    for recipe in standins.qwen_recipes(size):
-        packed = ggml_type if len(recipe.shape) == 2 else None
-        shape = packed_shape(recipe.shape, packed) if packed else recipe.shape
-        data = torch.zeros(shape, dtype=torch.uint8 if packed else torch.bfloat16)
-        tensors[recipe.key] = StoredTensor(data, recipe.shape, ggml_type=packed)
-    weights = EncoderWeights(QWEN25_VL, QWEN25_VL.architecture, {"blocks": 1}, "zeros", tensors)
-    qwen, backend = Qwen(weights), GpuBackend(weights.residence, GPU, torch.float32)
-    with FakeGpu(24 * GB).installed() as card:
-        qwen([qwen.text_span([1] * 64, None, backend)], Taps((1,)), backend)
-    assert 0.1 * GB < card.peak < working_bytes(64) < working_bytes(1000) < 1.5 * GB
-    assert card.used == 0
+def test_auto_keeps_what_there_is_room_for_and_says_why(load, card, monkeypatch):
+    monkeypatch.setattr(plan, "working_bytes", lambda *_: Working(GB, GB))
+    encoder, uploads, results = load(device="auto", byt5=None), [], []
+    residence = encoder.qwen_weights.residence
+    size = residence.full_bytes
+    for room, mode in (
+        (0, "gpu_streamed"),
+        (0.5, "gpu_streamed"),
+        (1, "gpu"),
+        (0.5, "gpu_streamed"),
+    ):
+        card.size = GB + int(room * size)
+        encoder.encode([PROMPT])
+        card.uploaded = 0
+        [result] = encoder.encode(["A red fox"])
+        assert f"Device: {mode} (" in result.report() and "of VRAM is free" in result.report()
+        assert card.used == residence.held_bytes == pytest.approx(room * size, abs=0.1 * size)
+        uploads.append(card.uploaded / size)
+        results.append(result.text)
+    assert uploads == pytest.approx([1, 0.5, 0, 0.5], abs=0.15)
+    assert all(torch.equal(each, results[0]) for each in results)
 
 
-def test_auto_decides_at_each_encode_and_says_why(load, card):
-    encoder = load(device="auto")
-    for free, mode in ((0.5, "cpu"), (0.81, "gpu_streamed"), (24, "gpu")):
-        card.size = int(free * GB)
-        [result] = encoder.encode([PROMPT])
-        assert f"Device: {mode} (" in result.report()
-        assert "GB of VRAM is free" in result.report()
+@pytest.fixture
+def small_stages(monkeypatch):
+    monkeypatch.setattr(carriers, "_STAGE_BYTES", 300 * 512)
+
+
+def test_streaming_gives_the_bits_of_a_resident_encoder(load, card, small_stages):
+    [streamed], [held] = (load(device=each).encode([PROMPT]) for each in ("gpu_streamed", "gpu"))
+    assert torch.equal(streamed.text, held.text) and torch.equal(streamed.glyphs, held.glyphs)
+
+
+@pytest.mark.parametrize(
+    ("owner", "wait"),
+    [(Stream, "wait_stream"), (Stream, "wait_event"), (Event, "synchronize")],
+    ids=["kernels for the copy", "the copy for older kernels", "the CPU for a pinned stage"],
+)
+def test_the_simulated_card_shows_each_missing_wait(
+    load, card, small_stages, monkeypatch, owner, wait
+):
+    encoder = load(device="gpu_streamed", byt5=None, target="qwen_image")  # which reads 4 blocks
+    real = getattr(owner, wait)
+    [expected] = encoder.encode([PROMPT])
+
+    def unless_the_carrier_asks(*arguments):
+        if sys._getframe(1).f_globals is not vars(carriers):
+            real(*arguments)
+
+    monkeypatch.setattr(owner, wait, unless_the_carrier_asks)
+    with contextlib.suppress(Race, WeightFileError):  # which is how NaN is reported
+        assert not torch.equal(encoder.encode([PROMPT])[0].text, expected.text)
+
+
+def test_a_tiled_product_equals_a_whole_one(monkeypatch):
+    weight = StoredTensor(
+        torch.randn(700, 64).to(torch.float8_e4m3fn), (700, 64), torch.tensor(0.3)
+    )
+    x, backend = torch.randn(5, 64), GpuBackend(Residence(), torch.device("cpu"), torch.float32)
+    monkeypatch.setattr(gpu, "_TILE_BYTES", 70_000)
+    assert gpu.expanding_bytes(weight, torch.float32) <= 70_000
+    assert relative_error(backend.multiply(weight, x), x @ weight.expand().t()) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("major", "amd", "kind"),
+    [(8, None, "bf16"), (7, None, "fp32"), (10, "gfx1030", "fp32"), (11, "gfx1100", "bf16")],
+)
+def test_products_are_bf16_only_where_the_card_has_them(load, card, monkeypatch, major, amd, kind):
+    card.chip.major, card.chip.gcnArchName = major, amd
+    monkeypatch.setattr(torch.version, "hip", amd and "7.0")
+    [result] = load(device="gpu", byt5=None).encode([PROMPT])
+    assert result.arithmetic == f"balanced ({kind} products)"
+
+
+def test_mapped_pages_leave_the_working_set_on_windows(monkeypatch):
+    tensor, windll = torch.ones(1000), mock.Mock()
+    monkeypatch.setattr(working_set, "sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setattr(ctypes, "windll", windll, raising=False)
+    working_set.let_go([tensor])
+    arguments = windll.kernel32.VirtualUnlock.call_args.args
+    assert [each.value for each in arguments] == [tensor.data_ptr(), 4000]
 
 
 def test_under_auto_a_result_from_any_placement_is_a_hit(load, card, tmp_path):
@@ -115,16 +180,16 @@ def test_under_auto_a_result_from_any_placement_is_a_hit(load, card, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("size", "modes"), [(8e6, ["gpu_streamed"]), (1e5, ["gpu_streamed", "cpu"])]
+    ("size", "modes"), [(4e6, ["gpu_streamed"]), (1e5, ["gpu_streamed", "cpu"])]
 )
 def test_running_out_of_vram_falls_back_a_step_with_a_notice(load, card, size, modes):
     card.size = size
-    encoder = load(device="gpu")
-    [result] = encoder.encode([PROMPT])
+    options = {"byt5": None, "target": "qwen_image"}
+    [result] = load(device="gpu", **options).encode([PROMPT])
     assert [notice.split()[3].rstrip(":") for notice in result.notices] == modes
     assert (result.placement.mode, card.used) == (modes[-1], 0)
     card.size = GB
-    assert torch.equal(result.text, load(device=modes[-1]).encode([PROMPT])[0].text)
+    assert torch.equal(result.text, load(device=modes[-1], **options).encode([PROMPT])[0].text)
 
 
 def test_a_cpu_result_after_running_out_is_not_served_as_the_gpus(load, card, tmp_path):

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -32,10 +32,10 @@ class BaseBackend(Backend):
     @contextlib.contextmanager
     def fetched(self, weight: StoredTensor) -> Iterator[StoredTensor]:
         """The weight on this backend's device, for the length of one product."""
-        yield self._on(weight, self.device)
+        yield self.on(weight, self.device)
 
     def values(self, weight: StoredTensor, device: torch.device) -> Tensor:
-        return self._on(weight, device).expand()
+        return self.on(weight, device).expand()
 
     def look_up(self, table: StoredTensor, ids: Tensor) -> Tensor:
         return table.expand(ids)
@@ -46,6 +46,9 @@ class BaseBackend(Backend):
                 run(index, block)
                 self.after_block()
 
-    def _on(self, weight: StoredTensor, device: torch.device) -> StoredTensor:
-        nearest = self.residence.nearest(weight, device)
-        return replace(nearest, data=nearest.data.to(device))
+    def patch_tensor(self, tensor: Tensor) -> Tensor:
+        """One of a LoRA's tensors, on this backend's device."""
+        return tensor.to(self.device)
+
+    def on(self, weight: StoredTensor, device: torch.device) -> StoredTensor:
+        return self.residence.sent(weight, device)

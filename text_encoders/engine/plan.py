@@ -15,13 +15,18 @@ from ..cache import keys
 from ..cache.keys import Route
 from ..cache.prepared import PreparedFile
 from ..kernels.hardware import product_dtype
+from ..prompt.notices import Notice
 from ..weights import EncoderWeights, Residence
 from .host import Host
 from .lineup import Lineup
-from .placement import Placement, choose, step_down, working_bytes
+from .placement import Placement, Working, choose, step_down
 from .work import Work
+from .working import working_bytes
 
-_PREPARED_AGAIN = "The prepared int8 weights were damaged or out of date, and were made again."
+_PREPARED_AGAIN = Notice(
+    "prepared_again", "The prepared int8 weights were damaged or out of date, and were made again."
+)
+_NO_INT8_ON_GPU = Notice("int8_on_gpu", "int8 is no gain on a GPU")
 _MOST_INT8_TRIES = 2  # in one call
 
 
@@ -35,7 +40,7 @@ class Plan:
 
     host: Host
     placement: Placement
-    working_bytes: int
+    working: Working
     notices: tuple[str, ...] = ()
     int8_file: PreparedFile | None = None  # the text model's matrices, if `fast` really runs
     int8_tries: int = 0
@@ -54,18 +59,28 @@ class Plan:
     @contextlib.contextmanager
     def computing(self, residences: Sequence[Residence]) -> Iterator[None]:
         """Surrounds the passes, with the weights where this plan wants them."""
-        if self.placement.mode == "gpu":
-            self.host.hold(self.device, residences, self.working_bytes)
-        with self.host.computing():
+        with contextlib.ExitStack() as stack:
+            if self.device.type == "cuda":  # ComfyUI waits for its copies on the current device
+                stack.enter_context(torch.cuda.device(self.device))
+            if self.device != CPU:
+                stack.callback(self.host.carrier.close)
+                self.host.hold(self.device, residences, self.placement, self.working)
+            stack.enter_context(self.host.computing())
             yield
 
     def backend(
         self, weights: EncoderWeights, precision: str, after_block: Callable[[], object]
     ) -> BaseBackend:
-        common = weights.residence, self.device, product_dtype(precision, self.device), after_block
+        host, device = self.host, self.device
+        if device != CPU:
+            dtype, is_resident = _gpu_dtype(precision, device, host), self.placement.mode == "gpu"
+            return host.gpu_backend(
+                weights.residence, device, dtype, after_block, host.carrier, is_resident
+            )
+        common = weights.residence, CPU, product_dtype(precision, CPU), after_block
         if precision == "fast" and (file := self.int8_file):
             return int8.Int8Backend(*common, matrices=int8.matrices(weights, file.tensors))
-        return CpuBackend(*common) if self.device == CPU else self.host.gpu_backend(*common)
+        return CpuBackend(*common)
 
     def check_unchanged(self) -> None:
         if self.int8_file is not None and not self.int8_file.is_intact():
@@ -102,23 +117,43 @@ class Planner:
     def settle(self, work: Work, host: Host, failed: Plan | None) -> Plan:
         """The first plan for this work, or the one to follow a plan that `failed`."""
         residences = self._lineup.get_ready(work)
-        plan = _place(work, residences, host) if failed is None else _fall_back(failed, residences)
+        plan = (
+            self._place(work, residences, host)
+            if failed is None
+            else _fall_back(failed, residences)
+        )
         if self._precision == "fast" and work.text.missing():
             plan = self._with_int8(plan)
         return _described(plan, work)
 
+    def _place(self, work: Work, residences: Sequence[Residence], host: Host) -> Plan:
+        option, gpu = host.device_option, host.gpu
+        if gpu is None:
+            plan = Plan(host, choose(option, None), Working(0, 0))
+            return plan.noting(host.why_no_gpu()) if option.startswith("gpu") else plan
+        working = working_bytes(work, lambda precision: _gpu_dtype(precision, gpu, host))
+        return Plan(host, choose(option, host.vram(gpu, residences, working)), working)
+
     def _with_int8(self, plan: Plan) -> Plan:
-        obstacle = "int8 is no gain on a GPU" if plan.device != CPU else None
+        obstacle: str | None = _NO_INT8_ON_GPU if plan.device != CPU else None
         obstacle = obstacle or int8.obstacle(self._weights) or self._disk_obstacle
         if obstacle is None and plan.int8_tries == _MOST_INT8_TRIES:
-            obstacle = f"its int8 weights in {self._folder} keep changing"
+            obstacle = Notice(
+                "int8_changing",
+                "its int8 weights in {folder} keep changing",
+                folder=str(self._folder),
+            )
         if obstacle is None:
             try:
                 plan = plan.noting(_PREPARED_AGAIN) if self._open_int8(plan.host) else plan
                 return replace(plan, int8_file=self._int8_file, int8_tries=plan.int8_tries + 1)
             except OSError as error:
-                reason = error.strerror or error
-                obstacle = f"its int8 weights cannot be kept in {self._folder} ({reason})"
+                obstacle = Notice(
+                    "int8_unwritable",
+                    "its int8 weights cannot be kept in {folder} ({reason})",
+                    folder=str(self._folder),
+                    reason=str(error.strerror or error),
+                )
                 self._disk_obstacle = obstacle
         return replace(plan, why_no_int8=obstacle)
 
@@ -136,27 +171,25 @@ class Planner:
         return existed
 
 
-def _place(work: Work, residences: Sequence[Residence], host: Host) -> Plan:
-    working = working_bytes(max(sum(job.rows for job in jobs) for _, jobs in work.passes()))
-    option, gpu = host.device_option, host.gpu
-    vram = None
-    if gpu is not None:
-        vram = host.vram(gpu, sum(each.missing_bytes(gpu) for each in residences), working)
-    plan = Plan(host, choose(option, vram), working)
-    if gpu is None and option.startswith("gpu"):
-        return plan.noting(f"Device {option} needs a GPU, so the CPU was used.")
-    return plan
+def _gpu_dtype(precision: str, gpu: torch.device, host: Host) -> torch.dtype:
+    # Older cards get fp32 rather than fp16, whose range Qwen's largest activations come close to.
+    return torch.bfloat16 if precision != "exact" and host.has_bf16(gpu) else torch.float32
 
 
 def _fall_back(failed: Plan, residences: Sequence[Residence]) -> Plan:
     if failed.device == CPU:  # only the int8 file has to be opened again
         return replace(failed, int8_file=None)
-    for residence in residences:
-        residence.release()
-    failed.host.empty_cache()
+    failed.host.release(residences)
     placement = step_down(failed.placement)
-    plan = Plan(failed.host, placement, failed.working_bytes, failed.notices)
-    return plan.noting(f"Fell back to {placement.mode}: {placement.reason}.")
+    plan = Plan(failed.host, placement, failed.working, failed.notices)
+    return plan.noting(
+        Notice(
+            "fell_back",
+            "Fell back to {mode}: {reason}.",
+            mode=placement.mode,
+            reason=placement.reason,
+        )
+    )
 
 
 def _described(plan: Plan, work: Work) -> Plan:
@@ -164,5 +197,10 @@ def _described(plan: Plan, work: Work) -> Plan:
     backend = plan.backend(share.weights, share.precision, lambda: None)
     kind = "int8" if plan.int8_file else "fp32" if backend.dtype == torch.float32 else "bf16"
     ran_as = "balanced" if plan.why_no_int8 else share.precision
-    arithmetic = f"{ran_as} ({kind} products)" if share is work.text else f"{kind} products"
+    if share is work.text:
+        arithmetic = Notice(
+            "arithmetic", "{precision} ({kind} products)", precision=ran_as, kind=kind
+        )
+    else:
+        arithmetic = Notice("products", "{kind} products", kind=kind)
     return replace(plan, arithmetic=arithmetic, kernels=backend.kernels())

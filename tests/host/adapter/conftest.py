@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import importlib.util
 import itertools
 
 import comfy.model_management as management
@@ -16,6 +17,8 @@ from comfy.cli_args import args as flags
 
 import nodes
 from glyph_encoder.devtools import standins
+from glyph_encoder.devtools.fake_driver import comfyui_on
+from glyph_encoder.devtools.fake_gpu import FakeGpu
 from glyph_encoder.nodes.loader import GlyphCLIPLoader
 
 # Core tells Qwen2.5-VL-7B by its four heads of keys.
@@ -131,3 +134,21 @@ def with_lora():
 @pytest.fixture
 def set_flag(monkeypatch):
     return lambda name: monkeypatch.setattr(flags, name, True)
+
+
+@pytest.fixture
+def driver(request, monkeypatch):
+    """ComfyUI on a simulated card. The parameter "dynamic" turns its dynamic VRAM on."""
+    dynamic = getattr(request, "param", None) == "dynamic"
+    if torch.cuda.is_available():
+        pytest.skip("ComfyUI has already opened the real GPU.")
+    if dynamic and not importlib.util.find_spec("comfy.model_prefetch"):
+        pytest.skip("an older ComfyUI")
+    with comfyui_on(FakeGpu(24 * 10**9), dynamic, page=1 << 18) as driver:
+        yield driver
+        monkeypatch.undo()  # first, or it would put back the simulated functions
+
+
+@pytest.fixture
+def card(driver):
+    return driver.card

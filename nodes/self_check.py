@@ -1,0 +1,40 @@
+"""The node with which users check what cannot be tested without their card."""
+
+from typing import Any
+
+from comfy_api.latest import io
+
+from .. import __version__
+from ..text_encoders.errors import GlyphEncoderError
+from .inputs import CATEGORY, clip_input
+
+
+class GlyphSelfCheck(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="GlyphSelfCheck",
+            display_name="Glyph Self-Check",
+            category=CATEGORY,
+            description="Encodes one fixed prompt in each placement on this machine, and reports "
+            "the time, VRAM and error of each.",
+            search_aliases=["test gpu", "diagnose", "bug report", "benchmark"],
+            inputs=[clip_input()],
+            outputs=[
+                io.String.Output(
+                    display_name="report",
+                    tooltip="Text for a bug report. It holds none of your paths or prompts.",
+                )
+            ],
+            is_output_node=True,
+        )
+
+    @classmethod
+    def execute(cls, clip: Any) -> io.NodeOutput:
+        from .adapter.clip import GlyphCLIP  # Here, to keep ComfyUI's start quick.
+        from .adapter.self_check import check
+
+        if not isinstance(clip, GlyphCLIP):
+            raise GlyphEncoderError("This node checks the CLIP of Glyph CLIP Loader. Connect that.")
+        report = check(clip, __version__)
+        return io.NodeOutput(report, ui={"text": [report]})
