@@ -8,6 +8,7 @@ import transformers
 from torch import Tensor
 
 from ..text_encoders.architectures import HEAD_SIZE
+from ..text_encoders.families import QWEN25_VL
 from .standins import Byt5Size, QwenSize
 
 
@@ -19,24 +20,53 @@ def relative_error(found: Tensor, expected: Tensor) -> float:
 
 
 def reference_qwen(state: Mapping[str, Tensor], size: QwenSize) -> Any:
-    """Qwen2.5-VL's text model around the tensors, which are not copied."""
-    config = transformers.Qwen2_5_VLTextConfig(
-        vocab_size=size.vocabulary,
-        hidden_size=size.width,
-        intermediate_size=size.feed_forward,
-        num_hidden_layers=size.blocks,
-        num_attention_heads=size.heads,
-        num_key_value_heads=size.kv_heads,
-        rms_norm_eps=1e-6,
-        rope_parameters={"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]},
-    )
-    assert size.width == size.heads * HEAD_SIZE
+    """The family's text model around the tensors, which are not copied."""
+    kind = "Qwen2_5_VLText" if size.family == QWEN25_VL else "Qwen3VLText"
+    kind = kind if size.family.tower else "Qwen3"
+    config = getattr(transformers, f"{kind}Config")(**_text_settings(size))
     with torch.device("meta"):
-        model: Any = transformers.Qwen2_5_VLTextModel(config)
+        model = getattr(transformers, f"{kind}Model")(config)
     own = {key.removeprefix("model."): state[key] for key in state if key.startswith("model.")}
-    model.load_state_dict(own, assign=True)
+    model.load_state_dict({"norm.weight": torch.ones(size.width)} | own, assign=True)
     model.rotary_emb = type(model.rotary_emb)(config)  # its buffers are in no state dict
     return model.eval()
+
+
+def reference_qwen3_vl(state: Mapping[str, Tensor], size: QwenSize) -> Any:
+    """The text model with its vision tower."""
+    assert size.vision is not None
+    vision = {
+        "depth": size.vision.blocks,
+        "hidden_size": size.vision.width,
+        "intermediate_size": size.vision.feed_forward,
+        "out_hidden_size": size.width,
+        "deepstack_visual_indexes": {24: [5, 11, 17], 27: [8, 16, 24]}[size.vision.blocks],
+    }
+    config = transformers.Qwen3VLConfig(text_config=_text_settings(size), vision_config=vision)
+    model: Any = transformers.Qwen3VLModel(config)
+    model.load_state_dict({k.replace("model.", "language_model."): v for k, v in state.items()})
+    return model.eval()
+
+
+def _text_settings(size: QwenSize) -> dict[str, Any]:
+    """The constants are those of the published configurations, not of our records."""
+    rope: dict[str, Any] = {"rope_type": "default", "rope_theta": 1e6}
+    if size.family == QWEN25_VL:
+        assert size.width == size.heads * HEAD_SIZE
+        rope["mrope_section"] = [16, 24, 24]
+    elif size.family.tower:
+        rope |= {"rope_theta": 5e6, "mrope_section": [24, 20, 20], "mrope_interleaved": True}
+    return {
+        "vocab_size": size.vocabulary,
+        "hidden_size": size.width,
+        "intermediate_size": size.feed_forward,
+        "num_hidden_layers": size.blocks,
+        "num_attention_heads": size.heads,
+        "num_key_value_heads": size.kv_heads,
+        "head_dim": 128,
+        "rms_norm_eps": 1e-6,
+        "rope_parameters": rope,
+    }
 
 
 def reference_byt5(state: Mapping[str, Tensor], size: Byt5Size) -> Any:

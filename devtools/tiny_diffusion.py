@@ -1,4 +1,4 @@
-"""Random diffusion models that stock `UNETLoader` and `KSampler` accept.
+"""Random diffusion models that stock `KSampler` accepts, most as files for `UNETLoader`.
 
 They show that a conditioning reaches the sampler; their pictures are noise. ComfyUI's own classes
 give the shapes, so call `import_comfyui` first.
@@ -59,6 +59,35 @@ def write_qwen_image(path: Path, text_width: int = QWEN_WIDTH) -> Path:
     return _write_random(path, model, torch.float8_e4m3fn)
 
 
+def z_image(text_width: int) -> Any:
+    """A MODEL, since `UNETLoader` takes Z-Image at its full width only. 16 latent channels."""
+    sizes = {"dim": 256, "n_heads": 2, "n_kv_heads": 2, "n_layers": 2, "cap_feat_dim": text_width}
+    rope = {"axes_dims": [32, 48, 48], "axes_lens": [1536, 512, 512], "rope_theta": 256.0}
+    kind = {"z_image_modulation": True, "time_scale": 1000.0, "pad_tokens_multiple": 32}
+    return _in_memory("ZImage", patch_size=2, in_channels=16, qk_norm=True, **sizes | rope | kind)
+
+
+def flux2_klein(text_width: int) -> Any:
+    """A MODEL. Its latent is `EmptyFlux2LatentImage`'s."""
+    sizes = {"hidden_size": 128, "num_heads": 1, "depth": 1, "depth_single_blocks": 1}
+    latent = {"in_channels": 128, "out_channels": 128, "patch_size": 1}
+    rope = {"axes_dim": [32] * 4, "theta": 2000, "txt_ids_dims": [3]}
+    kind = {"global_modulation": True, "mlp_silu_act": True, "qkv_bias": False, "ops_bias": False}
+    inputs = {"context_in_dim": text_width, "vec_in_dim": None, "guidance_embed": False}
+    return _in_memory("Flux2", mlp_ratio=3.0, **sizes, **latent, **rope, **kind, **inputs)
+
+
+def _in_memory(kind: str, **settings: Any) -> Any:
+    import comfy.model_patcher
+    import comfy.supported_models
+
+    configuration = getattr(comfy.supported_models, kind)(settings)
+    configuration.set_inference_dtype(torch.float32, None)
+    model = configuration.get_model({})
+    model.diffusion_model.load_state_dict(_random_state(model.diffusion_model, torch.float32))
+    return comfy.model_patcher.ModelPatcher(model, torch.device("cpu"), torch.device("cpu"))
+
+
 def _hunyuan(heads: int = 1, depth: int = 1, depth_single_blocks: int = 1, **sizes: Any) -> Any:
     import comfy.ops
     from comfy.ldm.hunyuan_video.model import HunyuanVideo
@@ -83,6 +112,12 @@ def _hunyuan(heads: int = 1, depth: int = 1, depth_single_blocks: int = 1, **siz
 
 
 def _write_random(path: Path, model: torch.nn.Module, dtype: torch.dtype) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    safetensors.torch.save_file(_random_state(model, dtype), path)
+    return path
+
+
+def _random_state(model: torch.nn.Module, dtype: torch.dtype) -> dict[str, torch.Tensor]:
     generator = torch.Generator().manual_seed(0)
     tensors = {}
     for name, empty in model.state_dict().items():
@@ -91,6 +126,4 @@ def _write_random(path: Path, model: torch.nn.Module, dtype: torch.dtype) -> Pat
         else:
             values = torch.full(empty.shape, 0.0 if name.endswith("bias") else 1.0)
         tensors[name] = values.to(dtype)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    safetensors.torch.save_file(tensors, path)
-    return path
+    return tensors

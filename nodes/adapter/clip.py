@@ -13,6 +13,7 @@ from ...text_encoders.buffers import CPU
 from ...text_encoders.conditioning_file import Conditioning
 from ...text_encoders.engine.result import Encoding
 from ...text_encoders.weights import StoredTensor, saved_entries
+from .generation import load_writer
 from .model import GlyphTextModel
 from .patcher import GlyphPatcher
 from .tokenizer import TokenPairs
@@ -89,6 +90,23 @@ class GlyphCLIP(comfy.sd.CLIP):
     def _encode_keyframes(self, tokens: TokenPairs) -> tuple[Conditioning, Encoding]:
         with self.cond_stage_model.recording() as encodings:
             return self.encode_from_tokens_scheduled(tokens), encodings[-1]
+
+    def generate(self, tokens: TokenPairs, *arguments: Any, **options: Any) -> Any:
+        model = self.cond_stage_model
+        if model.writer is None:
+            weights, target = model.engine.lineup.text.weights, model.tokenizer.target
+            model.writer = load_writer(weights, target, self.patcher.load_device)
+        writer = model.writer
+        if self.patcher.patches:
+            writer = writer.clone()
+            writer.patcher.patches_uuid = self.patcher.patches_uuid
+            writer.patcher.patches = {
+                key: list(patch.records) for key, patch in self.patcher.all_patches().items()
+            }
+        # Its tokenizer has options that only writing uses, such as `thinking`.
+        if call := getattr(tokens[model.tokenizer.clip_name][0], "call", None):
+            tokens = writer.tokenize(call[0], **call[1])
+        return writer.generate(tokens, *arguments, **options)
 
     def state_dict_for_saving(self) -> dict[str, Tensor]:
         """Every tensor of the source files, built or not, with patches merged."""

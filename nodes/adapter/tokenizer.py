@@ -25,8 +25,9 @@ _IS_VIDEO = "minimax_video_block"
 _WEIGHTS_IGNORED = Notice(
     "weights_ignored", "Token weights were ignored: these encoders read every token alike."
 )
-# A list of sections, each a list of (id or image, weight) or (id or image, weight, word).
-TokenPairs = Mapping[str, Sequence[Sequence[tuple[Any, ...]]]]
+# Each section is a list of (id or image, weight) or (id or image, weight, word).
+Sections = Sequence[Sequence[tuple[Any, ...]]]
+TokenPairs = Mapping[str, Sections]
 _Image = dict[str, Any]
 
 

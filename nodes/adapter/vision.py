@@ -21,7 +21,7 @@ _QWEN3_PIXELS = {"patch_size": 16, "image_mean": [0.5] * 3, "image_std": [0.5] *
 def embed_image(image: Tensor, weights: EncoderWeights, backend: Backend) -> Tensor:
     """[1 or 2 frames, height, width, 3] -> [1 + DeepStack features, tokens, width], on the CPU."""
     patches, grid = _patches(image.cpu().float(), weights.family)
-    output = _build(weights, backend)(patches.to(backend.device), grid)
+    output = _build(weights, backend)(backend.bring(patches), grid)
     merged, deepstack = output if weights.architecture.deepstack else (output, [])
     return torch.stack([merged, *deepstack]).cpu()
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from ..backends.cpu import CpuBackend
 from ..buffers import CPU
 from ..cache import keys
 from ..cache.beginnings import Beginnings, Rows
@@ -36,13 +37,15 @@ class Pass:
 
     def __post_init__(self) -> None:
         device, share, advance = self.plan.device, self.share, self.advance
-        machine = hardware.rounding_traits(device), device == CPU and compiled.why_not() is None
-        self._context = keys.of_context(share.key, self.plan.route.int8, machine)
         # The callback must not hold `self`: a cycle would keep the files mapped.
         backend = self.plan.backend(share.weights, share.precision, lambda: advance(1))
         self._backend = self.plan.host.wrap(backend)
+        has_kernels = device == CPU and compiled.why_not() is None
+        machine = hardware.rounding_traits(device), has_kernels, str(backend.dtype)
+        self._context = keys.of_context(share.key, self.plan.route.int8, machine)
         # Whether a row's bits are the same whichever rows share its products. A LoRA's are not.
-        self.is_repeatable = share.patches == "" and backend.kernels() == "compiled"
+        is_compiled = isinstance(backend, CpuBackend) and backend.is_repeatable()
+        self.is_repeatable = is_compiled and share.patches == ""
         self._spans: dict[Rows, Span] = {}  # the beginnings that this pass has to compute
         self._keepers: dict[Span, Keeper] = {}
 
@@ -53,7 +56,7 @@ class Pass:
             self._check(results)
             return results
         ends = [self._last_span(job, is_alone=len(jobs) == 1) for job in jobs]
-        spans = [*self._spans.values(), *(end for end in ends if isinstance(end, Span))]
+        spans = [s for s in dict.fromkeys([*self._spans.values(), *ends]) if isinstance(s, Span)]
         decoded = self.share.model(spans, self.share.taps, self._backend) if spans else []
         self._check([each.hidden for each in decoded])
         by_span = dict(zip(spans, decoded, strict=True))

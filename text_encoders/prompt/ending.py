@@ -14,10 +14,10 @@ class Ending(NamedTuple):
     dropped: int  # how many ids follow those, whose rows the diffusion model never gets
 
 
-def ending_of(ids: Sequence[int], target: Target) -> Ending:
+def ending_of(ids: Sequence[int], crop: int, target: Target) -> Ending:
     """It is read from the ids, since another pack may have built or edited them."""
     dropped = 0
-    if target.drops_closing and TURN_END in ids[1:]:
+    if target.drops_closing and TURN_END in ids[crop + 1 :]:
         dropped = ids[::-1].index(TURN_END) + 1
     if target.padding is None:
         return Ending(0, dropped)

@@ -38,7 +38,7 @@ class Tokens:
 
     @property
     def ending(self) -> Ending:
-        return ending_of(self.qwen_ids, self.target)
+        return ending_of(self.qwen_ids, self.crop, self.target)
 
     @property
     def qwen_count(self) -> int:

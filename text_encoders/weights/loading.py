@@ -90,6 +90,7 @@ def open_encoders(
 
     with refusing(target, found):
         qwen, byt5 = choose_pair(sources)
+    with refusing(target):
         return load(qwen, mmap), load(byt5, mmap) if byt5 else None
 
 
