@@ -2,9 +2,11 @@
 
 import importlib.util
 import math
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from unittest import mock
 
 import torch
 
@@ -12,8 +14,8 @@ from ..devtools import trained
 from ..devtools.oracles import relative_error
 from ..devtools.standins import PUBLISHED_QWEN, qwen_recipes
 from ..text_encoders.kernels.compiled.availability import SWITCH
-from ..text_encoders.kernels.hardware import cpu_has_bf16
-from . import corpus_memory, on_gpu, peers, waits
+from ..text_encoders.kernels.hardware import cpu_has_bf16, vnni
+from . import corpus_memory, on_gpu, peers, threads, waits
 from .files import Files
 from .in_comfyui import Findings, Side
 from .measuring import Remote, in_own_process, take_turns
@@ -24,6 +26,7 @@ _HELD_TO_AVX2 = {
     "ATEN_CPU_CAPABILITY": "avx2",
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
 }
+_WITH_VNNI = {**_HELD_TO_AVX2, "ONEDNN_MAX_CPU_ISA": "AVX2_VNNI"}
 _BLOCKS_READ = 26
 _LONG_RUNS = 2  # for jobs that take about a minute
 _GB = 1e9
@@ -45,7 +48,7 @@ def fp8(files: Files, runs: int) -> Iterator[Row]:
         case = "`balanced`, fp8 file, empty prompt"
         yield Row.faster(case, empty, "core", core_empty, 25, plain_empty)
         # Core rounds scaled fp8 weights to bf16, so it is no yardstick for `exact` on this file.
-        aims = ("balanced", 16, 0.03), ("exact", 4, None), ("fast", 30, 0.15)
+        aims = ("balanced", 16, 0.03), ("exact", 4, None), ("fast", 42, 0.15)
         reference = core.call("findings")
         for (ours, _), seconds, plain, (precision, goal, tolerance) in zip(
             (balanced, exact, fast), times[::2], times[1::2], aims, strict=True
@@ -76,7 +79,7 @@ def bf16(files: Files, runs: int) -> Iterator[Row]:
         yield from _error_and_memory(case, sides[0].call("findings"), reference, 0.03)
     if rated:
         long, bare_time, plain_long = rated
-        yield _matrix_rate(case, 62, usual, plain, flops / bare_time, None)
+        yield _matrix_rate(case, 62, usual, plain, flops / bare_time, 0.82)
         yield _matrix_rate(case, 256, long, plain_long, flops / bare_time, 0.85)
     with _side(files, "bf16", "exact") as exact:
         exact.call("seconds", "62")
@@ -107,11 +110,39 @@ def avx2(files: Files, runs: int) -> Iterator[Row]:
     with (
         _side(files, "fp8_scaled", None, _HELD_TO_AVX2) as core,
         _both_kernels(files, "fp8_scaled", "balanced", _HELD_TO_AVX2) as sides,
+        _side(files, "fp8_scaled", "fast", _HELD_TO_AVX2) as fast,
+        _side(files, "fp8_scaled", "fast", _WITH_VNNI) if vnni(8) else nullcontext() as with_vnni,
     ):
-        timers = (each.timer("62") for each in (core, *sides))
-        core_time, seconds, plain = take_turns(min(runs, _LONG_RUNS), *timers)
-    case = "`balanced`, fp8 file, both held to AVX2"
-    yield Row.faster(case, seconds, "core", core_time, 3, plain)
+        timers = (each.timer("62") for each in (core, *sides, fast, with_vnni) if each)
+        core_time, seconds, plain, fast_time, *rest = take_turns(min(runs, _LONG_RUNS), *timers)
+    case = "fp8 file, both held to AVX2"
+    yield Row.faster(f"`balanced`, {case}", seconds, "core", core_time, 3, plain)
+    yield Row.faster(f"`fast`, {case}", fast_time, "core", core_time, 15)
+    if rest:
+        yield Row.faster(f"`fast`, {case}, with 256-bit {vnni(8)}", rest[0], "core", core_time, 22)
+    else:
+        yield Row("`fast` with 256-bit VNNI", "not measured: this CPU has no VNNI")
+    yield _against_llama_cpp_on_avx2(files, runs)
+
+
+def convrot(files: Files, runs: int) -> Iterator[Row]:
+    with (
+        _side(files, "fp8_scaled", "fast") as prepared,
+        _side(files, "int8_convrot", "fast") as ours,
+    ):
+        prepared_time, seconds = take_turns(runs, prepared.timer("62"), ours.timer("62"))
+    case = "`fast`, straight from an int8_convrot file: time"
+    against = f"prepared weights, {prepared_time:.2f} s"
+    yield Row.below(case, seconds / prepared_time, 1.1, "×", against)
+
+
+def serial(files: Files, runs: int) -> Iterator[Row]:
+    for precision in ("balanced", "fast"):
+        work = partial(threads.shares, files.qwen("fp8_scaled"), files.byt5(), precision, 16)
+        with mock.patch.dict(os.environ, GLYPH_ENCODER_CACHE_DIR=str(files.folder)):
+            share, gain = in_own_process(work)
+        case = f"`{precision}`, fp8 file: time on one thread alone"
+        yield Row.below(case, 100 * share, 5, "%", f"16 threads gain at most {gain:.1f}×")
 
 
 def reuse(files: Files, runs: int) -> Iterator[Row]:
@@ -186,7 +217,7 @@ def errors(files: Files, runs: int) -> Iterator[Row]:
 GROUPS: dict[str, Callable[[Files, int], Iterator[Row]]] = {
     "gpu": on_gpu.rows,
     **{each.__name__: each for each in (fp8, bf16, gguf, avx2, reuse, length, waiting)},
-    **{each.__name__: each for each in (attention, collections, errors)},
+    **{each.__name__: each for each in (convrot, serial, attention, collections, errors)},
 }
 
 
@@ -207,6 +238,19 @@ def _both_kernels(
         _side(files, storage, precision, {**(variables or {}), SWITCH: "torch"}) as plain,
     ):
         yield ours, plain
+
+
+def _against_llama_cpp_on_avx2(files: Files, runs: int) -> Row:
+    case = "`fast`, GGUF Q8_0, both held to AVX2"
+    # No variable holds llama.cpp back, so it must have been built so.
+    if importlib.util.find_spec("llama_cpp") is None or not in_own_process(peers.llama_cpp_is_avx2):
+        return Row(case, "not measured: it needs llama-cpp-python built for AVX2 alone")
+    with (
+        _side(files, "Q8_0", "fast", _HELD_TO_AVX2) as ours,
+        Remote(partial(peers.LlamaCpp, files.qwen("Q8_0"))) as peer,
+    ):
+        seconds, peer_time = take_turns(runs, ours.timer("62"), peer.timer())
+    return Row.faster(case, seconds, "llama.cpp", peer_time, 1.5)
 
 
 def _matrix_rate(

@@ -5,7 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..devtools import standins
+from ..devtools import quantised_standins, standins
+
+
+def write_qwen(path: Path, size: standins.QwenSize, storage: str) -> Path:
+    if storage in quantised_standins.STORAGES:
+        return quantised_standins.write_quantised(path, standins.qwen_recipes(size), storage)
+    return standins.write_qwen(path, size, storage)
 
 
 @dataclass(frozen=True)
@@ -16,7 +22,7 @@ class Files:
         suffix = "gguf" if storage.isupper() else "safetensors"
         return self.kept(
             f"qwen_{storage}.{suffix}",
-            lambda path: standins.write_qwen(path, standins.PUBLISHED_QWEN, storage),
+            lambda path: write_qwen(path, standins.PUBLISHED_QWEN, storage),
         )
 
     def byt5(self) -> Path:

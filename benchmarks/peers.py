@@ -1,6 +1,7 @@
 """What else can run this Qwen on a CPU, and what the CPU can do at best."""
 
 import math
+import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -45,6 +46,14 @@ class LlamaCpp:
     def seconds(self) -> float:
         self._model.n_tokens = self._tokens.crop
         return seconds_of(lambda: self._model.eval(self._tokens.qwen_ids[self._tokens.crop :]))
+
+
+def llama_cpp_is_avx2() -> bool:
+    """Whether it was built with AVX2 and nothing newer, as `-DGGML_NATIVE=OFF` does."""
+    import llama_cpp
+
+    features = re.findall(r"(\w+) = 1", llama_cpp.llama_print_system_info().decode())
+    return "AVX2" in features and not any(re.search("512|VNNI|AMX", each) for each in features)
 
 
 class BareProducts:

@@ -1,5 +1,6 @@
 import contextlib
 import ctypes
+import heapq
 import math
 import mmap
 import os
@@ -20,6 +21,7 @@ from glyph_encoder.text_encoders import buffers
 from glyph_encoder.text_encoders.kernels import compiled, hardware
 from glyph_encoder.text_encoders.kernels.compiled.availability import SWITCH
 from glyph_encoder.text_encoders.kernels.compiled.layout import Arithmetic
+from glyph_encoder.text_encoders.kernels.compiled.products import task_bounds
 from glyph_encoder.text_encoders.kernels.int8 import Int8Matrix
 from glyph_encoder.text_encoders.kernels.tiled import TiledMatrix
 from glyph_encoder.text_encoders.weights import StoredTensor
@@ -224,6 +226,22 @@ def test_vnni_forms_are_assembled_for_cpus_that_have_them(lanes, extension, inst
     assert len(re.findall(instruction, assembly)) == assembly.count("vpdpbusd") > 0
     if extension == "avxvnni":
         assert not re.search(r"%zmm|%k[0-7]|mm(1[6-9]|[23][0-9])", assembly)
+
+
+@pytest.mark.parametrize(("quick", "slow"), [(2, 0), (8, 0), (8, 8), (8, 16)])
+def test_threads_of_unequal_speed_are_all_kept_busy(quick, slow):
+    """Simulated, on the matrices of a block of Qwen3-4B. A slow thread has half the speed."""
+    shapes = [(4096, 2560), (2560, 4096), (2560, 9728), *[(1024, 2560), (9728, 2560)] * 2]
+    speeds, elapsed = [0.5] * slow + [1] * quick, 0
+    for rows, columns in shapes:
+        bounds, free = task_bounds(rows, len(speeds)), [(0, speed) for speed in speeds]
+        assert bounds[-1] == rows and not (bounds % 16).any()
+        for count in bounds.diff().tolist():
+            since, speed = free[0]
+            heapq.heapreplace(free, (since + math.ceil(count / 6) * 6 * columns / speed, speed))
+        elapsed += max(free)[0]
+    busy = sum(map(math.prod, shapes)) / sum(speeds) / elapsed
+    assert busy > 0.93
 
 
 @pytest.mark.parametrize(

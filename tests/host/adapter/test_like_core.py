@@ -174,7 +174,8 @@ def test_quantised_layers_are_read_and_saved_as_core_reads_them(
     plain = safetensors.torch.load_file(qwen_in("bf16"))
     del plain["lm_head.weight"]
     for key, values in plain.items():
-        state |= quantised_state({key: values}, storages[len(key) % len(storages)])
+        block = int(key.split(".")[2]) if ".layers." in key else 0
+        state |= quantised_state({key: values}, storages[block % len(storages)])
     safetensors.torch.save_file(state, path)
     clip = ours(qwen=path, byt5=None)
     saved, found = save(clip, "quantised"), encode(clip, "a cat")[0]

@@ -142,9 +142,9 @@ def _slice_words(tokens: int) -> int:
 @functools.lru_cache(maxsize=64)
 def task_bounds(rows: int, workers: int) -> Tensor:
     """Tasks shrink towards the end, so that even workers of unequal speed finish together."""
-    bounds = [0]
+    bounds, even = [0], layout.EVEN_TASK_ROWS
     while left := rows - bounds[-1]:
-        share = left // (3 * workers)
-        step = layout.EVEN_TASK_ROWS if share >= layout.EVEN_TASK_ROWS else layout.ROW_MULTIPLE
-        bounds.append(bounds[-1] + min(max(share // step, 1) * step, layout.MOST_TASK_ROWS))
+        # Half of an even share. The smallest tasks waste two rows of their last group.
+        share = round(left / (2 * workers * even)) * even or layout.ROW_MULTIPLE
+        bounds.append(bounds[-1] + min(share, layout.MOST_TASK_ROWS, left))
     return torch.tensor(bounds, dtype=torch.int64, device=buffers.CPU)
