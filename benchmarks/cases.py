@@ -8,17 +8,14 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 from unittest import mock
 
-import torch
-
 from ..devtools import trained
-from ..devtools.oracles import relative_error
 from ..devtools.standins import PUBLISHED_QWEN, qwen_recipes
 from ..text_encoders.kernels.compiled.availability import SWITCH
 from ..text_encoders.kernels.hardware import cpu_has_bf16, vnni
-from . import corpus_memory, on_gpu, peers, threads, waits
+from . import corpus_memory, edit, on_gpu, peers, qwen3, threads, waits
 from .files import Files
-from .in_comfyui import Findings, Side
-from .measuring import Remote, in_own_process, take_turns
+from .in_comfyui import error_and_memory, side
+from .measuring import LONG_RUNS, Remote, in_own_process, take_turns
 from .rows import Row
 
 _HELD_TO_AVX2 = {
@@ -28,7 +25,6 @@ _HELD_TO_AVX2 = {
 }
 _WITH_VNNI = {**_HELD_TO_AVX2, "ONEDNN_MAX_CPU_ISA": "AVX2_VNNI"}
 _BLOCKS_READ = 26
-_LONG_RUNS = 2  # for jobs that take about a minute
 _GB = 1e9
 
 
@@ -57,7 +53,7 @@ def fp8(files: Files, runs: int) -> Iterator[Row]:
             if not found.arithmetic.startswith(precision):
                 case += f", run as {found.arithmetic}"
             yield Row.faster(case, seconds, "core", core_time, goal, plain)
-            yield from _error_and_memory(case, found, reference, tolerance)
+            yield from error_and_memory(case, found, reference, tolerance)
 
 
 def bf16(files: Files, runs: int) -> Iterator[Row]:
@@ -76,14 +72,14 @@ def bf16(files: Files, runs: int) -> Iterator[Row]:
         )
         yield Row.faster(case, usual, "core", core_time, 9, plain)
         yield Row.faster(case, usual, "transformers", peer_time, 1.4, plain)
-        yield from _error_and_memory(case, sides[0].call("findings"), reference, 0.03)
+        yield from error_and_memory(case, sides[0].call("findings"), reference, 0.03)
     if rated:
         long, bare_time, plain_long = rated
         yield _matrix_rate(case, 62, usual, plain, flops / bare_time, 0.82)
         yield _matrix_rate(case, 256, long, plain_long, flops / bare_time, 0.85)
     with _side(files, "bf16", "exact") as exact:
         exact.call("seconds", "62")
-        yield from _error_and_memory("`exact`, bf16 file", exact.call("findings"), reference, 1e-4)
+        yield from error_and_memory("`exact`, bf16 file", exact.call("findings"), reference, 1e-4)
 
 
 def gguf(files: Files, runs: int) -> Iterator[Row]:
@@ -114,7 +110,7 @@ def avx2(files: Files, runs: int) -> Iterator[Row]:
         _side(files, "fp8_scaled", "fast", _WITH_VNNI) if vnni(8) else nullcontext() as with_vnni,
     ):
         timers = (each.timer("62") for each in (core, *sides, fast, with_vnni) if each)
-        core_time, seconds, plain, fast_time, *rest = take_turns(min(runs, _LONG_RUNS), *timers)
+        core_time, seconds, plain, fast_time, *rest = take_turns(min(runs, LONG_RUNS), *timers)
     case = "fp8 file, both held to AVX2"
     yield Row.faster(f"`balanced`, {case}", seconds, "core", core_time, 3, plain)
     yield Row.faster(f"`fast`, {case}", fast_time, "core", core_time, 15)
@@ -147,12 +143,12 @@ def serial(files: Files, runs: int) -> Iterator[Row]:
 
 def reuse(files: Files, runs: int) -> Iterator[Row]:
     with _side(files, "fp8_scaled", "fast") as ours:
-        edit, fresh = take_turns(runs, ours.timer("edit"), ours.timer("256"))
-    yield Row.faster("`fast`, 256 tokens, last sentence edited", edit, "fresh", fresh, 4)
+        edited, fresh = take_turns(runs, ours.timer("edit 256"), ours.timer("edited 256"))
+    yield Row.faster("`fast`, 256 tokens, last sentence edited", edited, "fresh", fresh, 4)
     for storage in ("fp8_scaled", "bf16"):
         with _side(files, storage, "balanced") as ours:
             timers = ours.timer("batch"), ours.timer("one by one")
-            batch, singly = take_turns(min(runs, _LONG_RUNS), *timers)
+            batch, singly = take_turns(min(runs, LONG_RUNS), *timers)
         case = f"`balanced`, {storage.removesuffix('_scaled')} file, 32 short prompts"
         yield Row.faster(case, batch, "one by one", singly, 1.4)
 
@@ -170,7 +166,7 @@ def attention(files: Files, runs: int) -> Iterator[Row]:
 def length(files: Files, runs: int) -> Iterator[Row]:
     lengths = ("100", "300", "1000")
     with _side(files, "fp8_scaled", "balanced") as ours:
-        times = take_turns(min(runs, _LONG_RUNS), *map(ours.timer, lengths))
+        times = take_turns(min(runs, LONG_RUNS), *map(ours.timer, lengths))
         for tokens, seconds in zip(lengths, times, strict=True):
             rate = f"{1000 * seconds / int(tokens):.0f} ms a token"
             yield Row(f"`balanced`, fp8 file, {tokens} tokens", f"{seconds:.2f} s", result=rate)
@@ -216,6 +212,9 @@ def errors(files: Files, runs: int) -> Iterator[Row]:
 
 GROUPS: dict[str, Callable[[Files, int], Iterator[Row]]] = {
     "gpu": on_gpu.rows,
+    "qwen3": qwen3.rows,
+    "edit": edit.rows,
+    "minimax": edit.minimax,
     **{each.__name__: each for each in (fp8, bf16, gguf, avx2, reuse, length, waiting)},
     **{each.__name__: each for each in (convrot, serial, attention, collections, errors)},
 }
@@ -224,8 +223,7 @@ GROUPS: dict[str, Callable[[Files, int], Iterator[Row]]] = {
 def _side(
     files: Files, storage: str, precision: str | None, variables: dict[str, str] | None = None
 ) -> Remote:
-    build = partial(Side, files.qwen(storage), files.byt5(), precision)
-    return Remote(build, {"GLYPH_ENCODER_CACHE_DIR": str(files.folder), **(variables or {})})
+    return side(files, files.qwen(storage), files.byt5(), precision, variables=variables)
 
 
 @contextmanager
@@ -267,16 +265,6 @@ def _matrix_rate(
         share >= goal if goal else None,
         plain=f"{plain:.2f} s, {flops / plain / limit:.0%}",
     )
-
-
-def _error_and_memory(
-    case: str, ours: Findings, core: Findings, tolerance: float | None
-) -> Iterator[Row]:
-    if tolerance is not None:
-        error = relative_error(torch.from_numpy(ours.text), torch.from_numpy(core.text))
-        yield Row.below(f"{case}: distance from core", error, tolerance)
-    against = f"core, {core.private_bytes / _GB:.1f} GB"
-    yield Row.below(f"{case}: private memory", ours.private_bytes / _GB, 1.5, "GB", against)
 
 
 def _weights_read() -> int:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..devtools import quantised_standins, standins
+from ..text_encoders.families import QWEN25_VL, Family
 
 
 def write_qwen(path: Path, size: standins.QwenSize, storage: str) -> Path:
@@ -18,12 +19,10 @@ def write_qwen(path: Path, size: standins.QwenSize, storage: str) -> Path:
 class Files:
     folder: Path
 
-    def qwen(self, storage: str) -> Path:
-        suffix = "gguf" if storage.isupper() else "safetensors"
-        return self.kept(
-            f"qwen_{storage}.{suffix}",
-            lambda path: write_qwen(path, standins.PUBLISHED_QWEN, storage),
-        )
+    def qwen(self, storage: str, family: Family = QWEN25_VL) -> Path:
+        name = f"{family.name}_{storage}.{'gguf' if storage.isupper() else 'safetensors'}"
+        size = standins.PUBLISHED_QWEN if family == QWEN25_VL else standins.published(family)
+        return self.kept(name, lambda path: write_qwen(path, size, storage))
 
     def byt5(self) -> Path:
         return self.kept(

@@ -1,10 +1,11 @@
-"""Our encoder or core's, behind stock `CLIPTextEncode` in a real ComfyUI on the CPU."""
+"""Our encoder or core's, behind the stock encode nodes in a real ComfyUI on the CPU."""
 
 import logging
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,13 @@ import psutil
 import torch
 
 from ..devtools.host import import_comfyui
+from ..devtools.oracles import relative_error
 from ..text_encoders.options import Options
+from ..text_encoders.prompt import get_target
 from . import prompts
-from .measuring import Peak, private_bytes, seconds_of
+from .files import Files
+from .measuring import Peak, Remote, private_bytes, seconds_of
+from .rows import Row
 
 
 @dataclass(frozen=True)
@@ -28,7 +33,9 @@ class Findings:
 class Side:
     """ComfyUI is imported once a process, so each wants one of its own."""
 
-    def __init__(self, qwen: Path, byt5: Path, precision: str | None) -> None:
+    def __init__(
+        self, qwen: Path, byt5: Path | None, precision: str | None, target: str = "hunyuan_image"
+    ) -> None:
         """A `precision` of None means core."""
         self._base_dir = tempfile.TemporaryDirectory(prefix="glyph-benchmark-")
         import_comfyui(Path(self._base_dir.name), ["--cpu"])
@@ -41,16 +48,18 @@ class Side:
         logging.disable(logging.WARNING)
         self._node, self._precision, self._arithmetic = nodes.CLIPTextEncode(), precision, ""
         self._watched: set[str] = set()
+        self._target = target
+        paths = [path for path in (qwen, byt5) if path]
         process = psutil.Process()
         with Peak(lambda: private_bytes(process)) as self._memory, torch.inference_mode():
             if precision:
-                options = Options("hunyuan_image", "standard", precision, "cpu")
-                clip = load_clip([qwen, byt5], options, cache=False)
+                options = Options(target, "standard", precision, "cpu")
+                clip = load_clip(paths, options, cache=False)
                 [(_, first)] = clip.encode_together([clip.tokenize("a first prompt")])
                 self._arithmetic = first.arithmetic
             else:
-                kind = comfy.sd.CLIPType.HUNYUAN_IMAGE
-                clip = comfy.sd.load_clip([str(qwen), str(byt5)], clip_type=kind)
+                kind = comfy.sd.CLIPType[get_target(target).loader_types[0].upper()]
+                clip = comfy.sd.load_clip(list(map(str, paths)), clip_type=kind)
         self._clip = clip
 
     def seconds(self, job: str) -> float:
@@ -66,20 +75,60 @@ class Side:
 
     def _prepare(self, job: str) -> Callable[[], object]:
         clip = self._clip
-        if self._precision:
-            clip.cond_stage_model.engine.beginnings.recent.clear()
+        if kept := clip.cond_stage_model.engine.beginnings if self._precision else None:
+            kept.recent.clear()
         if job == "batch":
             return lambda: clip.encode_together(list(map(clip.tokenize, prompts.short_ones())))
         if job == "one by one":
             return lambda: list(map(self._encode, prompts.short_ones()))
-        if job == "edit":
-            before, prompt = prompts.before_and_after_an_edit()
-            self._encode(before)
+        if job in ("picture", "instruction"):
+            if job == "picture" and kept:
+                kept.pictures.clear()
+                kept.tower_outputs.clear()
+            return lambda: self._edit(prompts.INSTRUCTIONS[job == "instruction"])
+        if job.startswith(("edit ", "edited ")):  # with the earlier wording encoded, or afresh
+            before, prompt = prompts.before_and_after_an_edit(int(job.split()[1]))
+            if job.startswith("edit "):
+                self._encode(before)
         elif job == "longest":
             prompt = prompts.longest()
         else:
-            prompt = prompts.of_length(int(job)) if int(job) else ""
+            prompt = prompts.of_length(int(job), target=self._target) if int(job) else ""
         return lambda: self._encode(prompt)
 
     def _encode(self, prompt: str) -> None:
         [[[self._text, _]]] = self._node.encode(self._clip, prompt)
+
+    def _edit(self, instruction: str) -> None:
+        from comfy_extras.nodes_qwen import TextEncodeQwenImageEditPlus
+
+        clip, generator = self._clip, torch.Generator().manual_seed(0)
+        picture = torch.rand(1, 1024, 1024, 3, generator=generator)
+        if self._target == "qwen_image":
+            [[self._text, _]] = TextEncodeQwenImageEditPlus.execute(
+                clip, instruction, image1=picture
+            )[0]
+        else:  # what the nodes of Qwen-Image 2.1 and MiniMax H3 call
+            self._text = clip.encode_from_tokens(clip.tokenize(instruction, images=[picture]))
+
+
+def side(
+    files: Files,
+    qwen: Path,
+    byt5: Path | None,
+    precision: str | None,
+    target: str = "hunyuan_image",
+    variables: Mapping[str, str] | None = None,
+) -> Remote:
+    build = partial(Side, qwen, byt5, precision, target)
+    return Remote(build, {"GLYPH_ENCODER_CACHE_DIR": str(files.folder), **(variables or {})})
+
+
+def error_and_memory(
+    case: str, ours: Findings, core: Findings, tolerance: float | None
+) -> Iterator[Row]:
+    if tolerance is not None:
+        error = relative_error(torch.from_numpy(ours.text), torch.from_numpy(core.text))
+        yield Row.below(f"{case}: distance from core", error, tolerance)
+    against = f"core, {core.private_bytes / 1e9:.1f} GB"
+    yield Row.below(f"{case}: private memory", ours.private_bytes / 1e9, 1.5, "GB", against)

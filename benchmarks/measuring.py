@@ -14,6 +14,8 @@ import psutil
 
 Result = TypeVar("Result")
 
+LONG_RUNS = 2  # the most, for jobs that take about a minute
+
 
 def seconds_of(work: Callable[[], object]) -> float:
     start = time.perf_counter()

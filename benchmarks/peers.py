@@ -10,7 +10,8 @@ import safetensors.torch
 import torch
 
 from ..devtools.oracles import hidden_states, reference_qwen
-from ..devtools.standins import HEAD_SIZE, PUBLISHED_QWEN
+from ..devtools.standins import PUBLISHED_QWEN, QwenSize
+from ..text_encoders.architectures import HEAD_SIZE
 from ..text_encoders.kernels import compiled
 from ..text_encoders.prompt import tokenize
 from . import prompts
@@ -23,9 +24,11 @@ _RATE_SHAPES = ((2048, 2048, 2048), (4096, 4096, 4096), (18944, 3584, 256), (256
 class Transformers:
     """Unpadded bf16, as the vendor calls it, without ByT5."""
 
-    def __init__(self, qwen: Path) -> None:
-        self._model = reference_qwen(safetensors.torch.load_file(qwen), PUBLISHED_QWEN)
-        self._ids = tokenize(prompts.usual()).qwen_ids
+    def __init__(
+        self, qwen: Path, size: QwenSize = PUBLISHED_QWEN, target: str = "hunyuan_image"
+    ) -> None:
+        self._model = reference_qwen(safetensors.torch.load_file(qwen), size)
+        self._ids = tokenize(prompts.usual(target), target).qwen_ids
 
     def seconds(self) -> float:
         return seconds_of(lambda: hidden_states(self._model, self._ids, -3))

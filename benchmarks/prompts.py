@@ -13,15 +13,19 @@ _ENDINGS = (
     "Gulls circle high above the mast of a small red boat.",
     "Thin fog lies low on the water beyond the far wall.",
 )
+# They begin differently, so that only the picture is reused.
+INSTRUCTIONS = (
+    "Make it snow, and give the man a red woollen hat",
+    "Turn the sky orange, and remove the two parked cars",
+)
 
 
-def of_length(tokens: int, ending: str = "") -> str:
+def of_length(tokens: int, ending: str = "", target: str = "hunyuan_image") -> str:
     """A prompt with lettering, of which this many tokens remain after the crop."""
     words = [_OPENING]
     for word in itertools.cycle(_SCENE.split()):
         prompt = " ".join([*words, ending]).strip()
-        found = tokenize(prompt)
-        length = len(found.qwen_ids) - found.crop
+        length = tokenize(prompt, target).qwen_count
         if length == tokens:
             return prompt
         if length > tokens:
@@ -30,8 +34,8 @@ def of_length(tokens: int, ending: str = "") -> str:
     raise ValueError(f"No prompt has exactly {tokens} tokens.")
 
 
-def usual() -> str:
-    return of_length(62)
+def usual(target: str = "hunyuan_image") -> str:
+    return of_length(62, target=target)
 
 
 def longest() -> str:
@@ -41,9 +45,9 @@ def longest() -> str:
     return quoted + " fox" * (MAX_QWEN_TOKENS - len(tokenize(quoted).qwen_ids))
 
 
-def before_and_after_an_edit() -> tuple[str, str]:
-    """Two prompts of about 256 tokens whose last sentences differ."""
-    before = of_length(256, _ENDINGS[0])
+def before_and_after_an_edit(tokens: int) -> tuple[str, str]:
+    """Two prompts of about that many tokens whose last sentences differ."""
+    before = of_length(tokens, _ENDINGS[0])
     return before, before.replace(*_ENDINGS)
 
 

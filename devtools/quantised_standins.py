@@ -1,5 +1,6 @@
 """Stand-ins in the layouts of ComfyUI's quantised files, made a matrix at a time."""
 
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -55,15 +56,24 @@ def quantised_state(
 def write_quantised(
     path: Path, recipes: Iterable[Recipe], storage: str, seed: int = 0, tables: bool = False
 ) -> Path:
-    """Stream `quantised_state` of the recipes to a file, holding one tensor at a time."""
+    """Stream `quantised_state` of the recipes to a file, holding one block at a time.
+
+    Every block gets the values of the first, since rounding the largest model would take an hour.
+    """
     recipes = list(recipes)
     shapes = {recipe.key: torch.empty(recipe.shape, device="meta") for recipe in recipes}
     outlines = quantised_state(shapes, storage, tables)
     header = header_for([(key, each.dtype, each.shape) for key, each in outlines.items()], {})
     with path.open("wb") as file:
         file.write(encode_header(header))
+        first_block: dict[str, dict[str, Tensor]] = {}
         for recipe in recipes:
-            for each in quantised_state({recipe.key: recipe.make(seed)}, storage, tables).values():
+            name, in_block = re.subn(r"layers\.[0-9]+", "", recipe.key)
+            entries = first_block.get(name)
+            entries = entries or quantised_state({recipe.key: recipe.make(seed)}, storage, tables)
+            if in_block:
+                first_block[name] = entries
+            for each in entries.values():
                 file.write(each.reshape(-1).view(torch.uint8).numpy().data)
     return path
 

@@ -16,8 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..text_encoders.architectures import HEAD_SIZE as HEAD_SIZE
-from ..text_encoders.architectures import Architecture, Size
+from ..text_encoders.architectures import HEAD_SIZE, Architecture, Size
 from ..text_encoders.families import GLYPH_BYT5, QWEN25_VL, Family
 from ..text_encoders.files.header import Outline, encode_header, header_for
 

@@ -70,9 +70,11 @@ def _read_sheet(
         columns, names = numbered_columns(max(len(row) for _, row in top), options, where), []
     if header:
         yield Notice(where, TITLE_ABOVE)
-    folded_names = list(map(fold, names))
+    folded_names = sorted(map(fold, names))
     for where, cells in rows:
-        if list(map(fold, cells)) == folded_names:
+        if sorted(map(fold, cells)) == folded_names:
+            # Sheets that were pasted together may order their columns differently.
+            columns = find_columns(cells, options, where)
             yield Notice(where, REPEATED_HEADER)
         else:
             yield columns.row(where, dict(enumerate(cells)).get)

@@ -195,6 +195,14 @@ def test_a_workbook_gives_every_sheet_or_says_why_not(read, tmp_path):
     assert places == ["a.xlsx, Sheet, row 3", "a.xlsx, Notes", "a.xlsx, Old"]
 
 
+def test_a_header_pasted_again_in_another_order_is_followed(read, tmp_path):
+    book = openpyxl.Workbook()
+    for row in (["id", "prompt"], ["a", "A cat"], ["Prompt", "ID"], ["A dog", "b"]):
+        book.active.append(row)
+    book.save(tmp_path / "a.xlsx")
+    assert [(row.id, row.prompt) for row in read("a.xlsx").rows] == [("a", "A cat"), ("b", "A dog")]
+
+
 def test_a_workbook_that_states_too_small_a_size_is_read_whole(read, tmp_path):
     FRAME.to_excel(tmp_path / "a.xlsx", index=False)
     with (

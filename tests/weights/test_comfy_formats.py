@@ -1,6 +1,7 @@
 """int8, nvfp4 and fp8 with row scales, against comfy-kitchen's own quantisers and dequantisers."""
 
 import json
+import re
 from dataclasses import replace
 
 import pytest
@@ -137,7 +138,8 @@ def test_a_whole_file_encodes_as_its_values_do(kit, tmp_path, storage, error):
     assert load_file(path).keys() > {f"{LAYER}.weight_scale", "model.embed_tokens.weight_scale"}
     values = {key: each.expand() for key, each in open_encoders([path])[0].tensors.items()}
     for recipe in recipes:
-        assert relative_error(values[recipe.key], recipe.make(0)) < error, recipe.key
+        written = replace(recipe, key=re.sub(r"layers\.\d+", "layers.0", recipe.key))
+        assert relative_error(values[recipe.key], written.make(0)) < error, recipe.key
     tokens = tokenize("a cat")
     tokens = replace(tokens, qwen_ids=tuple(each % size.vocabulary for each in tokens.qwen_ids))
     found, expected = (

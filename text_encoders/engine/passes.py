@@ -70,29 +70,22 @@ class Pass:
 
         The prompt is cut at the same places either way, so its bits never depend on history.
         """
-        # `fast` gives that up for the sake of an edited text, where the kernels make it a choice.
-        is_edit = is_alone and self.share.precision == "fast" and not job.pictures
-        takes_any = self.is_repeatable or is_edit
-        template, pictures = (
-            job.sequence[: job.layout.template_length],
-            job.sequence[: job.pictures_end],
-        )
+        rows, kept = job.sequence, self.beginnings
+        template, pictures = rows[: job.layout.template_length], rows[: job.pictures_end]
+        # `fast` reuses an edited text's beginning even where that moves the last bits.
+        is_fast_edit = is_alone and self.share.precision == "fast" and not pictures
+        takes_any = self.is_repeatable or is_fast_edit
         before: Span | Beginning | None = self._kept(job, template, pictures, takes_any)
-        for rows in (template, pictures):
-            if len(rows) > (before.end if before else 0):
-                if rows not in self._spans:
-                    keeper = self._keeper(
-                        rows, self.beginnings.pictures if rows is pictures else None
-                    )
-                    self._spans[rows] = self._span(job, before, len(rows), keeper)
-                before = self._spans[rows]
-        if before and before.end == len(job.sequence) and not job.layout.padding:
+        for cut, shelf in ((template, None), (pictures, kept.pictures)):
+            if len(cut) > (before.end if before else 0):
+                if cut not in self._spans:
+                    self._spans[cut] = self._span(job, before, len(cut), self._keeper(cut, shelf))
+                before = self._spans[cut]
+        if before and before.end == len(rows) and not job.layout.padding:
             return before
         # A batch would flush the recent beginnings with prompts that nobody is editing.
-        keeper = (
-            self._keeper(job.sequence, self.beginnings.recent) if takes_any and is_alone else None
-        )
-        return self._span(job, before, len(job.sequence), keeper, is_last=True)
+        keeper = self._keeper(rows, kept.recent) if takes_any and is_alone else None
+        return self._span(job, before, len(rows), keeper, is_last=True)
 
     def _kept(self, job: Job, template: Rows, pictures: Rows, takes_any: bool) -> Beginning | None:
         if (context := self._context) is None:
@@ -128,9 +121,8 @@ class Pass:
         ids = [row if isinstance(row, int) else END_OF_TEXT for row in job.sequence[start:end]]
         table = self.share.model.model.embed_tokens
         embeddings = table(torch.tensor(ids + [END_OF_TEXT] * padding), self._backend)
-        positions = positions_of(len(job.sequence) + padding, job.pictures)[
-            :, start : end + padding
-        ]
+        positions = positions_of(len(job.sequence) + padding, job.pictures)
+        positions = positions[:, start : end + padding]
         if padding and job.layout.padding_position is not None:
             positions[:, -padding:] = job.layout.padding_position
         deepstack = []

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from .contents import Contents, Listing
 
@@ -22,12 +22,14 @@ _T5_BLOCK = re.compile(
 _DECODER_STEMS = ("model.language_model.", "language_model.model.", "language_model.", "model.")
 _MOST_MODELS = 8
 
+Kind = Literal["decoder", "t5"]
+
 
 @dataclass(frozen=True)
 class Layout:
     """A model built like one of the encoders, which may yet prove to be a relative."""
 
-    is_decoder: bool
+    kind: Kind
     entries: dict[str, Listing]
     header_markers: dict[str, Any]
 
@@ -37,14 +39,14 @@ def find_layouts(contents: Contents) -> Iterator[Layout]:
     for stem in decoders:
         ending = next((each for each in _DECODER_STEMS if f".{stem}".endswith(f".{each}")), "")
         root = stem.removesuffix(ending)
-        yield _layout(True, contents, root, t5_stacks, partial(_decoder_key, ending))
+        yield _layout("decoder", contents, root, t5_stacks, partial(_decoder_key, ending))
     for stem in t5_stacks:
         if not stem.endswith("decoder."):
             ending = "encoder." if f".{stem}".endswith(".encoder.") else ""
             root = stem.removesuffix(ending)
             has_shared = f"{root}shared.weight" in contents.entries
             canonical = partial(_t5_key, ending, has_shared)
-            yield _layout(False, contents, root, decoders, canonical)
+            yield _layout("t5", contents, root, decoders, canonical)
 
 
 def _stems(contents: Contents, block: re.Pattern[str]) -> list[str]:
@@ -55,7 +57,7 @@ def _stems(contents: Contents, block: re.Pattern[str]) -> list[str]:
 
 
 def _layout(
-    is_decoder: bool,
+    kind: Kind,
     contents: Contents,
     root: str,
     other_stems: list[str],
@@ -72,7 +74,7 @@ def _layout(
         canonical(f"{layer.removeprefix(root)}.").removesuffix("."): marker
         for layer, marker in contents.layer_markers.items()
     }
-    return Layout(is_decoder, entries, markers)
+    return Layout(kind, entries, markers)
 
 
 def _decoder_key(stem: str, key: str) -> str:

@@ -54,7 +54,7 @@ def identify_layout(layout: Layout, gguf_architecture: str | None) -> tuple[Fami
     """The families that a model may be of, or else the name of the relative that it is."""
     shapes = {key: entry.shape for key, entry in layout.entries.items()}
     architecture = gguf_architecture or ""
-    if not layout.is_decoder:
+    if layout.kind == "t5":
         size = measure(GLYPH_BYT5.architecture, shapes)
         name = _name_t5(size["width"], size["vocabulary"], _has(shapes, ".wi.weight"))
         return name or (GLYPH_BYT5,)
@@ -88,6 +88,7 @@ def _identify_qwen3(shapes: Shapes, gguf_architecture: str) -> tuple[Family, ...
     widths = {each: each.architecture.published["width"] for each in QWEN3_FAMILIES}
     if size["width"] in widths.values():
         families = [each for each in families if widths[each] == size["width"]]
+    families.sort(key=lambda each: each.architecture.published["blocks"] != size["blocks"])
     return tuple(families) or "a text-only Qwen3-14B or Qwen3-32B"
 
 

@@ -9,7 +9,7 @@ from ..families import GLYPH_BYT5, Family
 from ..prompt import TARGETS, Target
 from . import sizes
 from .contents import Contents
-from .layouts import Layout, find_layouts
+from .layouts import Kind, Layout, find_layouts
 from .other_models import holds_diffusion_model, identify_layout, name_stranger
 from .problems import OtherModel
 from .quantisation import USE_ANOTHER, Weight, foreign_scheme, join_weights
@@ -30,35 +30,36 @@ class Recognised:
 
 def recognise(contents: Contents, target: Target | None) -> list[Recognised]:
     """A Qwen that suits the target, or ByT5, or both. Without a target, any of ours suits."""
-    found: dict[bool, Recognised] = {}
-    relatives: dict[bool, str] = {}  # both by whether it is a decoder
+    name = contents.name
+    found: dict[Kind, Recognised] = {}
+    relatives: dict[Kind, str] = {}
     for layout in find_layouts(contents):
         fits = identify_layout(layout, contents.gguf_architecture)
-        family = None if isinstance(fits, str) else _choose(fits, target)
-        if family is None or isinstance(fits, str):
-            relatives.setdefault(layout.is_decoder, fits if isinstance(fits, str) else _name(fits))
-        elif layout.is_decoder in found:
+        if isinstance(fits, str):
+            relatives.setdefault(layout.kind, fits)
+        elif (family := _choose(fits, target)) is None:
+            use = f"which is for the target {' or '.join(targets_for(fits))}"
+            relatives.setdefault(layout.kind, f"{titles_of(fits)}, {use}")
+        elif layout.kind in found:
             raise UnusableFile(
-                f"{contents.name} holds {family.title} twice, under different key names. "
+                f"{name} holds {family.title} twice, under different key names. "
                 "Use a file that holds it once.",
                 family,
             )
         else:
-            found[layout.is_decoder] = _validate(contents, layout, family, fits)
-    if list(found) == [True] and (t5 := relatives.get(False)):
-        found[True].notices.append(f"{contents.name} also holds {t5}, which is not used.")
+            found[layout.kind] = _validate(contents, layout, family, fits)
+    if list(found) == ["decoder"] and "t5" in relatives:
+        found["decoder"].notices.append(f"{name} also holds {relatives['t5']}, which is not used.")
     if found:
         return list(found.values())
-    for is_decoder, relative in relatives.items():
+    for kind, relative in relatives.items():
         if holds_diffusion_model(contents):
-            raise OtherModel(f"{contents.name} is a diffusion model's checkpoint with {relative}.")
-        if not is_decoder:
-            raise OtherModel(f"{contents.name} is {relative}, not {GLYPH_BYT5.title}.", GLYPH_BYT5)
+            raise OtherModel(f"{name} is a diffusion model's checkpoint with {relative}.")
+        if kind == "t5":
+            raise OtherModel(f"{name} is {relative}, not {GLYPH_BYT5.title}.", GLYPH_BYT5)
         reader = f"The target {target.name} cannot" if target else "No target can"
-        raise OtherModel(
-            f"{contents.name} is {relative}. {reader} use it.", target and target.family
-        )
-    raise OtherModel(f"{contents.name} is {name_stranger(contents)}.")
+        raise OtherModel(f"{name} is {relative}. {reader} use it.", target and target.family)
+    raise OtherModel(f"{name} is {name_stranger(contents)}.")
 
 
 def targets_for(families: Collection[Family]) -> list[str]:
@@ -75,10 +76,6 @@ def titles_of(families: Collection[Family]) -> str:
 def _choose(fits: tuple[Family, ...], target: Target | None) -> Family | None:
     allowed = (*target.families, GLYPH_BYT5) if target else fits
     return next((family for family in fits if family in allowed), None)
-
-
-def _name(fits: tuple[Family, ...]) -> str:
-    return f"{titles_of(fits)}, which is for the target {' or '.join(targets_for(fits))}"
 
 
 def _validate(

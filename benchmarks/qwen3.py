@@ -1,0 +1,46 @@
+"""Z-Image and FLUX.2 klein, on Qwen3-4B."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from ..devtools import standins
+from ..text_encoders.families import QWEN3_4B
+from . import peers
+from .files import Files
+from .in_comfyui import error_and_memory, side
+from .measuring import LONG_RUNS, Remote, take_turns
+from .rows import Row
+
+
+def rows(files: Files, runs: int) -> Iterator[Row]:
+    bf16, quantised = files.qwen("bf16", QWEN3_4B), ("int8_convrot", "nvfp4")
+    size = standins.published(QWEN3_4B)
+
+    def z_image(storage: str, precision: str | None) -> Remote:
+        return side(files, files.qwen(storage, QWEN3_4B), None, precision, "z_image")
+
+    with z_image("bf16", "balanced") as ours:
+        with (
+            z_image("bf16", None) as core,
+            Remote(partial(peers.Transformers, bf16, size, "z_image")) as peer,
+        ):
+            timers = ours.timer("62"), core.timer("62"), peer.timer()
+            seconds, core_time, peer_time = take_turns(runs, *timers)
+            case = "Z-Image, bf16 file"
+            yield Row.faster(case, seconds, "core", core_time, 7)
+            yield Row.faster(case, seconds, "transformers", peer_time, 1.4)
+            yield from error_and_memory(case, ours.call("findings"), core.call("findings"), 0.03)
+        for storage in quantised:
+            with z_image(storage, "balanced") as other:
+                seconds, plain = take_turns(runs, other.timer("62"), ours.timer("62"))
+            case, against = f"Z-Image, {storage} file: time", f"bf16 file, {plain:.2f} s"
+            yield Row.below(f"{case} ({seconds:.2f} s)", seconds / plain, 1.3, "×", against)
+
+    klein = partial(side, files, bf16, None, target="flux2_klein")
+    with klein("balanced") as ours, klein("fast") as fast, klein(None) as core:
+        timers = ours.timer("62"), fast.timer("62"), core.timer("62")
+        seconds, fast_time, core_time = take_turns(min(runs, LONG_RUNS), *timers)
+        case = "FLUX.2 klein, bf16 file"
+        yield Row.faster(case, seconds, "core", core_time, 3)
+        yield from error_and_memory(case, ours.call("findings"), core.call("findings"), 0.03)
+        yield Row.faster(f"{case}, `fast`", fast_time, "core", core_time)
