@@ -126,6 +126,8 @@ class FakeGpu(TorchFunctionMode):
             return self._place(args[0]) or func(*args)
         if name in ("device", "_parse_to", "__hash__", "__len__"):
             return func(*args, **kwargs)
+        if name == "__set__" and self.hollow and getattr(args[1], "is_meta", False):
+            return torch.utils.swap_tensors(args[0], torch.nn.Parameter(args[1], False))
         if name == "copy_":
             return self._copy(*args, **kwargs)
         if kwargs.pop("pin_memory", False):

@@ -1,0 +1,100 @@
+"""What an encode asks of a card, counted on a hollow simulated one under a real ComfyUI."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from ..devtools import standins
+from ..devtools.fake_driver import comfyui_on, finish_node
+from ..devtools.fake_gpu import FakeGpu
+from ..text_encoders.options import Options
+from ..text_encoders.prompt.targets import get_target
+from .hollow import write_hollow
+
+_LOADER_TYPES = {"hunyuan_image": "HUNYUAN_IMAGE", "z_image": "LUMINA2"}
+
+
+@dataclass(frozen=True)
+class Counts:
+    uploaded: int
+    blocking_copies: int
+    kernels: int
+    vram: int  # the peak
+    pinned: int
+
+
+class _Kernels(TorchDispatchMode):
+    """A kernel is one aten call on the card that is neither a view nor a bare allocation."""
+
+    count = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        made, given = (
+            {id(t.untyped_storage()) for t in tree_leaves(each) if isinstance(t, Tensor) if t.is_meta}
+            for each in (result, (args, kwargs))
+        )
+        writes = made - given or (made and func._schema.is_mutable)
+        self.count += bool(writes) and "empty" not in func.__name__
+        return result
+
+
+@dataclass(frozen=True)
+class Counter:
+    """One CLIP on one card."""
+
+    card: FakeGpu
+    clip: Any
+
+    def encode(self, prompt: str, clip: Any = None) -> Counts:
+        card, clip = self.card, clip or self.clip
+        card.uploaded, card.blocking_copies, card.peak = 0, 0, card.used
+        with _Kernels() as kernels:  # type: ignore[no-untyped-call]
+            clip.encode_from_tokens_scheduled(clip.tokenize(prompt))
+        pinned = sum(card.pinned.values())
+        counts = Counts(card.uploaded, card.blocking_copies, kernels.count, card.peak, pinned)
+        finish_node()
+        return counts
+
+
+@dataclass(frozen=True)
+class Setting:
+    folder: Path  # for the hollow files
+    storage: str
+    target: str = "hunyuan_image"
+    has_byt5: bool = False
+    free: float = 48e9
+    dynamic: bool = True
+
+    @contextlib.contextmanager
+    def counting(self, device: str | None) -> Iterator[Counter]:
+        """A `device` of None means the built-in encoder. ComfyUI must have been imported."""
+        import comfy.sd
+
+        from ..nodes.adapter.loading import load_clip
+
+        card, paths = FakeGpu(int(self.free), hollow=True), self._files()
+        with torch.inference_mode(), comfyui_on(card, self.dynamic):
+            if device is None:
+                kind = comfy.sd.CLIPType[_LOADER_TYPES[self.target]]
+                clip = comfy.sd.load_clip(list(map(str, paths)), clip_type=kind)
+            else:
+                clip = load_clip(paths, Options(self.target, "standard", "balanced", device), False)
+            yield Counter(card, clip)
+
+    def _files(self) -> list[Path]:
+        family = get_target(self.target).family
+        size = standins.published(family)
+        qwen, byt5 = (self.folder / f"{n}.safetensors" for n in (family.name + self.storage, "byt5"))
+        if not qwen.exists():
+            write_hollow(qwen, standins.qwen_recipes(size), self.storage)
+        if not byt5.exists():
+            write_hollow(byt5, standins.byt5_recipes(standins.PUBLISHED_BYT5), "fp16")
+        return [qwen, byt5] if self.has_byt5 else [qwen]
