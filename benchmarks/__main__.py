@@ -12,9 +12,11 @@ import torch
 
 from ..devtools.locations import cache_folder, comfyui_dir
 from ..text_encoders.kernels import compiled
-from .cases import GROUPS
+from . import cases, traffic
 from .files import Files
 from .rows import HEADER, draw
+
+GROUPS = {"traffic": traffic.rows, **cases.GROUPS}
 
 
 def main() -> int:

@@ -1,6 +1,7 @@
 """What an encode asks of a card, counted on a hollow simulated one under a real ComfyUI."""
 
 import contextlib
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -90,11 +91,11 @@ class Setting:
             yield Counter(card, clip)
 
     def _files(self) -> list[Path]:
-        family = get_target(self.target).family
-        size = standins.published(family)
-        qwen, byt5 = (self.folder / f"{n}.safetensors" for n in (family.name + self.storage, "byt5"))
-        if not qwen.exists():
-            write_hollow(qwen, standins.qwen_recipes(size), self.storage)
-        if not byt5.exists():
-            write_hollow(byt5, standins.byt5_recipes(standins.PUBLISHED_BYT5), "fp16")
-        return [qwen, byt5] if self.has_byt5 else [qwen]
+        """New ones each time, since loaders on one file share what they put on a card."""
+        folder, family = Path(tempfile.mkdtemp(dir=self.folder)), get_target(self.target).family
+        recipes = standins.qwen_recipes(standins.published(family))
+        paths = [write_hollow(folder / "qwen.safetensors", recipes, self.storage)]
+        if self.has_byt5:
+            recipes = standins.byt5_recipes(standins.PUBLISHED_BYT5)
+            paths.append(write_hollow(folder / "byt5.safetensors", recipes, "fp16"))
+        return paths

@@ -34,6 +34,8 @@ def _entries(recipes: Iterable[Recipe], storage: str) -> Iterator[tuple[str, Ten
     plain = torch.float16 if storage == "fp16" else torch.bfloat16
     for recipe in recipes:
         stored = StoredTensor(_hole(recipe.shape, plain), recipe.shape)
+        if storage == "fp8" and len(recipe.shape) == 1:  # by which ComfyUI chooses its own type
+            stored = StoredTensor(_hole(recipe.shape, torch.float8_e4m3fn), recipe.shape)
         is_matrix = len(recipe.shape) == 2 and not any(name in recipe.key for name in _TABLES)
         if is_matrix and storage not in ("bf16", "fp16"):
             stored = _quantised(*recipe.shape, storage=storage)

@@ -3,18 +3,22 @@
 Servers, because only ComfyUI's own start-up turns its dynamic VRAM on.
 """
 
+import itertools
+import re
 import tempfile
+import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ..devtools import standins, tiny_diffusion
 from ..devtools.graphs import node, sampling
 from ..devtools.host import import_comfyui
-from ..devtools.server import model_folder_flags, start_server
+from ..devtools.server import Graph, Server, model_folder_flags, start_server
 from . import prompts
 from .files import Files
 from .measuring import Peak, in_own_process
@@ -22,6 +26,16 @@ from .rows import Row
 
 _BUDGET_BYTES = 24 * 2**30
 _PUBLISHED_DIFFUSION = {"heads": 28, "depth": 20, "depth_single_blocks": 40}
+_MANY_STEPS = 1000
+
+
+class Times(NamedTuple):
+    """In seconds, each for a prompt that was just edited."""
+
+    encode: float  # with nothing else on the card
+    edit: float  # to the end of one small sampling step
+    after_cancel: float  # the same
+    vram: int  # of the encode, in bytes
 
 
 def rows(files: Files, runs: int) -> Iterator[Row]:
@@ -44,36 +58,67 @@ def _compare(qwen: Path, byt5: Path, diffusion: Path, runs: int) -> Iterator[Row
     for device in ("auto", "gpu", "gpu_streamed"):
         options = {"target": "hunyuan_image", "device": device, "cache": False}
         loader = node("GlyphCLIPLoader", qwen_name=qwen.name, byt5_name=byt5.name, **options)
-        encode, vram, edit = measure(loader, diffusion, runs)
-        yield Row.faster(f"GPU, `{device}`: encode on an empty card", encode, "core", core[0])
-        yield Row(
-            f"GPU, `{device}`: peak VRAM", f"{vram / 1e9:.2f} GB", f"core, {core[1] / 1e9:.2f} GB"
-        )
-        yield Row.faster(f"GPU, `{device}`: prompt edit to first step", edit, "core", core[2])
+        yield from rows_of(device, measure(loader, diffusion, runs), core)
 
 
-def measure(loader: dict[str, Any], diffusion: Path, runs: int) -> tuple[float, int, float]:
-    """The time of an encode, its VRAM, and the time from an edit to the end of one small step."""
+def rows_of(device: str, ours: Times, core: Times) -> Iterator[Row]:
+    """`gpu_streamed` gives up speed for VRAM, and so has no goals."""
+    for case, seconds, theirs, goal in (
+        ("encode on an empty card", ours.encode, core.encode, 1.5),
+        ("prompt edit to first step", ours.edit, core.edit, 1.0),
+        ("the same after a cancelled run", ours.after_cancel, core.after_cancel, 1.0),
+    ):
+        aim = None if device == "gpu_streamed" else goal
+        yield Row.faster(f"GPU, `{device}`: {case}", seconds, "core", theirs, aim)
+    vram, against = (f"{each.vram / 1e9:.2f} GB" for each in (ours, core))
+    yield Row(f"GPU, `{device}`: peak VRAM", vram, f"core, {against}")
+
+
+def measure(loader: dict[str, Any], diffusion: Path, runs: int) -> Times:
     alone = {"save": node("GlyphSaveConditioning", conditioning=["text", 0], filename_prefix="a")}
-    one_step = sampling(diffusion.name, "text", "text", steps=1)
+    one_step, endless = (sampling(diffusion.name, "text", "text", steps=n) for n in (1, _MANY_STEPS))
+    edits = itertools.count()
+
+    def edited(rest: Graph) -> Graph:
+        text = node("CLIPTextEncode", clip=["clip", 0], text=f"{prompts.usual()} {next(edits)}")
+        return {"clip": loader, "text": text, **rest}
+
     with tempfile.TemporaryDirectory(prefix="glyph-benchmark-") as name:
         flags = model_folder_flags(Path(name), [diffusion.parent])
         with start_server(Path(name), flags=flags) as server:
 
-            def best_edit(rest: dict[str, Any]) -> float:
-                seconds = []
-                for edit in range(runs + 1):
-                    prompt = f"{prompts.usual()} {len(rest)} {edit}"
-                    text = node("CLIPTextEncode", clip=["clip", 0], text=prompt)
-                    run = server.run({"clip": loader, "text": text, **rest}, timeout=3600)
-                    if run.error:
-                        raise RuntimeError(f"The graph failed. {run.error}")
-                    seconds.append(run.seconds)
-                return min(seconds[1:])  # the first loads the files
+            def best(rest: Graph) -> float:
+                _seconds(server, edited(rest))  # loads the files
+                return min(_seconds(server, edited(rest)) for _ in range(runs))
+
+            def after_cancel() -> float:
+                _cancel_while_sampling(server, edited(endless))
+                return _seconds(server, edited(one_step))
 
             with Peak(_used_vram) as vram:
-                encode = best_edit(alone)
-            return encode, vram.rise, best_edit(one_step)
+                encode = best(alone)
+            edit = best(one_step)
+            return Times(encode, edit, min(after_cancel() for _ in range(runs)), vram.rise)
+
+
+def _seconds(server: Server, graph: Graph) -> float:
+    """By the server's own clock, since polling for the end takes as long as a resident encode."""
+    if error := server.run(graph, timeout=3600).error:
+        raise RuntimeError(f"The graph failed. {error}")
+    [record] = server.get("/history?max_items=1").values()
+    times = {event: data["timestamp"] for event, data in record["status"]["messages"]}
+    return float(times["execution_success"] - times["execution_start"]) / 1000
+
+
+def _cancel_while_sampling(server: Server, graph: Graph) -> None:
+    start = len(server.log)
+    with ThreadPoolExecutor(1) as pool:
+        run = pool.submit(server.run, graph, timeout=3600)
+        while not (run.done() or re.search(rf" [1-9]\d*/{_MANY_STEPS} ", server.log[start:])):
+            time.sleep(0.05)  # until the sampler's progress bar shows a step
+        server.post("/interrupt", {})
+    if run.result().error != "interrupted":
+        raise RuntimeError(f"The run ended before it was cancelled. {run.result().error}")
 
 
 def _used_vram() -> int:

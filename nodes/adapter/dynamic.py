@@ -6,6 +6,7 @@ brings them a block at a time, as it does for its own video models.
 
 import contextlib
 import importlib.util
+import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
@@ -22,6 +23,8 @@ from ...text_encoders.buffers import CPU
 from ...text_encoders.weights import Residence
 from .backends import let_go_of
 
+_log = logging.getLogger(__name__)
+
 prefetch: Any = None
 if importlib.util.find_spec("comfy.model_prefetch"):  # ComfyUI 0.18 has none
     prefetch = importlib.import_module("comfy.model_prefetch")
@@ -31,16 +34,36 @@ _OUT_OF_VRAM = ("VRAM grow failed", "Fault failed")  # how comfy-aimdo's errors 
 
 _Address = tuple[int, int]
 _cargoes: WeakValueDictionary[tuple[_Address, torch.device], "Cargo"] = WeakValueDictionary()
+_passed: dict[torch.device, bool] = {}  # by `_try_out`
 
 
 def is_on(gpu: torch.device) -> bool:
-    """Whether ComfyUI has all that this module uses, and its flags let it prefetch."""
-    return bool(
-        comfy.memory_management.aimdo_enabled
-        and all(hasattr(prefetch, name) for name in ("make_prefetch_queue", "prefetch_queue_pop"))
-        and hasattr(comfy.model_patcher, "ModelPatcherDynamic")
-        and has_copy_streams(gpu)
-    )
+    """Whether ComfyUI's flags let it prefetch, and it works as this module expects."""
+    if not (prefetch and comfy.memory_management.aimdo_enabled and has_copy_streams(gpu)):
+        return False
+    if gpu not in _passed:
+        try:
+            _try_out(gpu)
+        except Exception as error:
+            if management.is_oom(error):  # which says nothing of ComfyUI, and has its own fallback
+                return True
+            _log.warning("Glyph Encoder streams by itself, not with dynamic VRAM: %r", error)
+            _passed[gpu] = False
+    return _passed.setdefault(gpu, True)
+
+
+def _try_out(gpu: torch.device) -> None:
+    """These parts of ComfyUI change from release to release, so a sample goes the whole way."""
+    sample = torch.arange(_SMALLEST_LAYER, dtype=torch.int32)
+    cargo, carrier = Cargo([sample], gpu), DynamicCarrier(Carrier())
+    with torch.cuda.device(gpu), contextlib.closing(carrier):
+        cargo.patcher.partially_load(gpu)
+        cargo.give_way()
+        cargo.leave()
+        carrier.take_on([cargo])
+        with carrier.lend([sample], gpu) as [copy]:
+            if not torch.equal(copy.cpu(), sample):
+                raise ValueError("A sample did not arrive as it was sent.")
 
 
 def has_copy_streams(gpu: torch.device) -> bool:

@@ -20,7 +20,14 @@ def test_a_side_is_measured_through_a_server(tmp_path, monkeypatch):
     diffusion = tmp_path / "diffusion.safetensors"
     on_gpu.write_diffusion(diffusion, text_width=standins.SMALL_QWEN.width)
     loader = encoding(qwen.name, byt5.name, "")["clip"]
-    encode, _, edit = on_gpu.measure(loader, diffusion, runs=1)
-    assert (encode, edit) == (runs[1].seconds, runs[3].seconds)  # not those that load the files
+    times = on_gpu.measure(loader, diffusion, runs=1)
+    assert [each.error for each in runs] == [None] * 4 + ["interrupted", None]
+    assert ["latents" in str(each.outputs) for each in runs] == [0, 0, 1, 1, 0, 1]
     assert all("clip" in each.cached and "text" not in each.cached for each in runs[1:])
-    assert ["latents" in str(each.outputs) for each in runs] == [False, False, True, True]
+    # Not the runs that load the files.
+    assert all(0 < found <= runs[at].seconds for found, at in zip(times, (1, 3, 5), strict=False))
+
+
+def test_the_goals_are_judged():
+    core, ours = on_gpu.Times(0.09, 1, 1, 0), on_gpu.Times(0.07, 0.9, 1.1, 0)
+    assert [row.met for row in on_gpu.rows_of("auto", ours, core)] == [False, True, False, None]

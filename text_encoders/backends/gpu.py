@@ -25,6 +25,8 @@ class GpuBackend(BaseBackend):
     is_resident: bool = False  # whether a LoRA's tensors stay on the GPU too
 
     def __post_init__(self) -> None:
+        if self.device.index is None:  # ComfyUI says "mps", and its tensors say "mps:0"
+            self.device = torch.empty(0, device=self.device).device
         # What is on the GPU for the block that is running, if one is.
         self._lent: dict[StoredTensor, StoredTensor] | None = None
         self._patch_copies: dict[Tensor, Tensor] = {}
@@ -136,7 +138,7 @@ def _gives_fp32_sums(device: torch.device) -> bool:
     try:
         torch.mm(ones, ones, out_dtype=torch.float32)
     except (TypeError, RuntimeError) as error:
-        if "memory" in str(error) or "ALLOC" in str(error):  # which is no answer
+        if "out of memory" in str(error) or "ALLOC_FAILED" in str(error):  # which is no answer
             raise
         return False
     return True

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import importlib.util
 import itertools
+import weakref
 
 import comfy.model_management as management
 import comfy.ops
@@ -19,6 +20,7 @@ import nodes
 from glyph_encoder.devtools import standins
 from glyph_encoder.devtools.fake_driver import comfyui_on
 from glyph_encoder.devtools.fake_gpu import FakeGpu
+from glyph_encoder.nodes.adapter import dynamic as cargoes
 from glyph_encoder.nodes.loader import GlyphCLIPLoader
 
 # Core tells Qwen2.5-VL-7B by its four heads of keys.
@@ -144,6 +146,8 @@ def driver(request, monkeypatch):
         pytest.skip("ComfyUI has already opened the real GPU.")
     if dynamic and not importlib.util.find_spec("comfy.model_prefetch"):
         pytest.skip("an older ComfyUI")
+    monkeypatch.setattr(cargoes, "_cargoes", weakref.WeakValueDictionary())  # none of other cards
+    monkeypatch.setattr(cargoes, "_passed", {})
     with comfyui_on(FakeGpu(24 * 10**9), dynamic, page=1 << 18) as driver:
         yield driver
         monkeypatch.undo()  # first, or it would put back the simulated functions

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import gc
 
+import comfy.memory_management
 import comfy.model_management as management
 import comfy.model_patcher
 import comfy.ops
@@ -23,6 +24,7 @@ from glyph_encoder.text_encoders.engine.placement import Working
 from glyph_encoder.text_encoders.errors import WeightFileError
 
 GB = 10**9
+CODE_BOOKS = 4096  # the bytes of the tables for unpacking GGUF, which stay on a card
 PROMPT = 'A shop sign that says "OPEN"'
 LORA = {"text_encoders.qwen25_7b.transformer.model.layers.1.mlp.down_proj": (512, 256)}
 
@@ -88,12 +90,12 @@ def test_the_gpu_path_computes_what_the_cpu_does(
     assert card.peak == 0
     for device in ("gpu_streamed", "gpu"):
         clip = with_lora(ours(storage, device=device), name)
-        assert card.used == 0
+        assert card.used <= CODE_BOOKS
         results.append(encode(clip))
         finish_node()
         for found, wanted in zip(results[-1], expected, strict=True):
             assert found.device.type == "cpu" and relative_error(found, wanted) < 1e-4
-        assert (clip.patcher.loaded_size() > 0) == (card.used > 0) == (device == "gpu")
+        assert (clip.patcher.loaded_size() > 0) == (card.used > CODE_BOOKS) == (device == "gpu")
     assert all(map(torch.equal, *results))
 
 
@@ -168,7 +170,7 @@ def test_auto_unloads_no_ordinary_model_beside_dynamic_ones(qwen, card):
 @on_and_off
 def test_weights_cross_from_pinned_memory_without_stopping_the_stream(qwen, card):
     _, report = run(qwen("gpu_streamed"))
-    assert ("ComfyUI's dynamic VRAM" in report) == dynamic.is_on(GPU)
+    assert ("ComfyUI's dynamic VRAM" in report) == comfy.memory_management.aimdo_enabled
     assert card.blocking_copies <= 4 and card.uploaded > 5_000_000
 
 
@@ -215,6 +217,7 @@ def test_without_comfyuis_prefetching_ours_runs_and_takes_no_pins(
 
 @with_dynamic_vram
 def test_each_block_leaves_the_working_set_before_the_next_is_pinned(qwen, card, monkeypatch):
+    assert dynamic.is_on(GPU)
     clip, let_go, so_far = qwen("auto"), [], []
     monkeypatch.setattr(backends, "let_go", let_go.extend)
     in_mid_block(clip, lambda: so_far.extend(let_go))
