@@ -28,10 +28,10 @@ class Counts:
     blocking_copies: int
     kernels: int
     vram: int  # the peak
-    pinned: int
+    pinned: int  # the peak so far
 
 
-class _Kernels(TorchDispatchMode):
+class _Kernels(TorchDispatchMode):  # type: ignore[no-untyped-call]
     """A kernel is one aten call on the card that is neither a view nor a bare allocation."""
 
     count = 0
@@ -39,7 +39,12 @@ class _Kernels(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         made, given = (
-            {id(t.untyped_storage()) for t in tree_leaves(each) if isinstance(t, Tensor) if t.is_meta}
+            {
+                id(t.untyped_storage())
+                for t in tree_leaves(each)
+                if isinstance(t, Tensor)
+                if t.is_meta
+            }
             for each in (result, (args, kwargs))
         )
         writes = made - given or (made and func._schema.is_mutable)
@@ -59,8 +64,9 @@ class Counter:
         card.uploaded, card.blocking_copies, card.peak = 0, 0, card.used
         with _Kernels() as kernels:  # type: ignore[no-untyped-call]
             clip.encode_from_tokens_scheduled(clip.tokenize(prompt))
-        pinned = sum(card.pinned.values())
-        counts = Counts(card.uploaded, card.blocking_copies, kernels.count, card.peak, pinned)
+        counts = Counts(
+            card.uploaded, card.blocking_copies, kernels.count, card.peak, card.peak_pinned
+        )
         finish_node()
         return counts
 

@@ -76,7 +76,9 @@ def rows_of(device: str, ours: Times, core: Times) -> Iterator[Row]:
 
 def measure(loader: dict[str, Any], diffusion: Path, runs: int) -> Times:
     alone = {"save": node("GlyphSaveConditioning", conditioning=["text", 0], filename_prefix="a")}
-    one_step, endless = (sampling(diffusion.name, "text", "text", steps=n) for n in (1, _MANY_STEPS))
+    one_step, endless = (
+        sampling(diffusion.name, "text", "text", steps=n) for n in (1, _MANY_STEPS)
+    )
     edits = itertools.count()
 
     def edited(rest: Graph) -> Graph:

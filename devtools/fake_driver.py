@@ -222,7 +222,7 @@ def _with_dynamic_vram(driver: Driver) -> dict[str, object]:
     card = driver.card
 
     def register(address: int, size: int, flags: int) -> int:
-        card.pinned[address] = size
+        card.pin(address, size)
         return 0
 
     def unregister(address: int) -> int:

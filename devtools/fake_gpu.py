@@ -53,7 +53,7 @@ class FakeGpu(TorchFunctionMode):
         self.free_as_reported: int | None = None  # another program can make the report wrong
         self.chip = SimpleNamespace(name="fake", major=8, minor=6, gcnArchName="")
         self.before_allocating: Callable[[int], object] = lambda size: None
-        self.used = self.peak = self.uploaded = 0
+        self.used = self.peak = self.peak_pinned = self.uploaded = 0
         self.blocking_copies = 0  # either way. One from memory that is not pinned always blocks
         self.pinned: dict[int, int] = {}  # the size of each storage, by its address
         self._memory: dict[int, _Memory] = {}
@@ -110,6 +110,10 @@ class FakeGpu(TorchFunctionMode):
                 raise torch.cuda.OutOfMemoryError("CUDA out of memory.")
         self.used += size
         self.peak = max(self.peak, self.used)
+
+    def pin(self, address: int, size: int) -> None:
+        self.pinned[address] = size
+        self.peak_pinned = max(self.peak_pinned, sum(self.pinned.values()))
 
     def address_range(self, size: int, device: torch.device) -> Tensor:
         """Bytes on a card that are not counted. Their owner calls `take` as it backs them."""
@@ -216,7 +220,7 @@ class FakeGpu(TorchFunctionMode):
 
     def _pin(self, tensor: Tensor) -> Tensor:
         storage = tensor.untyped_storage()
-        self.pinned[storage.data_ptr()] = storage.nbytes()
+        self.pin(storage.data_ptr(), storage.nbytes())
         weakref.finalize(storage, self.pinned.pop, storage.data_ptr())
         return tensor
 
