@@ -13,6 +13,7 @@ from .links import ROOT
 from .locations import (
     DEFAULT_COMFYUI,
     NO_CHROMIUM,
+    NO_NODE,
     PINNED_COMFYUI,
     cache_folder,
     chosen_comfyui,
@@ -87,16 +88,36 @@ def fetch_comfyui(python: Path, version: str) -> Path:
 
 def ensure_chromium() -> None:
     """The browser tests need it, and fail without it."""
-    if find_chromium():
-        return
+    if not find_chromium():
+        _install_from_debian("chromium", "for the browser tests")
+    if not find_chromium():
+        print(NO_CHROMIUM, flush=True)
+
+
+def ensure_eslint() -> list[str | Path]:
+    """Return the command that runs it with our rules. A lock file pins its packages."""
+    if not shutil.which("npm"):
+        _install_from_debian("npm", "for ESLint")
+    npm, node = shutil.which("npm"), shutil.which("node")
+    if not npm or not node:
+        raise SystemExit(NO_NODE)
+    folder = cache_folder() / "eslint"
+    shutil.copytree(ROOT / "devtools" / "eslint", folder, dirs_exist_ok=True)
+    lock, installed = folder / "package-lock.json", folder / "node_modules" / "installed-lock.json"
+    if not installed.exists() or installed.read_bytes() != lock.read_bytes():
+        quiet = ("--ignore-scripts", "--no-audit", "--no-fund", "--loglevel=error")
+        _step("Installing ESLint", npm, "ci", "--include=dev", "--prefix", folder, *quiet)
+        shutil.copyfile(lock, installed)
+    script = folder / "node_modules" / "eslint" / "bin" / "eslint.js"
+    return [node, script, "--config", folder / "eslint.config.mjs", "--max-warnings=0"]
+
+
+def _install_from_debian(package: str, purpose: str) -> None:
     if sys.platform == "linux" and os.geteuid() == 0 and shutil.which("apt-get"):
-        print("==> Installing Chromium for the browser tests", flush=True)
+        print(f"==> Installing {package} {purpose}", flush=True)
         quiet = {**os.environ, "DEBIAN_FRONTEND": "noninteractive"}
-        for action in (["update"], ["install", "--yes", "--no-install-recommends", "chromium"]):
+        for action in (["update"], ["install", "--yes", "--no-install-recommends", package]):
             subprocess.run(["apt-get", "-qq", *action], env=quiet, stdout=subprocess.DEVNULL)
-        if find_chromium():
-            return
-    print(NO_CHROMIUM, flush=True)
 
 
 def _extract_comfyui(archive: Path, destination: Path) -> None:

@@ -16,6 +16,7 @@ NO_CHROMIUM = (
     "The browser tests need Chromium. Install it (on Debian: sudo apt-get install chromium), "
     "or set CHROMIUM to the path of Chrome or Edge."
 )
+NO_NODE = "ESLint needs Node.js 18.18 or later, with npm. On Debian: sudo apt-get install npm"
 
 
 def cache_folder() -> Path:

@@ -16,10 +16,12 @@ from .locations import cache_folder
 
 USAGE = """usage: python devtools/run.py TASK [ARGS]
 
-  test        ruff, mypy, import-linter and the tests; ARGS are pytest options, such as -k store
+  test        ruff, mypy, import-linter, ESLint and the tests; ARGS are pytest options
   demo        run a workflow in a real ComfyUI; see `demo --help`
   benchmark   measure speed and memory; see `benchmark --help`
   bits        print a digest of the output for each storage and precision
+  labels      copy the nodes' tooltips into locales/en and the help pages
+  workflows   switch every official Qwen workflow in the real page, and validate it
   setup       only prepare the environment, as each of the others does first
 
 Set COMFYUI_DIR to use your own ComfyUI, which is left unchanged."""
@@ -28,6 +30,8 @@ _MODULES = {
     "demo": "glyph_encoder.devtools.demo",
     "benchmark": "glyph_encoder.benchmarks",
     "bits": "glyph_encoder.devtools.bits",
+    "labels": "glyph_encoder.devtools.labels",
+    "workflows": "glyph_encoder.devtools.official_workflows",
 }
 _PAGE = "tests/host/page"
 _PARALLEL_CHECKS = 2
@@ -53,11 +57,12 @@ def main(argv: Sequence[str]) -> int:
         if task in _MODULES:
             return _run_module(python, _MODULES[task], arguments, hosts[0])
         bootstrap.ensure_chromium()
+        eslint = Check("eslint", [*bootstrap.ensure_eslint(), "web"])
         if task == "setup":
             print(f"Python: {python}", *(f"ComfyUI: {host}" for host in hosts), sep="\n")
             return 0
         with tempfile.TemporaryDirectory(prefix="glyph-link-") as folder:
-            return run_checks(_checks(python, hosts, link_pack(Path(folder)), arguments))
+            return run_checks([eslint, *_checks(python, hosts, link_pack(Path(folder)), arguments)])
     except KeyboardInterrupt:
         return 130
 

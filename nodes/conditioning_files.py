@@ -14,7 +14,10 @@ from ..text_encoders.conditioning_file import (
     save_conditioning,
 )
 from .inputs import CATEGORY
-from .user_files import find, fingerprint, folders, inside, list_files
+from .user_files import change_mark, find, folders, inside, list_files
+from .watch import Watch
+
+_saved, _loaded = Watch(change_mark), Watch(change_mark)
 
 
 class GlyphSaveConditioning(io.ComfyNode):
@@ -33,16 +36,28 @@ class GlyphSaveConditioning(io.ComfyNode):
                     "filename_prefix",
                     default="conditioning/ComfyUI",
                     tooltip="A name inside the output folder. A number is added to it, so "
-                    "nothing is overwritten.",
+                    "nothing is overwritten. %date:yyyy-MM-dd% and %KSampler.seed% are filled in.",
                 ),
             ],
             outputs=[io.String.Output(display_name="name", tooltip="The new file's name.")],
         )
 
     @classmethod
+    def validate_inputs(cls, filename_prefix: str | None = None) -> bool | str:
+        """Refuses a bad name before anything is encoded. A linked input is None."""
+        try:
+            return filename_prefix is None or bool(_checked_prefix(str(filename_prefix)))
+        except ConditioningFileError as error:
+            return str(error)
+
+    @classmethod
+    def fingerprint_inputs(cls, **_: object) -> object:
+        """Makes ComfyUI save again when a saved file is gone."""
+        return _saved.version()
+
+    @classmethod
     def execute(cls, conditioning: Conditioning, filename_prefix: str) -> io.NodeOutput:
-        output = folders()["output"]
-        prefix = inside(output, _portable_prefix(filename_prefix)).relative_to(output)
+        output, prefix = folders()["output"], _checked_prefix(filename_prefix)
         try:
             folder, stem, number, *_ = folder_paths.get_save_image_path(str(prefix), str(output))
         except OSError as error:
@@ -58,6 +73,7 @@ class GlyphSaveConditioning(io.ComfyNode):
             except ConditioningExistsError:  # Another ComfyUI shares the folder.
                 number += 1
         name = f"{path.relative_to(output).as_posix()} [output]"
+        _saved.add(name)
         return io.NodeOutput(name, ui=ui.PreviewText(name))
 
 
@@ -102,20 +118,24 @@ class GlyphLoadConditioning(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, name: str | None = "", typed_name: str | None = "") -> object:
-        return fingerprint(name if typed_name == "" else typed_name)
+        return _loaded.fingerprint(name if typed_name == "" else typed_name)
 
     @classmethod
     def execute(cls, name: str | None = "", typed_name: str = "") -> io.NodeOutput:
-        return io.NodeOutput(load_conditioning(find(typed_name or name or "")))
+        chosen = typed_name or name or ""
+        _loaded.add(chosen)
+        return io.NodeOutput(load_conditioning(find(chosen)))
 
 
-def _portable_prefix(prefix: str) -> str:
+def _checked_prefix(prefix: str) -> Path:
+    """Relative to the output folder."""
     if found := NOT_IN_WINDOWS_NAMES.search(prefix):
         raise ConditioningFileError(
             f"A file name cannot contain {found.group()!r}, as {prefix!r} does. "
             "Use a relative name such as conditioning/poster."
         )
-    return prefix.strip()
+    output = folders()["output"]
+    return inside(output, prefix.strip()).relative_to(output)
 
 
 def _listed_names() -> list[str]:

@@ -1,13 +1,14 @@
 """Nodes that encode or inspect prompts."""
 
-import re
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from comfy_api.latest import io
 
 from ..text_encoders.errors import GlyphEncoderError, PromptError
-from ..text_encoders.prompt import report, report_data, tokenize
-from ..text_encoders.prompt.filled import FilledPrompt
+from ..text_encoders.prompt import report, tokenize
+from ..text_encoders.prompt.reports import page_data
+from .batch import prompts_of, tokenize_each
 from .inputs import (
     CATEGORY,
     choices_input,
@@ -21,7 +22,7 @@ from .inputs import (
 if TYPE_CHECKING:
     from .adapter.clip import GlyphCLIP
 
-# web/preview.js shows these on the node.
+# These reach the page, and scripts that read a run's history.
 _STATUS, _READING = "glyph_status", "glyph_reading"
 
 
@@ -83,7 +84,7 @@ class GlyphTextEncode(io.ComfyNode):
         tokens = _ours(clip).tokenize(text, lettering=given, choices=choices)
         [(conditioning, encoding)] = clip.encode_together([tokens])
         has_lettering = encoding.glyphs is not None
-        shown = {_STATUS: [encoding.summary()], _READING: [report_data(encoding.tokens)]}
+        shown = {_STATUS: [encoding.summary()], _READING: [page_data(encoding.tokens)]}
         entries = "\n".join(encoding.tokens.lettering)
         return io.NodeOutput(conditioning, encoding.report(), has_lettering, entries, ui=shown)
 
@@ -102,6 +103,13 @@ class GlyphTextEncodeBatch(io.ComfyNode):
             inputs=[
                 clip_input(),
                 prompt_input("One prompt a line, or a list of prompts from another node."),
+                io.Boolean.Input(
+                    "split_lines",
+                    default=True,
+                    optional=True,
+                    tooltip="Read a single text as one prompt a line. Turn it off for a list that "
+                    "may hold only one prompt.",
+                ),
             ],
             outputs=[
                 io.Conditioning.Output(
@@ -117,17 +125,15 @@ class GlyphTextEncodeBatch(io.ComfyNode):
         )
 
     @classmethod
-    def execute(cls, clip: list[Any], text: list[Any]) -> io.NodeOutput:
-        prompts = _prompts_of(text)
+    def execute(
+        cls, clip: list[Any], text: list[Any], split_lines: Sequence[bool] = (True,)
+    ) -> io.NodeOutput:
+        prompts = prompts_of(text, split_lines[0])
+        if not prompts:
+            raise PromptError("There is no prompt to encode. Write one on each line.")
         results = []
         for each in map(_ours, clip):
-            tokens = []
-            for number, prompt in enumerate(prompts, 1):
-                try:
-                    tokens.append(each.tokenize(prompt))
-                except PromptError as error:
-                    raise PromptError(f"Prompt {number}: {error}") from error
-            results += each.encode_together(tokens)
+            results += each.encode_together(list(tokenize_each(prompts, each.tokenize)))
         numbered = list(enumerate(prompts, 1)) * len(clip)
         reports = (
             f"Prompt {number}: {prompt}\n{encoding.report()}"
@@ -158,7 +164,7 @@ class GlyphInspectPrompt(io.ComfyNode):
     ) -> io.NodeOutput:
         tokens = tokenize(text, target, rules, choices=choices)
         described = report(tokens)
-        return io.NodeOutput(described, ui={"text": [described], _READING: [report_data(tokens)]})
+        return io.NodeOutput(described, ui={"text": [described], _READING: [page_data(tokens)]})
 
 
 def _ours(clip: object) -> "GlyphCLIP":
@@ -169,14 +175,3 @@ def _ours(clip: object) -> "GlyphCLIP":
             "This node needs the CLIP of Glyph CLIP Loader. Connect that, or use CLIP Text Encode."
         )
     return clip
-
-
-def _prompts_of(text: list[Any]) -> list[str]:
-    """The items of a list stay whole, line breaks included. A single text is one prompt a line."""
-    if len(text) == 1 and isinstance(text[0], str) and not isinstance(text[0], FilledPrompt):
-        text = [line for line in re.split(r"\r\n|\r|\n", text[0]) if line.strip("\ufeff").strip()]
-    elif len(text) == 1 and isinstance(text[0], list | tuple):  # a list sent as one value
-        text = list(text[0])
-    if not text:
-        raise PromptError("There is no prompt to encode. Write one on each line.")
-    return text

@@ -1,4 +1,4 @@
-"""What the pack adds to ComfyUI: its nodes and the preview's route."""
+"""What the pack adds to ComfyUI: its nodes and the page's routes."""
 
 from comfy_api.latest import ComfyExtension, io
 from server import PromptServer
@@ -7,7 +7,7 @@ from .conditioning_edit import GlyphMergeConditioning, GlyphRemoveLettering
 from .conditioning_files import GlyphLoadConditioning, GlyphSaveConditioning
 from .encode import GlyphInspectPrompt, GlyphTextEncode, GlyphTextEncodeBatch
 from .loader import GlyphCLIPLoader
-from .preview import add_route
+from .routes import add_routes
 from .table import GlyphPromptsFromTable
 
 
@@ -15,7 +15,7 @@ class GlyphExtension(ComfyExtension):
     async def on_load(self) -> None:
         # Scripts that load nodes to run them directly have no server.
         if running := getattr(PromptServer, "instance", None):
-            add_route(running.routes)
+            add_routes(running.routes)
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         return [

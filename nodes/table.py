@@ -4,9 +4,11 @@ from comfy_api.latest import io
 
 from ..corpus.formats import QUOTINGS, SUFFIXES
 from .inputs import CATEGORY
-from .user_files import UserFileError, find, fingerprint, folders, list_files
+from .user_files import UserFileError, change_mark, find, folders, list_files
+from .watch import Watch
 
 _PASTED = "(pasted text)"
+_read = Watch(change_mark)
 
 
 class GlyphPromptsFromTable(io.ComfyNode):
@@ -84,7 +86,7 @@ class GlyphPromptsFromTable(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, file: str | None = _PASTED, **_: object) -> object:
-        return "" if file in ("", _PASTED) else fingerprint(file)
+        return "" if file in ("", _PASTED) else _read.fingerprint(file)
 
     @classmethod
     def execute(
@@ -99,6 +101,7 @@ class GlyphPromptsFromTable(io.ComfyNode):
     ) -> io.NodeOutput:
         from .table_rows import read_rows  # Here, to keep ComfyUI's start quick.
 
+        _read.add(file)
         outputs = read_rows(
             text if file in ("", _PASTED) else find(file),
             template=template,

@@ -1,7 +1,6 @@
 """Files under ComfyUI's input and output folders, found by the names that a workflow gives."""
 
 import itertools
-import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -59,14 +58,12 @@ def find(name: str) -> Path:
     )
 
 
-def fingerprint(name: str | None) -> object:
-    """Changes with the file. A linked name is None, and is not known yet: it always differs."""
-    if name is None:
-        return math.nan
+def change_mark(name: str) -> str | None:
+    """Changes with the file."""
     try:
         status = find(name).stat()
     except (UserFileError, OSError):
-        return math.nan
+        return None
     return f"{status.st_ino}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
 
 

@@ -1,107 +1,103 @@
-// Draws a reading of a prompt. All text goes through textContent, so none of it can act as HTML.
+// The box on a node, in the classic canvas and in Nodes 2.0. It grows with what it shows.
 
-const MAX_ENTRIES = 50; // of those that are sent, and again of those left out
-const WORDS = {
-  en: {
-    lettering: "Lettering",
-    notSent: "Lettering, not sent to ByT5",
-    none: "No lettering",
-    noByt5Input: "This target has no ByT5 input. Qwen reads the quotes.",
-    more: (count) => `and ${count} more`,
-    tokens: "tokens",
-    assumed: "No Glyph CLIP Loader was found, so the target and rules are assumed.",
-    linked: "An input comes from another node, so this shows the last run.",
-    unreachable: "The server did not answer. The preview will try again.",
-    lastEncode: "Last encode",
-    include: "Click to send it to ByT5",
-    exclude: "Click to leave it out",
-    reasons: {
-      json: "a JSON value",
-      html: "an HTML attribute",
-      pasted: "the whole prompt",
-      emphasis: "single quotes beside other quotes",
-      negated: "negated",
-      reference: "a style or an artwork",
-      speech: "spoken",
-      choice: "your choice",
-    },
-  },
-  zh: {
-    lettering: "画面文字",
-    notSent: "画面文字（未送入 ByT5）",
-    none: "没有画面文字",
-    noByt5Input: "该目标模型没有 ByT5 输入，引号内的文字由 Qwen 读取。",
-    more: (count) => `另有 ${count} 条`,
-    tokens: "词元",
-    assumed: "未找到 Glyph CLIP 加载器，暂按默认的目标模型和规则显示。",
-    linked: "有输入来自其他节点，这里显示上一次运行的结果。",
-    unreachable: "服务器没有响应，预览稍后会重试。",
-    lastEncode: "上次编码",
-    include: "点击以送入 ByT5",
-    exclude: "点击以排除",
-    reasons: {
-      json: "JSON 的值",
-      html: "HTML 属性",
-      pasted: "整条提示词",
-      emphasis: "与其他引号并用的单引号",
-      negated: "被否定",
-      reference: "风格或作品名",
-      speech: "台词",
-      choice: "手动排除",
-    },
-  },
-};
+import { app } from "../../scripts/app.js";
+import { rowsOf } from "./rows.js";
+import { words } from "./words.js";
 
-/** `reading` is the route's answer, `hint` a key of WORDS, and `status` the last run's summary. */
-export function draw(panel, { reading, hint, status }, locale, onToggle) {
-  const words = WORDS[locale] ?? WORDS.en;
-  const rows = [];
-  if (reading?.error) {
-    rows.push(element("error", reading.error));
-  } else if (reading) {
-    rows.push(letteringRow(reading, words, onToggle), element("counts", counts(reading, words)));
-    rows.push(...reading.notices.map((notice) => element("notice", notice)));
+const MARGIN = 10; // which the classic canvas leaves on each side of a widget
+const TALLEST = 300; // Beyond this it scrolls, until the node is made taller.
+
+export class Panel {
+  needed = 0; // the height that shows everything, margins included
+
+  /** `least` is the height that is kept free, so that the node seldom changes size. */
+  constructor(node, least) {
+    Object.assign(this, { node, least });
+    this.content = document.createElement("div");
+    this.box = Object.assign(document.createElement("div"), { className: "glyph-preview" });
+    this.box.append(this.content);
+    this.widget = node.addDOMWidget("glyph_preview", "glyph_preview", this.box, {
+      serialize: false, // Keeps it out of the queued prompt,
+      getMinHeight: () => this.height,
+      getMaxHeight: () => Math.max(least, this.needed),
+      hideInPanel: true,
+    });
+    this.widget.serialize = false; // and this out of the saved workflow.
+    // Some lists of inputs heed only this flag, which would hide the box itself in Nodes 2.0.
+    Object.defineProperty(this.widget.options, "canvasOnly", { get: () => !LiteGraph.vueNodesMode });
+    // Those lists also write their own width into a widget, where it would stay.
+    Object.defineProperty(this.widget, "width", { get: () => undefined, set() {} });
+    // Growing to fit is no edit. If it were saved, each undo would be followed by a new step.
+    const onSerialize = node.onSerialize;
+    node.onSerialize = (saved) => {
+      onSerialize?.call(node, saved);
+      if (this.fitting || saved.size[1] === this.fittedHeight) saved.size[1] = this.ownHeight;
+    };
   }
-  if (hint) rows.push(element("hint", words[hint]));
-  if (status) rows.push(element("status", `${words.lastEncode} · ${status.replaceAll("\n", " · ")}`));
-  panel.replaceChildren(...rows);
-}
 
-function letteringRow({ quotes, lettering, reads_lettering, byt5_tokens }, words, onToggle) {
-  if (!reads_lettering) return element("none", words.noByt5Input);
-  if (!quotes.length) return element("none", words.none);
-  const row = element("lettering", "");
-  const label = lettering.length && !byt5_tokens ? words.notSent : words.lettering;
-  row.append(element("label", quotes.every(({ left_out }) => left_out) ? words.none : label));
-  const room = { true: MAX_ENTRIES, false: MAX_ENTRIES };
-  const shown = quotes.filter(({ left_out }) => room[!left_out]-- > 0);
-  row.append(...shown.map((quote) => quoteButton(quote, words, onToggle)));
-  const rest = quotes.length - shown.length;
-  if (rest) row.append(element("label", words.more(rest)));
-  return row;
-}
-
-function quoteButton(quote, words, onToggle) {
-  const { text, left_out } = quote;
-  const button = element(left_out ? "left-out" : "entry", left_out ? "" : text, "button");
-  if (left_out) {
-    button.append(element("text", text, "s"), element("reason", words.reasons[left_out], "span"));
+  get height() {
+    return Math.max(this.least, Math.min(this.needed, TALLEST));
   }
-  button.title = left_out ? words.include : words.exclude;
-  button.onclick = () => onToggle(quote);
-  return button;
+
+  get hasGrown() {
+    return this.needed > this.least;
+  }
+
+  show(blocks) {
+    const state = JSON.stringify(blocks);
+    if (state !== this.state || words() !== this.words) {
+      Object.assign(this, { state, words: words() });
+      this.content.replaceChildren(...blocks.flatMap(rowsOf));
+    }
+    this.place();
+    if (this.fitting) Object.assign(this, { fitting: false, fittedHeight: this.node.size[1] });
+    const measured = this.content.offsetHeight; // 0 while it is out of sight
+    if (measured && measured + 2 * MARGIN !== this.needed) {
+      this.needed = measured + 2 * MARGIN;
+      this.fit();
+      app.canvas.setDirty(true, true);
+    }
+    this.box.style.minHeight = LiteGraph.vueNodesMode ? `${this.height - 2 * MARGIN}px` : "";
+  }
+
+  /** Makes the node as tall as the box needs, and no shorter than the user made it. */
+  fit() {
+    const { node } = this;
+    if (node.size[1] !== this.fittedHeight) this.ownHeight = node.size[1];
+    this.fitting = true; // Nodes 2.0 measures the node itself, by the next tick.
+    if (LiteGraph.vueNodesMode) return;
+    node.setSize([node.size[0], Math.max(this.ownHeight, node.computeSize()[1])]);
+  }
+
+  place() {
+    // Undo makes new nodes, but Nodes 2.0 goes on showing the box of the old one with this id.
+    if (!this.box.isConnected) this.shownNode()?.querySelector(".glyph-preview")?.replaceWith(this.box);
+  }
+
+  shownNode() {
+    return document.querySelector(`.lg-node[data-node-id="${CSS.escape(this.node.id)}"]`);
+  }
 }
 
-function counts(reading, words) {
-  const parts = [`Qwen ${reading.qwen_tokens}/${reading.qwen_limit}`];
-  if (reading.byt5_tokens) parts.push(`ByT5 ${reading.byt5_tokens}/${reading.byt5_limit}`);
-  return `${parts.join(", ")} ${words.tokens} · ${reading.target} · ${reading.rules}`;
-}
+/** A subgraph's node lays out no widget but those that it promotes, so this one hangs below it. */
+export class HangingPanel extends Panel {
+  constructor(node) {
+    super(node, 0);
+    this.box.classList.add("glyph-hanging");
+  }
 
-function element(role, text, tag = "div") {
-  const made = document.createElement(tag);
-  made.className = `glyph-${role}`;
-  made.dir = "auto";
-  made.textContent = text;
-  return made;
+  fit() {}
+
+  place() {
+    const { box, node, widget } = this;
+    box.hidden = widget.hidden = !this.content.hasChildNodes() || Boolean(node.collapsed);
+    Object.assign(widget, { y: node.size[1] - MARGIN / 2, computedHeight: this.height });
+    const shown = this.shownNode();
+    if (shown && box.parentNode !== shown) shown.append(box);
+  }
+
+  /** Nodes 2.0 would go on showing it on the next node with this id. */
+  remove() {
+    if (LiteGraph.vueNodesMode) this.box.remove();
+  }
 }

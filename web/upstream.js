@@ -1,82 +1,140 @@
 // Works out from the graph what a node would be given if it ran now.
 
+import { app } from "../../scripts/app.js";
+
 const MUTED = 2;
 const BYPASSED = 4;
 const PRIMITIVES = ["PrimitiveNode", "PrimitiveString", "PrimitiveStringMultiline", "PrimitiveBoolean"];
 const MAX_HOPS = 200; // A graph may hold a loop while it is being edited.
+const PROMPT_INPUTS = {
+  GlyphTextEncode: ["text", "choices", "lettering", "no_lettering"],
+  GlyphTextEncodeBatch: ["text", "split_lines"],
+  GlyphInspectPrompt: ["text", "choices", "target", "rules"],
+};
 
-/** The preview route's request for `node`, or null if only a run can tell. */
-export function questionOf(node) {
-  const inspects = node.comfyClass === "GlyphInspectPrompt";
-  const loader = inspects ? node : loaderOf(node);
-  const request = { text: valueOf(node, "text"), choices: valueOf(node, "choices") };
-  if (!inspects) {
-    request.lettering = valueOf(node, "lettering");
-    request.no_lettering = valueOf(node, "no_lettering");
+export function belongsToPack(node) {
+  return Boolean(node?.constructor.nodeData?.category.endsWith("/glyph encoder"));
+}
+
+/** A node, with the place of the subgraph node that it is in. Several may share one subgraph. */
+export class Place {
+  constructor(node, host = onlyHostOf(node.graph)) {
+    Object.assign(this, { node, host });
   }
-  if (loader) {
-    request.target = valueOf(loader, "target");
-    request.rules = valueOf(loader, "rules");
-    request.byt5 = inspects || valueOf(loader, "byt5_name") !== "none";
+
+  /** Every node of the workflow, once for each use of its subgraph. */
+  static all(graph = app.rootGraph, host = null) {
+    return graph.nodes.flatMap((node) => {
+      const place = new Place(node, host);
+      return [place, ...place.inside()];
+    });
   }
-  return Object.values(request).includes(undefined) ? null : { request, assumed: !loader };
-}
 
-/** Follows the CLIP back through LoRA loaders and the like. */
-function loaderOf(start) {
-  let node = start;
-  for (let hop = 0; node && hop < MAX_HOPS; hop++) {
-    if (node.comfyClass === "GlyphCLIPLoader") return node;
-    const clips = node.inputs.filter((input) => input.type === "CLIP" && input.link != null);
-    // Of several, as on a switch, there is no telling which one is passed on.
-    node = clips.length === 1 ? sourceOf(node, clips[0]).node : null;
-  }
-  return null;
-}
-
-function valueOf(node, name) {
-  return widgetOf(node, name)?.value;
-}
-
-/** The widget that holds an input's value, or undefined if another node computes it. */
-export function widgetOf(node, name) {
-  const source = sourceOf(node, node.inputs.find((input) => input.name === name) ?? { name });
-  return PRIMITIVES.includes(source.node?.type) ? source.node.widgets?.[0] : source.widget;
-}
-
-/** The widget or the node that feeds an input, looking through reroutes and subgraphs. */
-function sourceOf(node, input) {
-  let link = linkOf(node, input);
-  let graph = node.graph;
-  for (let hop = 0; hop < MAX_HOPS; hop++) {
-    if (!link) return { widget: node.widgets?.find((widget) => widget.name === input?.name) };
-    const origin = link.originIsIoNode ? hostOf(graph) : graph.getNodeById(link.origin_id);
-    if (!origin || origin.mode === MUTED) return {};
-    if (link.originIsIoNode) {
-      [node, input] = [origin, origin.inputs[link.origin_slot]];
-    } else if (origin.type === "Reroute") {
-      [node, input] = [origin, origin.inputs[0]];
-    } else if (origin.mode === BYPASSED) {
-      [node, input] = [origin, origin.inputs.find(({ type }) => type === link.type)];
-    } else if (origin.subgraph) {
-      [graph, link] = [origin.subgraph, origin.resolveSubgraphOutputLink(link.origin_slot)?.link];
-      if (!link) return {};
-      continue;
-    } else {
-      return { node: origin };
+  static find(id) {
+    let place = null;
+    for (const part of id.split(":")) {
+      const node = (place ? place.node.subgraph : app.rootGraph)?.getNodeById(part);
+      if (!node) return null;
+      place = new Place(node, place);
     }
-    [graph, link] = [node.graph, linkOf(node, input)];
+    return place;
   }
-  return {};
+
+  /** The server's name for it, or null if it is not known which use of a subgraph is meant. */
+  get id() {
+    if (this.node.graph === app.rootGraph) return String(this.node.id);
+    return this.host?.id ? `${this.host.id}:${this.node.id}` : null;
+  }
+
+  inside() {
+    return this.node.subgraph ? Place.all(this.node.subgraph, this) : [];
+  }
+
+  /** The preview route's request, or null if only a run can tell. */
+  question() {
+    const kind = this.node.comfyClass;
+    const request = Object.fromEntries(PROMPT_INPUTS[kind].map((name) => [name, this.value(name)]));
+    if (kind === "GlyphTextEncodeBatch") request.batch = true;
+    const loader = this.loader();
+    if (loader) {
+      request.target = loader.value("target");
+      request.rules = loader.value("rules");
+      request.byt5 = loader.value("byt5_name") !== "none";
+    }
+    return Object.values(request).includes(undefined) ? null : { request, assumed: !request.target };
+  }
+
+  /** Follows the CLIP back through LoRA loaders and the like. */
+  loader() {
+    let place = this;
+    for (let hop = 0; place && hop < MAX_HOPS; hop++) {
+      if (place.node.type === "GlyphCLIPLoader") return place;
+      const clips = place.node.inputs.filter((input) => input.type === "CLIP" && input.link != null);
+      // Of several, as on a switch, there is no telling which one is passed on.
+      place = clips.length === 1 ? place.source(clips[0].name).origin : null;
+    }
+    return null;
+  }
+
+  value(name) {
+    return this.widget(name)?.value;
+  }
+
+  /** The widget that holds an input's value, or undefined if another node computes it. */
+  widget(name) {
+    const { origin, widget } = this.source(name);
+    return PRIMITIVES.includes(origin?.node.type) ? origin.widget(origin.node.widgets[0]?.name) : widget;
+  }
+
+  /** Whether an input is one of the subgraph node `host`. */
+  takesFrom(name, host) {
+    const { passed, origin } = this.source(name);
+    if (passed.includes(host.node)) return true;
+    return PRIMITIVES.includes(origin?.node.type) && origin.takesFrom("value", host);
+  }
+
+  /**
+   * The `widget` or the `origin` that feeds an input, and the subgraph nodes `passed` on the way.
+   * A widget is `shared` if one of those hands it to other inputs too.
+   */
+  source(name) {
+    let { node, host } = this;
+    let input = node.inputs.find((each) => each.name === name) ?? { name };
+    let [graph, link] = [node.graph, linkOf(node, input)];
+    const passed = [];
+    let shared = false;
+    for (let hop = 0; hop < MAX_HOPS; hop++) {
+      if (!link) return { passed, shared, widget: node.widgets?.find((each) => each.name === input?.name) };
+      const origin = link.originIsIoNode ? host?.node : graph.getNodeById(link.origin_id);
+      if (!origin || origin.mode === MUTED) break;
+      if (link.originIsIoNode) {
+        [node, input, host] = [origin, origin.inputs[link.origin_slot], host.host];
+        passed.push(origin);
+        shared ||= graph.inputs[link.origin_slot].linkIds.length > 1;
+      } else if (origin.type === "Reroute") {
+        [node, input] = [origin, origin.inputs[0]];
+      } else if (origin.mode === BYPASSED) {
+        [node, input] = [origin, origin.inputs.find(({ type }) => type === link.type)];
+      } else if (origin.subgraph) {
+        [graph, host] = [origin.subgraph, new Place(origin, host)];
+        link = origin.resolveSubgraphOutputLink(link.origin_slot)?.link;
+        if (link) continue;
+        break;
+      } else {
+        return { passed, origin: new Place(origin, host) };
+      }
+      [graph, link] = [node.graph, linkOf(node, input)];
+    }
+    return { passed };
+  }
 }
 
 function linkOf(node, input) {
   return input?.link == null ? null : node.graph.getLink(input.link);
 }
 
-/** The node that stands for a subgraph, if there is only one. */
-function hostOf(subgraph) {
-  const graphs = [subgraph.rootGraph, ...subgraph.rootGraph.subgraphs.values()];
-  const hosts = graphs.flatMap(({ nodes }) => nodes).filter((node) => node.subgraph === subgraph);
-  return hosts.length === 1 ? hosts[0] : null;
+function onlyHostOf(graph) {
+  const graphs = graph === app.rootGraph ? [] : [app.rootGraph, ...app.rootGraph.subgraphs.values()];
+  const hosts = graphs.flatMap(({ nodes }) => nodes).filter((node) => node.subgraph === graph);
+  return hosts.length === 1 ? new Place(hosts[0]) : null;
 }

@@ -63,8 +63,9 @@ def record(encodings: Sequence["Encoding"]) -> None:
             del _records[next(iter(_records))]
 
 
-def encodes_of(run: str, graph: Graph) -> list[dict[str, Any]]:
+def encodes_of(run: str) -> list[dict[str, Any]]:
     """A record for each node of this run that has encoded, in it or `earlier`."""
+    graph = _graph_of(run)
     with _lock:
         encoders = {each.class_type for each in _records.values()}
         keys = {id_: _key(graph, id_) for id_ in graph if graph[id_]["class_type"] in encoders}
@@ -79,6 +80,15 @@ def encodes_of(run: str, graph: Graph) -> list[dict[str, Any]]:
             for node, key in keys.items()
             if (found := _records.get(key))
         ]
+
+
+def _graph_of(run: str) -> Graph:
+    from server import PromptServer  # Here, since scripts that only encode have no need of it.
+
+    queue = PromptServer.instance.prompt_queue
+    running, _ = queue.get_current_queue_volatile()  # first, since a run moves from here to there
+    items = [*running, *(each["prompt"] for each in queue.get_history(run).values())]
+    return next((graph for _, id_, graph, *_ in items if id_ == run), {})
 
 
 def _ancestry(graph: Graph, node: str) -> list[str]:

@@ -1,4 +1,3 @@
-import math
 import sys
 
 import folder_paths
@@ -7,7 +6,7 @@ import torch
 
 import nodes as stock
 from glyph_encoder import GlyphEncoderError
-from glyph_encoder.nodes import user_files
+from glyph_encoder.nodes import user_files, watch
 from glyph_encoder.nodes.conditioning_edit import GlyphMergeConditioning, GlyphRemoveLettering
 from glyph_encoder.nodes.conditioning_files import GlyphLoadConditioning, GlyphSaveConditioning
 from glyph_encoder.text_encoders.conditioning_file import save_conditioning
@@ -212,4 +211,28 @@ def test_a_replaced_file_is_loaded_again(tmp_path):
     assert GlyphLoadConditioning.fingerprint_inputs(path.name) == before
     save_conditioning(path, conditioning(1, strength=2), overwrite=True)
     assert GlyphLoadConditioning.fingerprint_inputs(path.name) != before
-    assert math.isnan(GlyphLoadConditioning.fingerprint_inputs(path.name, None))
+
+
+def test_a_file_under_a_linked_name_is_loaded_again_only_when_it_changes(tmp_path):
+    path = tmp_path / "input" / "linked.safetensors"
+    save_conditioning(path, conditioning(1))
+    before = GlyphLoadConditioning.fingerprint_inputs("", None)
+    GlyphLoadConditioning.execute("", path.name)
+    assert GlyphLoadConditioning.fingerprint_inputs("", None) == before
+    save_conditioning(path, conditioning(2), overwrite=True)
+    assert GlyphLoadConditioning.fingerprint_inputs("", None) != before
+
+
+def test_a_watch_forgets_nothing_silently_at_its_limit(monkeypatch):
+    monkeypatch.setattr(watch, "MAX_FILES", 2)
+    files = watch.Watch(len)
+    files.add("a"), files.add("b"), files.add("b")
+    assert files.version() == 0
+    files.add("c")
+    assert files.version() == 1
+
+
+def test_a_bad_prefix_is_refused_before_anything_is_encoded():
+    assert "cannot contain ':'" in GlyphSaveConditioning.validate_inputs("%date:yyyy%/p")
+    assert GlyphSaveConditioning.validate_inputs("%year%/p") is True
+    assert GlyphSaveConditioning.validate_inputs(None) is True

@@ -1,11 +1,15 @@
 """Schemas, labels, help pages and the manual stay in step."""
 
+import ast
 import json
 import re
 
 import pytest
 
+from glyph_encoder.devtools.labels import copies, labels_of
 from glyph_encoder.devtools.links import ROOT
+from glyph_encoder.text_encoders.prompt import TARGETS
+from glyph_encoder.text_encoders.prompt.quotes import Reason
 
 DOCS = ROOT / "web" / "docs"
 
@@ -21,22 +25,6 @@ def labels(server):
     assert ours
     assert [name for name, schema in ours.items() if not schema["search_aliases"]] == []
     return {name: labels_of(schema) for name, schema in ours.items()}
-
-
-def labels_of(schema):
-    inputs = {**schema["input"].get("required", {}), **schema["input"].get("optional", {})}
-    outputs = zip(schema["output_name"], schema["output_tooltips"], strict=True)
-    return {
-        "display_name": schema["display_name"],
-        "description": schema["description"],
-        "inputs": {
-            name: {"name": name, "tooltip": options["tooltip"]}
-            for name, (_, options) in inputs.items()
-        },
-        "outputs": {
-            str(i): {"name": name, "tooltip": tip} for i, (name, tip) in enumerate(outputs)
-        },
-    }
 
 
 def locale(language):
@@ -66,13 +54,53 @@ def test_labels_are_served_and_hold_none_of_the_pages_message_syntax(server, lan
     assert [text for text in texts(locale(language)).values() if re.search("[@|{}]", text)] == []
 
 
-@pytest.mark.parametrize(("language", "pattern"), [("en", "{}.md"), ("zh", "{}/zh.md")])
-def test_each_node_has_a_help_page_with_its_labels(labels, language, pattern):
-    assert set(DOCS.glob(pattern.format("*"))) == {DOCS / pattern.format(name) for name in labels}
-    for name, translated in locale(language).items():
-        page = (DOCS / pattern.format(name)).read_text(encoding="utf-8")
-        wanted = [*texts(translated).values(), *(f"`{key}`" for key in translated["inputs"])]
-        assert [text for text in wanted if text not in page] == [], name
+def test_the_copies_are_up_to_date_and_each_node_has_its_help_pages(labels):
+    files = copies()
+    stale = [path for path, text in files.items() if path.read_text(encoding="utf-8") != text]
+    assert stale == [], "Run `python devtools/run.py labels`."
+    assert set(DOCS.rglob("*.md")) == {path for path in files if path.suffix == ".md"}
+    assert len(files) == 1 + 2 * len(labels)
+
+
+@pytest.mark.parametrize(
+    "page", ["docs/nodes.md", "web/docs/GlyphCLIPLoader.md", "web/docs/GlyphCLIPLoader/zh.md"]
+)
+def test_the_loaders_pages_name_every_target(page):
+    text = (ROOT / page).read_text(encoding="utf-8")
+    assert [name for name in TARGETS if f"`{name}`" not in text] == []
+
+
+def words(language):
+    return json.loads((ROOT / "web" / "words" / f"{language}.json").read_bytes())
+
+
+def fields(template):
+    return set(re.findall(r"\{(\w+)\}", template))
+
+
+def notices_in_source():
+    """Each code, with the names of its values, or None where the call does not list them."""
+    paths = [
+        path for folder in ("nodes", "text_encoders") for path in (ROOT / folder).rglob("*.py")
+    ]
+    for call in (each for path in paths for each in ast.walk(ast.parse(path.read_bytes()))):
+        if isinstance(call, ast.Call):
+            match [call.func, *call.args]:
+                case [ast.Name("Notice"), ast.Constant(code), _]:
+                    names = {keyword.arg for keyword in call.keywords}
+                    yield code, None if None in names else names
+                case [ast.Name("partial"), ast.Name("Notice"), ast.Constant(code), _]:
+                    yield code, None
+
+
+def test_every_notice_and_phrase_of_the_page_has_chinese():
+    english, chinese, found = words("en")["phrases"], words("zh"), list(notices_in_source())
+    assert {code for code, _ in found} == chinese["notices"].keys()
+    for code, names in found:
+        assert names is None or fields(chinese["notices"][code]) <= names, code
+    assert chinese["phrases"].keys() == english.keys()
+    assert all(fields(chinese["phrases"][key]) == fields(text) for key, text in english.items())
+    assert {f"left_out_{reason.name.lower()}" for reason in Reason} <= english.keys()
 
 
 def test_the_manual_names_every_node_and_input(labels):

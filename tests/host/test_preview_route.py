@@ -11,6 +11,7 @@ from aiohttp.test_utils import TestClient, TestServer
 
 from glyph_encoder.devtools.graphs import encoding, node
 from glyph_encoder.nodes import preview
+from glyph_encoder.nodes.routes import MAX_BYTES, add_routes
 from glyph_encoder.text_encoders.prompt import MAX_CHARACTERS
 
 ROUTE = "/api/glyph_encoder/preview"
@@ -74,7 +75,7 @@ def test_a_queued_graph_chooses_its_lettering(server, qwen_file, byt5_file, inpu
         ({"rules": "lax"}, 400, "Choose one of"),
         ({"text": "\ud83d"}, 400, "lone surrogate"),
         ({"text": "a" * (MAX_CHARACTERS + 1)}, 400, "100,001 characters"),
-        ({"text": "a" * preview.MAX_BYTES}, 413, "over the limit"),
+        ({"text": "a" * MAX_BYTES}, 413, "over the limit"),
     ],
 )
 def test_a_bad_request_is_told_why(server, body, status, cause):
@@ -94,13 +95,15 @@ def test_other_requests_are_served_while_a_prompt_is_read(monkeypatch):
 
     async def exchange():
         routes, application = web.RouteTableDef(), web.Application()
-        preview.add_route(routes)
-        preview.add_route(routes)  # as a second copy of the pack would
+        add_routes(routes)
+        add_routes(routes)  # as a second copy of the pack would
         application.add_routes(routes)
         async with TestClient(TestServer(application, host="127.0.0.1")) as client:
-            slow = asyncio.ensure_future(client.post(preview.ROUTE, json={"text": PROMPT}))
+            slow = asyncio.ensure_future(
+                client.post(ROUTE.removeprefix("/api"), json={"text": PROMPT})
+            )
             await asyncio.to_thread(reading.wait, 20)
-            other = await client.post(preview.ROUTE, data=b"\xff{")
+            other = await client.post(ROUTE.removeprefix("/api"), data=b"\xff{")
             served.set()
             return other.status, (await slow).status
 

@@ -62,10 +62,10 @@ def server_nodes(workflow):
     return [node for node in workflow["nodes"] if node["type"] != "Note"]
 
 
-def test_the_server_lists_seven_templates_with_thumbnails(server):
+def test_the_server_lists_nine_templates_with_thumbnails(server):
     listed = server.get("/workflow_templates")["glyph-encoder"]
     assert sorted(listed) == sorted(path.stem for path in TEMPLATES)
-    assert len(listed) == 7
+    assert len(listed) == 9
     for path in TEMPLATES:
         with Image.open(path.with_suffix(".jpg")) as thumbnail:
             assert thumbnail.format == "JPEG"

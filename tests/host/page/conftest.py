@@ -1,50 +1,123 @@
 """ComfyUI's real page in Chromium. Without a browser these tests fail; they never skip."""
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from glyph_encoder.devtools.locations import NO_CHROMIUM, find_chromium
-
-OFFLINE = [
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-    "--disable-quic",
-    "--no-first-run",
-    "--no-proxy-server",
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-]
-PATIENCE_MS = 60_000
+from glyph_encoder.devtools import browser
 
 
-@pytest.fixture(scope="module")
+class User:
+    """What someone does at the page. Nodes are found by their title or type."""
+
+    FIND = "const find = (name) => app.graph.nodes.find((n) => [n.title, n.type].includes(name));"
+
+    def __init__(self, page):
+        self.page = page
+
+    def script(self, body, values=None):
+        """Runs `body` in the page, with `find` and `values` in scope."""
+        return self.page.evaluate(f"async (values) => {{ {self.FIND} {body} }}", values)
+
+    def choose(self, setting, value):
+        self.script("await app.extensionManager.setting.set(...values)", [setting, value])
+
+    def command(self, name):
+        self.script("await app.extensionManager.command.execute(values)", name)
+
+    def open_template(self, name):
+        address = f"/api/workflow_templates/glyph-encoder/{name}.json"
+        self.script("await app.loadGraphData(await (await fetch(values)).json())", address)
+
+    def build(self, *types, links=None):
+        """A new tab with these nodes in a row. Each feeds the first input of the next."""
+        self.command("Comfy.NewBlankWorkflow")
+        body = """
+            const nodes = values.types.map((type) => LiteGraph.createNode(type));
+            nodes.forEach((node, i) => { node.pos = [90 + 420 * i, 260]; app.graph.add(node); });
+            for (const [from, to, input] of values.links) nodes[from].connect(0, nodes[to], input);
+            Object.assign(app.canvas.ds, { scale: 1, offset: [0, 0] });
+        """
+        links = [(i, i + 1, 0) for i in range(len(types) - 1)] if links is None else links
+        self.script(body, {"types": types, "links": links})
+
+    def set(self, node, **values):
+        body = """
+            app.canvas.emitBeforeChange();
+            for (const [name, value] of Object.entries(values.values))
+                find(values.node).widgets.find((widget) => widget.name === name).value = value;
+            app.canvas.emitAfterChange();
+        """
+        self.script(body, {"node": node, "values": values})
+
+    def run(self):
+        body = """
+            const over = new Promise((resolve) => {
+                for (const end of ["success", "error"])
+                    app.api.addEventListener(`execution_${end}`, resolve, { once: true });
+            });
+            if (!(await app.queuePrompt(0))) throw Error(JSON.stringify(app.lastNodeErrors));
+            await over;
+        """
+        self.script(body)
+
+    def graph(self):
+        return self.script("return (await app.graphToPrompt()).output")
+
+    def panel(self, node="Prompt"):
+        body = """
+            for (const old of document.querySelectorAll("#watched")) old.id = "";
+            find(values).widgets.at(-1).element.id = "watched";
+        """
+        self.script(body, node)
+        return self.page.locator("#watched")
+
+    def toast(self):
+        return self.page.locator(".p-toast-message").last
+
+    def tidy(self):
+        body = """
+            const { toast, workflow } = app.extensionManager;
+            toast.removeAll();
+            for (const tab of [...workflow.openWorkflows])
+                if (!workflow.isActive(tab)) await workflow.closeWorkflow(tab);
+        """
+        self.script(body)
+
+
+@pytest.fixture(scope="package")
 def loaded_page(server, qwen_file, byt5_file, hunyuan_image_file):
     """The page, and the errors that name our files. Loading it is slow, so tests share it."""
-    chromium = find_chromium() or pytest.fail(NO_CHROMIUM, pytrace=False)
-    server.post("/settings", {"Comfy.TutorialCompleted": True, "Comfy.Locale": "en"})
     errors = []
 
     def note(text):
         if "extensions/glyph-encoder" in text or "GlyphEncoder" in text:
             errors.append(text)
 
-    expect.set_options(timeout=PATIENCE_MS)
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=OFFLINE)
-        page = browser.new_page(viewport={"width": 1400, "height": 900})
-        page.set_default_timeout(PATIENCE_MS)
-        page.route(lambda url: not url.startswith(f"{server.url}/"), lambda route: route.abort())
+    expect.set_options(timeout=browser.PATIENCE_MS)
+    with browser.blank_page(server) as page:
         page.on("pageerror", lambda error: note(f"{error.message}\n{error.stack}"))
         page.on("console", lambda m: m.type == "error" and note(f"{m.text} {m.location['url']}"))
-        page.goto(server.url)
-        page.wait_for_function("window.app?.extensionManager?.workflow?.activeWorkflow")
+        browser.load(page, server)
         yield page, errors
-        browser.close()
 
 
 @pytest.fixture
 def page(loaded_page):
     page, errors = loaded_page
     yield page
+    User(page).tidy()
     found, errors[:] = list(errors), []
     assert found == []
+
+
+@pytest.fixture
+def vue():
+    """The classic canvas, unless a test has this as a parameter."""
+    return False
+
+
+@pytest.fixture
+def user(page, vue):
+    user = User(page)
+    user.choose("Comfy.VueNodes.Enabled", vue)
+    return user

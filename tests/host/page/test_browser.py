@@ -1,6 +1,7 @@
 """The templates and the live preview, as someone at the page meets them."""
 
 import json
+import re
 
 import pytest
 from playwright.sync_api import expect
@@ -10,38 +11,7 @@ from glyph_encoder.devtools.links import ROOT
 TEMPLATES = sorted(path.stem for path in (ROOT / "example_workflows").glob("*.json"))
 POSTER = "HunyuanImage 2.1 poster"
 ROUTE = "**/glyph_encoder/preview"
-FIND = "const find = (name) => app.graph.nodes.find((n) => [n.title, n.type].includes(name));"
-
-
-def script(page, body, values=None):
-    """Runs `body` in the page, with `find(title or type)` and `values` in scope."""
-    return page.evaluate(f"async (values) => {{ {FIND} {body} }}", values)
-
-
-def open_template(page, name, vue=False):
-    body = """
-        await app.extensionManager.setting.set("Comfy.VueNodes.Enabled", values.vue);
-        const address = `/api/workflow_templates/glyph-encoder/${values.name}.json`;
-        await app.loadGraphData(await (await fetch(address)).json());
-    """
-    script(page, body, {"name": name, "vue": vue})
-
-
-def set_widgets(page, node, **values):
-    body = """
-        for (const [name, value] of Object.entries(values.values))
-            find(values.node).widgets.find((widget) => widget.name === name).value = value;
-    """
-    script(page, body, {"node": node, "values": values})
-
-
-def panel_of(page, node="Prompt"):
-    body = """
-        for (const old of document.querySelectorAll("#watched")) old.id = "";
-        find(values).widgets.at(-1).element.id = "watched";
-    """
-    script(page, body, node)
-    return page.locator("#watched")
+both_canvases = pytest.mark.parametrize("vue", [False, True], ids=["canvas", "vue"])
 
 
 def prompt_box(page):
@@ -53,7 +23,7 @@ def prompt_box(page):
     return page.locator("textarea[data-prompt]")
 
 
-def test_the_template_browser_offers_a_template_and_its_downloads(page):
+def test_the_template_browser_offers_a_template_and_its_downloads(page, user):
     page.get_by_role("button", name="Templates").first.click()
     page.get_by_role("dialog").get_by_text("glyph-encoder", exact=True).first.click()
     page.get_by_role("dialog").get_by_text(POSTER).first.click()
@@ -63,45 +33,50 @@ def test_the_template_browser_offers_a_template_and_its_downloads(page):
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
-def test_a_template_opens_whole(page, name):
-    open_template(page, name)
+def test_a_template_opens_whole(page, user, name):
+    user.open_template(name)
     saved = json.loads((ROOT / "example_workflows" / f"{name}.json").read_text(encoding="utf-8"))
-    known = script(
-        page, "return app.graph.nodes.map((n) => n.type in LiteGraph.registered_node_types)"
+    known = user.script(
+        "return app.graph.nodes.map((n) => n.type in LiteGraph.registered_node_types)"
     )
     assert known == [True] * len(saved["nodes"])
-    assert script(page, "return app.graph.links.size") == len(saved["links"])
+    assert user.script("return app.graph.links.size") == len(saved["links"])
+    # The page enlarges a node that was saved too small, which would then cover the next.
+    heights = user.script("return app.graph.nodes.map((n) => [n.id, n.size[1]])")
+    ours = {str(node["id"]): node["size"][1] for node in saved["nodes"] if "Glyph" in node["type"]}
+    assert {str(id_): height for id_, height in heights}.items() >= ours.items()
     encodes = sum(node["type"] == "GlyphTextEncode" for node in saved["nodes"])
     expect(page.locator(".glyph-counts")).to_have_count(encodes)
-    expect(page.locator(".glyph-notice, .glyph-hint, .glyph-error")).to_have_count(0)
+    expect(page.locator(".glyph-notice, .glyph-error")).to_have_count(0)
+    expect(page.get_by_text("target and rules are assumed")).to_have_count(0)
 
 
-@pytest.mark.parametrize("vue", [False, True], ids=["canvas", "vue"])
-def test_typing_shows_the_lettering_as_text_and_saves_none_of_it(page, vue):
-    open_template(page, POSTER, vue)
+@both_canvases
+def test_typing_shows_the_lettering_as_text_and_saves_none_of_it(page, user, vue):
+    user.open_template(POSTER)
     markup = "<b>Hi</b> &amp; <img src=x>"
     prompt = f"A (sign:1.2) with “{markup}” and “营业中”"
     prompt_box(page).fill(prompt)
-    panel = panel_of(page)
+    panel = user.panel()
     expect(panel.locator(".glyph-entry")).to_have_text([markup, "营业中"])
     expect(panel.locator(".glyph-notice")).to_contain_text("(sign:1.2)")
     expect(panel).to_be_visible()
     assert panel.locator("b, img").count() == 0
     assert (page.locator("[data-node-id] #watched").count() == 1) == vue
 
-    saved = script(page, "return find('Prompt').serialize().widgets_values")
+    saved = user.script("return find('Prompt').serialize().widgets_values")
     assert saved == [prompt, "", False, ""]
-    queued = script(page, "return (await app.graphToPrompt()).output[find('Prompt').id].inputs")
+    queued = user.script("return (await app.graphToPrompt()).output[find('Prompt').id].inputs")
     assert queued.keys() == {"clip", "text", "lettering", "no_lettering", "choices"}
 
 
-@pytest.mark.parametrize("vue", [False, True], ids=["canvas", "vue"])
-def test_a_click_includes_or_excludes_an_entry_and_is_saved(page, vue):
+@both_canvases
+def test_a_click_includes_or_excludes_an_entry_and_is_saved(page, user, vue):
     def choices():
-        graph = script(page, "return (await app.graphToPrompt()).output")
-        return graph[str(script(page, "return find('Prompt').id"))]["inputs"]["choices"]
+        graph = user.script("return (await app.graphToPrompt()).output")
+        return graph[str(user.script("return find('Prompt').id"))]["inputs"]["choices"]
 
-    open_template(page, POSTER, vue)
+    user.open_template(POSTER)
     prompt_box(page).fill('A sign "OPEN", with no "CLOSED" sign')
     sent, left_out = (page.locator(f".glyph-{role}") for role in ("entry", "left-out"))
     expect(left_out.locator("s")).to_have_text(["CLOSED"])
@@ -112,18 +87,18 @@ def test_a_click_includes_or_excludes_an_entry_and_is_saved(page, vue):
     expect(left_out).to_contain_text("your choice")
     assert choices() == "+CLOSED\n-OPEN"
 
-    script(page, "await app.extensionManager.command.execute('Comfy.Undo')")
+    user.script("await app.extensionManager.command.execute('Comfy.Undo')")
     expect(sent).to_have_text(["OPEN", "CLOSED"])
-    script(page, "await app.loadGraphData(JSON.parse(JSON.stringify(app.graph.serialize())))")
+    user.script("await app.loadGraphData(JSON.parse(JSON.stringify(app.graph.serialize())))")
     expect(sent).to_have_text(["OPEN", "CLOSED"])
     sent.last.click()
     expect(left_out).to_contain_text("negated")
     assert choices() == ""
-    set_widgets(page, "Prompt", no_lettering=True)
+    user.set("Prompt", no_lettering=True)
     expect(sent).to_have_count(0)
 
 
-def test_a_workflow_saved_before_there_were_choices_opens_with_none(page):
+def test_a_workflow_saved_before_there_were_choices_opens_with_none(page, user):
     body = """
         const workflow = await (await fetch(values)).json();
         for (const node of workflow.nodes.filter(({ type }) => type === "GlyphTextEncode"))
@@ -131,85 +106,85 @@ def test_a_workflow_saved_before_there_were_choices_opens_with_none(page):
         await app.loadGraphData(workflow);
         return (await app.graphToPrompt()).output[find("Prompt").id].inputs;
     """
-    queued = script(page, body, f"/api/workflow_templates/glyph-encoder/{POSTER}.json")
+    queued = user.script(body, f"/api/workflow_templates/glyph-encoder/{POSTER}.json")
     assert (queued["no_lettering"], queued["choices"]) == (False, "")
 
 
-def test_the_preview_follows_the_loader_and_the_lettering_input(page):
-    open_template(page, POSTER)
+def test_the_preview_follows_the_loader_and_the_lettering_input(page, user):
+    user.open_template(POSTER)
     body = """
         const between = LiteGraph.createNode("CLIPSetLastLayer");
         app.graph.add(between);
         find("GlyphCLIPLoader").connect(0, between, 0);
         between.connect(0, find("Prompt"), 0);
     """
-    script(page, body)
-    panel = panel_of(page)
-    set_widgets(page, "GlyphCLIPLoader", target="hunyuan_video_15", rules="vendor")
-    set_widgets(page, "Prompt", lettering="ONE\nTWO")
+    user.script(body)
+    panel = user.panel()
+    user.set("GlyphCLIPLoader", target="hunyuan_video_15", rules="vendor")
+    user.set("Prompt", lettering="ONE\nTWO")
     expect(panel.locator(".glyph-entry")).to_have_text(["ONE", "TWO"])
     expect(panel).to_contain_text("hunyuan_video_15 · vendor")
 
-    set_widgets(page, "GlyphCLIPLoader", byt5_name="none")
-    script(page, "app.graph.convertToSubgraph(new Set([find('GlyphCLIPLoader')]))")
-    set_widgets(page, "Prompt", lettering="THREE")
+    user.set("GlyphCLIPLoader", byt5_name="none")
+    user.script("app.graph.convertToSubgraph(new Set([find('GlyphCLIPLoader')]))")
+    user.set("Prompt", lettering="THREE")
     expect(panel.locator(".glyph-entry")).to_have_text(["THREE"])
     expect(panel).to_contain_text("not sent to ByT5")
 
-    script(page, "find('Prompt').disconnectInput(0)")
+    user.script("find('Prompt').disconnectInput(0)")
     expect(panel).to_contain_text("target and rules are assumed")
 
 
-def test_a_late_answer_is_dropped_and_a_refusal_is_shown(page, server):
-    script(page, "app.graph.clear(); app.graph.add(LiteGraph.createNode('GlyphInspectPrompt'))")
-    panel = panel_of(page, "GlyphInspectPrompt")
+def test_a_late_answer_is_dropped_and_a_refusal_is_shown(page, user, server):
+    user.script("app.graph.clear(); app.graph.add(LiteGraph.createNode('GlyphInspectPrompt'))")
+    panel = user.panel("GlyphInspectPrompt")
     held = []
     page.route(ROUTE, lambda r: held.append(r) if "OLD" in r.request.post_data else r.fallback())
     with page.expect_request(lambda request: "OLD" in (request.post_data or "")):
-        set_widgets(page, "GlyphInspectPrompt", text='"OLD"')
-    set_widgets(page, "GlyphInspectPrompt", text='"NEW"')
+        user.set("GlyphInspectPrompt", text='"OLD"')
+    user.set("GlyphInspectPrompt", text='"NEW"')
     expect(panel.locator(".glyph-entry")).to_have_text(["NEW"])
     held[0].fulfill(json=server.post("/glyph_encoder/preview", {"text": '"OLD"'}))
     page.unroute(ROUTE)
-    script(page, "await (await fetch('/queue')).text()")  # Lets the late answer arrive.
+    user.script("await (await fetch('/queue')).text()")  # Lets the late answer arrive.
     assert panel.locator(".glyph-entry").all_text_contents() == ["NEW"]
 
-    set_widgets(page, "GlyphInspectPrompt", text="word " * 9000)
+    user.set("GlyphInspectPrompt", text="word " * 9000)
     expect(panel.locator(".glyph-error")).to_contain_text("Shorten the prompt")
 
 
 @pytest.mark.parametrize("name", [POSTER, "HunyuanImage 2.1 save then load"])
-def test_a_template_runs_on_stand_ins(page, qwen_file, byt5_file, hunyuan_image_file, name):
-    open_template(page, name)
-    set_widgets(page, "GlyphCLIPLoader", qwen_name=qwen_file.name, byt5_name=byt5_file.name)
-    set_widgets(page, "UNETLoader", unet_name=hunyuan_image_file.name)
-    set_widgets(page, "EmptyHunyuanImageLatent", width=128, height=128)
-    set_widgets(page, "KSampler", steps=2)
+def test_a_template_runs_on_stand_ins(page, user, qwen_file, byt5_file, hunyuan_image_file, name):
+    user.open_template(name)
+    user.set("GlyphCLIPLoader", qwen_name=qwen_file.name, byt5_name=byt5_file.name)
+    user.set("UNETLoader", unet_name=hunyuan_image_file.name)
+    user.set("EmptyHunyuanImageLatent", width=128, height=128)
+    user.set("KSampler", steps=2)
     # There is no stand-in for the VAE, so the graph ends at the latent.
     body = """
         for (const type of ["SaveImage", "VAEDecode", "VAELoader"]) app.graph.remove(find(type));
         app.graph.add(LiteGraph.createNode("SaveLatent"));
         find("KSampler").connect(0, find("SaveLatent"), 0);
     """
-    script(page, body)
+    user.script(body)
     with page.expect_response(lambda r: r.url.endswith("/prompt") and r.request.post_data) as sent:
         page.get_by_test_id("queue-button").click()
     assert sent.value.ok, sent.value.text()
-    status = panel_of(page).locator(".glyph-status")
+    status = user.panel().locator(".glyph-status")
     for part in ("Device: ", "Time: ", "Cache: miss"):
         expect(status).to_contain_text(part)
     page.wait_for_function("Object.values(app.nodeOutputs).some((output) => output.latents)")
 
 
 def test_the_sheet_of_labels_gives_a_named_result_for_each_row(
-    page, server, qwen_file, byt5_file, hunyuan_image_file
+    page, user, server, qwen_file, byt5_file, hunyuan_image_file
 ):
-    open_template(page, "HunyuanImage 2.1 labels from a sheet")
-    set_widgets(page, "GlyphCLIPLoader", qwen_name=qwen_file.name, byt5_name=byt5_file.name)
-    set_widgets(page, "UNETLoader", unet_name=hunyuan_image_file.name)
-    set_widgets(page, "EmptyHunyuanImageLatent", width=128, height=128)
-    set_widgets(page, "KSampler", steps=1)
-    graph = script(page, "return (await app.graphToPrompt()).output")
+    user.open_template("HunyuanImage 2.1 labels from a sheet")
+    user.set("GlyphCLIPLoader", qwen_name=qwen_file.name, byt5_name=byt5_file.name)
+    user.set("UNETLoader", unet_name=hunyuan_image_file.name)
+    user.set("EmptyHunyuanImageLatent", width=128, height=128)
+    user.set("KSampler", steps=1)
+    graph = user.script("return (await app.graphToPrompt()).output")
     ids = {node["class_type"]: id_ for id_, node in graph.items()}
     del graph[ids["VAEDecode"]], graph[ids["VAELoader"]]
     saving = graph[ids["SaveImage"]]
@@ -222,32 +197,83 @@ def test_the_sheet_of_labels_gives_a_named_result_for_each_row(
     assert [each["filename"].partition("_")[0] for each in saved] == ["tomato", "carrot", "basil"]
 
 
-def test_a_computed_prompt_shows_after_a_run(page):
+@both_canvases
+def test_the_panel_shows_all_that_it_holds_beside_the_properties(page, user):
+    user.build("GlyphInspectPrompt")
+    user.script("find('GlyphInspectPrompt').setSize([420, 320])")
+    panel = user.panel("GlyphInspectPrompt")
+    expect(panel.locator(".glyph-counts")).to_be_visible()
+    width = panel.bounding_box()["width"]
+    quotes = " ".join(f'"THE SIGN NUMBER {number}"' for number in range(6))
+    user.set("GlyphInspectPrompt", text=f"A (street:1.2) with {quotes} and a “road")
+    saved = user.script("return app.graph.serialize().nodes[0].size")
+    user.script("app.canvas.select(app.graph.nodes[0])")
+    user.choose("Comfy.RightSidePanel.IsOpen", True)
+    try:
+        properties = page.get_by_test_id("properties-panel")
+        expect(properties).to_contain_text("target")
+        expect(panel.locator(".glyph-notice")).to_have_count(2)
+        expect(properties).not_to_contain_text("glyph_preview")
+        page.wait_for_function("watched.scrollHeight <= watched.clientHeight + 1")
+        assert panel.bounding_box()["width"] == pytest.approx(width, abs=1)
+    finally:
+        user.choose("Comfy.RightSidePanel.IsOpen", False)
+    assert user.script("return app.graph.serialize().nodes[0].size") == saved
+
+    # More than it would grow for by itself.
+    user.set("GlyphInspectPrompt", text=" ".join(f'"{"WIDE " * 8}{n}"' for n in range(16)))
+    expect(panel.locator(".glyph-entry")).to_have_count(16)
+    page.wait_for_function("watched.scrollHeight > watched.clientHeight + 1")
+    user.script("find('GlyphInspectPrompt').setSize([420, 1200]); app.canvas.setDirty(true)")
+    page.wait_for_function("watched.scrollHeight <= watched.clientHeight + 1")
+
+
+@both_canvases
+def test_a_promoted_prompt_is_previewed_on_each_use_of_its_subgraph(page, user):
+    user.build("GlyphTextEncode")
     body = """
-        app.graph.clear();
-        for (const type of ["StringConcatenate", "GlyphInspectPrompt"])
-            app.graph.add(LiteGraph.createNode(type));
-        find("StringConcatenate").connect(0, find("GlyphInspectPrompt"), "text");
+        const { subgraph, node } = app.graph.convertToSubgraph(new Set(app.graph.nodes));
+        const [inner] = subgraph.nodes;
+        const text = inner.inputs.find(({ name }) => name === "text");
+        subgraph.addInput("text", "STRING").connect(text, inner);
+        const second = LiteGraph.createNode(node.type);
+        app.graph.add(second);
+        second.pos = [node.pos[0] + 450, node.pos[1]];
+        node.widgets[0].value = 'A sign "ONE"';
+        second.widgets[0].value = 'A sign "TWO"';
     """
-    script(page, body)
-    set_widgets(page, "StringConcatenate", string_a='"OP', string_b='EN"')
-    panel = panel_of(page, "GlyphInspectPrompt")
-    expect(panel).to_contain_text("comes from another node")
-    page.get_by_test_id("queue-button").click()
-    expect(panel.locator(".glyph-entry")).to_have_text(["OPEN"])
-    panel.locator(".glyph-entry").click()
-    expect(panel.locator(".glyph-left-out s")).to_have_text(["OPEN"])
+    user.script(body)
+    entries = page.locator(".glyph-hanging .glyph-entry")
+    expect(entries).to_have_count(2)
+    assert sorted(entries.all_inner_texts()) == ["ONE", "TWO"]
+    page.get_by_role("button", name="ONE", exact=True).click()
+    expect(page.locator(".glyph-hanging .glyph-left-out s")).to_have_text(["ONE"])
+    user.command("Comfy.Undo")
+    expect(page.locator(".glyph-hanging .glyph-left-out")).to_have_count(0)
+    expect(page.locator(".glyph-hanging:visible")).to_have_count(2)
 
 
-def test_the_labels_and_the_panel_come_in_chinese(page):
-    choose = "await app.extensionManager.setting.set('Comfy.Locale', values)"
-    script(page, choose, "zh")
+def test_labels_notices_and_status_come_in_chinese(page, user, qwen_file):
+    user.choose("Comfy.Locale", "zh")
     try:
         page.wait_for_function(
             "LiteGraph.createNode('GlyphInspectPrompt').widgets[1].label === '目标模型'",
             polling=200,
         )
-        open_template(page, POSTER)
-        expect(panel_of(page)).to_contain_text("画面文字")
+        user.build("GlyphCLIPLoader", "GlyphTextEncode", "GlyphSaveConditioning")
+        user.set("GlyphCLIPLoader", qwen_name=qwen_file.name, byt5_name="none", cache=False)
+        user.set("GlyphTextEncode", text="招牌上写着“营业中")
+        user.run()
+        expect(page.get_by_placeholder("画面文字：每行一条")).to_be_visible()
+        for vue in (False, True):
+            user.choose("Comfy.VueNodes.Enabled", vue)
+            panel = user.panel("GlyphTextEncode")
+            expect(panel.locator(".glyph-notice")).to_contain_text("第 6 个字符处的引号 “ 没有配对")
+            status = re.compile("^上次编码 · 设备：.*精度：balanced（.*耗时：.*缓存：未命中$")
+            expect(panel.locator(".glyph-status")).to_have_text(status)
+            expect(panel).to_be_visible()
     finally:
-        script(page, choose, "en")
+        user.choose("Comfy.Locale", "en")
+        page.wait_for_function(
+            "LiteGraph.createNode('GlyphInspectPrompt').widgets[1].label === 'target'"
+        )

@@ -1,11 +1,8 @@
-"""Comfy Org's own workflows, turned into graphs by the real page, with only the loader swapped."""
-
-import json
-from importlib import resources
+"""Comfy Org's own workflows, turned into graphs by the real page, and switched by its command."""
 
 import pytest
 
-from glyph_encoder.devtools import standins, tiny_diffusion
+from glyph_encoder.devtools import official_workflows, standins, tiny_diffusion
 from glyph_encoder.devtools.graphs import node, read_latent
 from glyph_encoder.devtools.server import start_server
 
@@ -26,12 +23,9 @@ def own_server(tmp_path_factory):
         yield server
 
 
-def graph_of(page, name):
-    path = resources.files("comfyui_workflow_templates_json") / "templates" / f"{name}.json"
-    convert = (
-        "async (w) => { await app.loadGraphData(w); return (await app.graphToPrompt()).output }"
-    )
-    return page.evaluate(convert, json.loads(path.read_text(encoding="utf-8")))
+@pytest.fixture(scope="module")
+def workflows():
+    return official_workflows.with_qwen()
 
 
 @pytest.mark.parametrize(
@@ -41,10 +35,15 @@ def graph_of(page, name):
         ("image_qwen_image", "qwen_image", "none"),
     ],
 )
-def test_it_validates_and_samples(page, own_server, name, target, byt5):
-    graph, models = graph_of(page, name), own_server.base_dir / "models"
-    [loader] = [key for key in graph if graph[key]["class_type"].endswith("CLIPLoader")]
-    graph[loader] = node("GlyphCLIPLoader", qwen_name="qwen.gguf", byt5_name=byt5, target=target)
+def test_it_validates_and_samples(user, workflows, own_server, name, target, byt5):
+    result = official_workflows.switch(user.page, workflows[name])
+    assert official_workflows.faults_of(result) == []
+    graph, models = result["after"], own_server.base_dir / "models"
+    [loader] = [
+        each["inputs"] for each in graph.values() if each["class_type"] == "GlyphCLIPLoader"
+    ]
+    assert loader["target"] == target
+    loader |= {"qwen_name": "qwen.gguf", "byt5_name": byt5}
     for inputs in (each["inputs"] for each in graph.values()):
         inputs.update({key: value for key, value in SMALLER.items() if key in inputs})
         if "unet_name" in inputs:

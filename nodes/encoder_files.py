@@ -1,0 +1,84 @@
+"""The files in models/text_encoders, by the names that a loader gives them."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import folder_paths
+
+from ..text_encoders.errors import WeightFileError
+from ..text_encoders.families import Family
+from ..text_encoders.prompt import TARGETS
+
+FOLDER = "text_encoders"
+NO_FILE = "none"
+
+
+def file_names() -> list[str]:
+    """ComfyUI's own list, which leaves out GGUF files, and those."""
+    names = set(folder_paths.get_filename_list(FOLDER))
+    for folder in folder_paths.get_folder_paths(FOLDER):
+        files, _ = folder_paths.recursive_search(folder, excluded_dir_names=[".git"])
+        names.update(name for name in files if name.lower().endswith(".gguf"))
+    return sorted(names)
+
+
+def find(name: str) -> Path | None:
+    path = folder_paths.get_full_path(FOLDER, name)
+    return Path(path) if path else None
+
+
+def path_of(name: str) -> Path:
+    if path := find(name):
+        return path
+    raise WeightFileError(
+        f"{name} is not in models/{FOLDER}. Put it there and refresh ComfyUI's page, or "
+        "choose another file."
+    )
+
+
+def change_mark(name: str) -> str | None:
+    from ..text_encoders import weights  # Here and below, to keep ComfyUI's start quick.
+
+    path = find(name)
+    return weights.change_mark(path) if path else None
+
+
+def fault_of(names: Sequence[str], target: str) -> str | None:
+    """Why the loader would refuse these, from their headers. ComfyUI reports a missing file."""
+    from ..text_encoders.weights import open_encoders
+
+    paths = [find(name) for name in names if name != NO_FILE]
+    try:
+        if paths and all(paths):
+            open_encoders(filter(None, paths), target)
+    except WeightFileError as error:
+        return str(error)
+    return None
+
+
+def targets_for(name: str) -> list[str]:
+    """By the file's content, or by its name if it has not been downloaded."""
+    from ..text_encoders.weights import targets_of
+
+    if path := find(name):
+        return targets_of(path)
+    return [
+        target.name
+        for target in TARGETS.values()
+        if any(is_named_like(name, family) for family in target.families)
+    ]
+
+
+def is_named_like(name: str, family: Family) -> bool:
+    return "mmproj" not in name.lower() and bool(re.search(family.file_pattern, name))
+
+
+def published_names(family: Family) -> list[str]:
+    return [link.rpartition("/")[2] for link in family.links]
+
+
+def likeliest(names: Sequence[str], family: Family) -> str | None:
+    """The last of the published names, which is the smallest file, or else any such name."""
+    published = [name for name in reversed(published_names(family)) if name in names]
+    return next(iter(published + [name for name in names if is_named_like(name, family)]), None)

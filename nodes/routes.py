@@ -1,0 +1,63 @@
+"""What the page asks the server."""
+
+import asyncio
+import json
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from aiohttp import web
+
+from ..text_encoders.errors import GlyphEncoderError
+from ..text_encoders.prompt import MAX_CHARACTERS
+from . import preview, switching
+from .adapter import status
+from .encoder_files import fault_of
+
+# Room for the longest prompt and lettering, at four bytes a character.
+MAX_BYTES = 10 * MAX_CHARACTERS
+_BASE = "/glyph_encoder/"
+
+
+def add_routes(routes: web.RouteTableDef) -> None:
+    # With a second copy of the pack, the same route twice would stop the server from starting.
+    if any(getattr(route, "path", "").startswith(_BASE) for route in routes):
+        return
+    answers = {"preview": preview.read, "files": _files, "switch": _switch, "encodes": _encodes}
+    for name, answer in answers.items():
+        routes.post(_BASE + name)(_handler(answer))
+
+
+def _files(asked: dict[str, Any]) -> object:
+    return {"error": fault_of([asked["qwen_name"], asked["byt5_name"]], asked["target"])}
+
+
+def _switch(asked: dict[str, Any]) -> object:
+    return switching.plan(asked["type"], asked["values"])
+
+
+def _encodes(asked: dict[str, Any]) -> object:
+    return status.encodes_of(asked["run"])
+
+
+def _handler(
+    answer: Callable[[dict[str, Any]], object],
+) -> Callable[[web.Request], Awaitable[web.Response]]:
+    async def handle(request: web.Request) -> web.Response:
+        try:
+            body = await request.clone(client_max_size=MAX_BYTES).read()
+        except web.HTTPRequestEntityTooLarge:
+            error = f"The text is over the limit of {MAX_CHARACTERS:,} characters. Shorten it."
+            return web.json_response({"error": error}, status=413)
+        try:
+            return web.json_response(await asyncio.to_thread(lambda: answer(_object_of(body))))
+        except GlyphEncoderError as error:
+            return web.json_response({"error": str(error)}, status=400)
+
+    return handle
+
+
+def _object_of(body: bytes) -> dict[str, Any]:
+    try:
+        return {**json.loads(body)}
+    except (ValueError, TypeError, RecursionError):
+        raise GlyphEncoderError('Send a JSON object, such as {"text": "A poster"}.') from None
