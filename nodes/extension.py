@@ -8,6 +8,7 @@ from .conditioning_files import GlyphLoadConditioning, GlyphSaveConditioning
 from .encode import GlyphInspectPrompt, GlyphTextEncode, GlyphTextEncodeBatch
 from .loader import GlyphCLIPLoader
 from .routes import add_routes
+from .self_check import GlyphSelfCheck
 from .table import GlyphPromptsFromTable
 
 
@@ -28,4 +29,5 @@ class GlyphExtension(ComfyExtension):
             GlyphSaveConditioning,
             GlyphLoadConditioning,
             GlyphPromptsFromTable,
+            GlyphSelfCheck,
         ]

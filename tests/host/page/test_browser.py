@@ -207,7 +207,7 @@ def test_the_panel_shows_all_that_it_holds_beside_the_properties(page, user):
     quotes = " ".join(f'"THE SIGN NUMBER {number}"' for number in range(6))
     user.set("GlyphInspectPrompt", text=f"A (street:1.2) with {quotes} and a “road")
     saved = user.script("return app.graph.serialize().nodes[0].size")
-    user.script("app.canvas.select(app.graph.nodes[0])")
+    user.script("app.canvas.selectItems(app.graph.nodes)")
     user.choose("Comfy.RightSidePanel.IsOpen", True)
     try:
         properties = page.get_by_test_id("properties-panel")

@@ -75,10 +75,10 @@ def test_the_loader_shows_what_a_stock_node_encoded_and_a_wrong_file(
 
 
 def test_saving_fills_in_the_prefix_and_follows_the_files(user, server, qwen_file, vue):
-    user.build(LOADER, ENCODE, SAVE, "PrimitiveInt", links=[(0, 1, "clip"), (1, 2, 0)])
+    user.build(LOADER, ENCODE, SAVE, "EmptyLatentImage", links=[(0, 1, "clip"), (1, 2, 0)])
     user.set(LOADER, qwen_name=qwen_file.name, byt5_name="none")
-    user.set("PrimitiveInt", value=7 + vue, control_after_generate="fixed")
-    user.set(SAVE, filename_prefix="%date:yyyy%/p%PrimitiveInt.value%")
+    user.set("EmptyLatentImage", batch_size=7 + vue)
+    user.set(SAVE, filename_prefix="%date:yyyy%/p%EmptyLatentImage.batch_size%")
     name = f"{datetime.date.today().year}/p{7 + vue}_00001_.safetensors"
     path = server.base_dir / "output" / name
     user.run()
