@@ -12,7 +12,6 @@ from ..devtools.graphs import encoding, node
 from ..devtools.host import import_comfyui
 from ..devtools.links import link_pack
 from ..devtools.server import model_folder_flags, start_server
-from ..text_encoders.buffers import CPU
 from ..text_encoders.kernels import compiled
 from ..text_encoders.kernels.hardware import product_dtype
 from ..text_encoders.kernels.tiled import TiledMatrix
@@ -48,7 +47,7 @@ def compile_seconds() -> float:
     def use_each_kernel() -> None:
         for precision, storage in (("balanced", torch.float8_e4m3fn), ("exact", torch.float16)):
             stored = StoredTensor(x.to(storage), tuple(x.shape))
-            TiledMatrix(stored, product_dtype(precision, CPU)).multiply(x)
+            TiledMatrix(stored, product_dtype(precision)).multiply(x)
         compiled.attend(*[x[None, None]] * 4)
 
     return seconds_of(use_each_kernel)

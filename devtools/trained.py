@@ -49,7 +49,7 @@ def qwen_errors() -> dict[str, float]:
 
     found = {}
     for precision in ("exact", "balanced", "fast"):
-        common = weights.residence, CPU, product_dtype(precision, CPU)
+        common = weights.residence, CPU, product_dtype(precision)
         backend = CpuBackend(*common)
         if precision == "fast":
             matrices = {each: Int8Matrix.prepare(each) for each in weights.matrices.values()}

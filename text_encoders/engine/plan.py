@@ -77,7 +77,7 @@ class Plan:
             return host.gpu_backend(
                 weights.residence, device, dtype, after_block, host.carrier, is_resident
             )
-        common = weights.residence, CPU, product_dtype(precision, CPU), after_block
+        common = weights.residence, CPU, product_dtype(precision), after_block
         if precision == "fast" and (file := self.int8_file):
             return int8.Int8Backend(*common, matrices=int8.matrices(weights, file.tensors))
         return CpuBackend(*common)

@@ -11,13 +11,9 @@ import platform
 import torch
 
 
-def product_dtype(precision: str, device: torch.device) -> torch.dtype:
-    """The type in which floating-point matrices are multiplied."""
-    if precision == "exact":
-        return torch.float32
-    if device.type == "cpu":
-        return torch.bfloat16 if cpu_has_bf16() else torch.float32
-    return torch.bfloat16 if _gpu_has_bf16(device) else torch.float32
+def product_dtype(precision: str) -> torch.dtype:
+    """The type in which the CPU multiplies floating-point matrices."""
+    return torch.bfloat16 if precision != "exact" and cpu_has_bf16() else torch.float32
 
 
 @functools.cache
@@ -96,11 +92,3 @@ def _chip_has(capability: str, older_probe: str = "") -> bool:
     if hasattr(torch.cpu, "get_capabilities"):
         return bool(torch.cpu.get_capabilities().get(capability))
     return bool(getattr(torch.cpu, older_probe, bool)())
-
-
-@functools.cache
-def _gpu_has_bf16(device: torch.device) -> bool:
-    # Older cards get fp32 rather than fp16, whose range Qwen's largest activations come close to.
-    if device.type != "cuda" or not torch.cuda.is_available():
-        return False
-    return torch.cuda.get_device_capability(device)[0] >= 8  # Ampere

@@ -1,5 +1,6 @@
 """Products of tensors through the compiled kernels."""
 
+import ctypes
 import functools
 import math
 
@@ -35,12 +36,13 @@ def takes(shape: tuple[int, ...], element: str, dtype: torch.dtype) -> bool:
 
 def suits(data: Tensor, columns: int, element: str, dtype: torch.dtype) -> bool:
     """Whether `multiply` takes these weights."""
-    if not takes((len(data), columns), element, dtype):
+    rows = data.shape[0]
+    if not takes((rows, columns), element, dtype):
         return False
     from .formats import FORMATS
 
     values, size, _ = FORMATS[element]
-    is_whole = data.nbytes == len(data) * columns // values * size > 0
+    is_whole = data.nbytes == rows * columns // values * size > 0
     return is_whole and data.device == buffers.CPU and data.is_contiguous()
 
 
@@ -59,7 +61,7 @@ def multiply(
     """
     from . import engine
 
-    (tokens, columns), rows = x.shape, len(data)
+    (tokens, columns), rows = x.shape, data.shape[0]
     # The kernels get bare addresses, so no later step would notice a mistake.
     if not (
         x.device == data.device
@@ -71,7 +73,7 @@ def multiply(
         raise ValueError(f"Cannot multiply {tuple(x.shape)} by {element} {tuple(data.shape)}.")
     lanes, workers = hardware.vector_lanes(), torch.get_num_threads()
     arithmetic = Arithmetic(dtype, lanes, hardware.vnni(lanes) if dtype == torch.int8 else "")
-    x, bounds = x.float().contiguous(), task_bounds(rows, workers)
+    x, bounds, counter = x.float().contiguous(), task_bounds(rows, workers), ctypes.c_int64()
     if rotation and dtype != torch.int8:
         source, x = x, buffers.like(x)
         engine.kernel("rotate", arithmetic, rotation).run(tokens, RotateJob(source, x, columns))
@@ -79,9 +81,9 @@ def multiply(
         "weights": data,
         "block_scales": 0 if block_scales is None else block_scales,
         "columns": columns,
-        "counter": bounds.new_zeros(1),
+        "counter": ctypes.addressof(counter),
         "bounds": bounds,
-        "row_tasks": len(bounds) - 1,
+        "row_tasks": bounds.numel() - 1,
     }
     if tokens == 1 and dtype != torch.int8:
         out = buffers.empty(1, rows)
@@ -91,8 +93,9 @@ def multiply(
         return out.mul_(scale)
 
     padded = math.ceil(tokens / lanes) * lanes
-    starts, token_scales = x.new_zeros(padded, dtype=torch.int32), x.new_ones(padded)
+    starts, token_scales = _zeros_and_ones(padded)
     if dtype == torch.int8:
+        starts, token_scales = starts.clone(), token_scales.clone()
         levels = buffers.empty(tokens, columns, dtype=dtype)
         rounding = QuantizeJob(x, levels, token_scales, starts, columns)
         engine.kernel("quantize", arithmetic, rotation).run(tokens, rounding)
@@ -103,7 +106,9 @@ def multiply(
         out=out,
         starts=starts,
         token_scales=token_scales,
-        row_scales=out.new_ones(rows).mul_(scale),
+        row_scales=torch.as_tensor(scale, dtype=out.dtype, device=out.device)
+        .expand(rows)
+        .contiguous(),
         scratch=buffers.empty(workers, layout.WORKER_BYTES, dtype=torch.uint8),
         rows=rows,
         padded_tokens=padded,
@@ -132,6 +137,12 @@ def _are_whole(block_scales: Tensor | None, rows: int, columns: int) -> bool:
         and block_scales.is_contiguous()
         and block_scales.nbytes >= nvfp4.scale_count(rows, columns)
     )
+
+
+@functools.lru_cache(maxsize=64)
+def _zeros_and_ones(count: int) -> tuple[Tensor, Tensor]:
+    ones = torch.ones(count, dtype=torch.float32, device=buffers.CPU)
+    return torch.zeros_like(ones, dtype=torch.int32), ones
 
 
 def _slice_words(tokens: int) -> int:
