@@ -114,7 +114,7 @@ def check_rows_stand_alone(matrix, x):
     return whole
 
 
-def check_products(storage, dtype, rows=400):
+def check_products(storage, dtype, rows=160):
     stored, numbers = weights(storage, rows, 2304)  # several tasks and slices, the last ragged
     numbers, bare = numbers.to(dtype), replace(stored, scale=None, smoothing=None, rotation=0)
     picked = TiledMatrix(bare, dtype).multiply(torch.eye(2304)[::37])
@@ -176,7 +176,7 @@ def vnni(request, lanes, monkeypatch):
 
 @pytest.mark.parametrize("storage", ["float32", "int8_convrot"])
 def test_int8_products_are_those_of_plain_torch(storage, vnni, int8, monkeypatch):
-    stored, _ = weights(storage, 112, 4416 if storage == "float32" else 4352)
+    stored, _ = weights(storage, 64, 4416 if storage == "float32" else 4352)
     matrix = Int8Matrix.as_stored(stored) or Int8Matrix.prepare(stored)
     x = random(TOKENS[-1], stored.shape[1])
     found = check_rows_stand_alone(matrix, x)

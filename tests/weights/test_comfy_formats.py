@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 from glyph_encoder import TextEncoder, tokenize
 from glyph_encoder.devtools import standins
+from glyph_encoder.devtools.fake_gpu import FakeGpu
 from glyph_encoder.devtools.oracles import relative_error
 from glyph_encoder.devtools.quantised_standins import (
     STORAGES,
@@ -142,8 +143,13 @@ def test_a_whole_file_encodes_as_its_values_do(kit, tmp_path, storage, error):
         assert relative_error(values[recipe.key], written.make(0)) < error, recipe.key
     tokens = tokenize("a cat")
     tokens = replace(tokens, qwen_ids=tuple(each % size.vocabulary for each in tokens.qwen_ids))
-    found, expected = (
-        TextEncoder.load(file, precision="exact", device="cpu").encode_tokens([tokens])[0].text
-        for file in (path, kit.save(tmp_path / "plain.safetensors", values))
-    )
-    assert relative_error(found, expected) < 1e-5
+
+    def encode(file, device):
+        return TextEncoder.load(file, precision="exact", device=device).encode_tokens([tokens])[0]
+
+    expected = encode(kit.save(tmp_path / "plain.safetensors", values), "cpu").text
+    assert relative_error(encode(path, "cpu").text, expected) < 1e-5
+    if storage in ("int8_convrot", "nvfp4_awq"):
+        with FakeGpu(10**10).installed() as card:
+            assert relative_error(encode(path, "gpu_streamed").text, expected) < 1e-5
+        assert card.uploaded > 0
