@@ -10,7 +10,6 @@ from aiohttp import web
 from ..text_encoders.errors import GlyphEncoderError
 from ..text_encoders.prompt import MAX_CHARACTERS
 from . import preview, switching
-from .adapter import status
 from .encoder_files import fault_of
 
 # Room for the longest prompt and lettering, at four bytes a character.
@@ -28,15 +27,24 @@ def add_routes(routes: web.RouteTableDef) -> None:
 
 
 def _files(asked: dict[str, Any]) -> object:
-    return {"error": fault_of([asked["qwen_name"], asked["byt5_name"]], asked["target"])}
+    names = [_field(asked, name, str) for name in ("qwen_name", "byt5_name")]
+    return {"error": fault_of(names, _field(asked, "target", str))}
 
 
 def _switch(asked: dict[str, Any]) -> object:
-    return switching.plan(asked["type"], asked["values"])
+    return switching.plan(_field(asked, "type", str), _field(asked, "values", dict))
 
 
 def _encodes(asked: dict[str, Any]) -> object:
-    return status.encodes_of(asked["run"])
+    from .adapter import status  # Here, to keep ComfyUI's start quick.
+
+    return status.encodes_of(_field(asked, "run", str))
+
+
+def _field(asked: dict[str, Any], name: str, kind: type) -> Any:
+    if not isinstance(asked.get(name), kind):
+        raise GlyphEncoderError(f"The request has no usable {name}. Reload the page.")
+    return asked[name]
 
 
 def _handler(

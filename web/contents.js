@@ -65,7 +65,7 @@ function promptBlocks(place) {
 function loaderBlocks(place) {
   const run = lastRun();
   const request = Object.fromEntries(LOADER_INPUTS.map((name) => [name, place.value(name)]));
-  const known = !Object.values(request).includes(undefined);
+  const known = Object.values(request).every((value) => typeof value === "string");
   const error = (known && ask(place, "files", request, run.id).error) || errorOf(place);
   if (error) return [{ error }];
   const encodes = run.encodes.filter(({ loader }) => loader === place.id);

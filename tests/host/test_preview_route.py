@@ -84,6 +84,21 @@ def test_a_bad_request_is_told_why(server, body, status, cause):
     assert cause in error
 
 
+def test_a_long_batch_keeps_the_notices_of_late_lines(server):
+    answer = server.post(ROUTE, {"text": "A cat\n" * 40 + "A “road\n" * 25, "batch": True})
+    numbers = [reading["number"] for reading in answer["readings"]]
+    assert numbers == [*range(1, 11), *range(41, 61)]
+    assert (answer["count"], answer["unshown_notices"]) == (65, 5)
+
+
+@pytest.mark.parametrize("route", ["files", "switch", "encodes"])
+def test_the_pages_other_routes_refuse_an_empty_request(server, route):
+    with pytest.raises(urllib.error.HTTPError) as raised:
+        server.post(f"/glyph_encoder/{route}", {})
+    with raised.value as response:
+        assert (response.code, "no usable" in json.load(response)["error"]) == (400, True)
+
+
 def test_other_requests_are_served_while_a_prompt_is_read(monkeypatch):
     reading, served = threading.Event(), threading.Event()
     tokenize = preview.tokenize
