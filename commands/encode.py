@@ -61,7 +61,7 @@ def register(add_parser: AddParser) -> None:
 
 def _add_encoder_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("encoder").add_argument
-    add("--qwen", type=Path, metavar="FILE", help="the Qwen2.5-VL weights")
+    add("--qwen", type=Path, metavar="FILE", help="the target's Qwen weights")
     add("--byt5", type=Path, metavar="FILE", help="the Glyph-ByT5 weights, which read lettering")
     choices = {"target": TARGETS, "precision": PRECISIONS, "device": DEVICES}
     for name, values in choices.items():

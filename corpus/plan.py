@@ -127,7 +127,7 @@ class Plan:
             prompt=row.prompt,
             file=f"{FILES_FOLDER}/{file_stem(row_id)}.safetensors",
             lettering=list(tokens.lettering),
-            tokens=length,
+            tokens=length + tokens.ending.padding,
             glyph_tokens=len(tokens.byt5_ids or ()),
             split=self._split(row, row_id),
             label=row.label,

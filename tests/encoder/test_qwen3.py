@@ -2,11 +2,14 @@
 
 import dataclasses
 import functools
+import json
 
 import pytest
 import torch
 
 import glyph_encoder as ge
+from glyph_encoder.__main__ import main
+from glyph_encoder.corpus import ConditioningDataset
 from glyph_encoder.devtools import standins
 from glyph_encoder.devtools.oracles import reference_qwen, relative_error
 from glyph_encoder.text_encoders import families
@@ -117,3 +120,12 @@ def test_a_file_too_shallow_for_the_taps_is_refused(load, tmp_path):
     size = dataclasses.replace(size_of(families.QWEN3_4B), blocks=4)
     with pytest.raises(ge.GlyphEncoderError, match=r"only 4 blocks.*block 27.*qwen_3_4b"):
         load(qwen=standins.write_qwen(tmp_path / "cut", size), target="flux2_klein")
+
+
+def test_the_command_writes_padded_rows_and_counts_them(file_of, tmp_path):
+    (tmp_path / "prompts.txt").write_text("A cat\n")
+    files = [tmp_path / "prompts.txt", "--qwen", file_of(families.QWEN3VL_4B), "--out", tmp_path / "o"]
+    assert main(["encode", "--target", "flux3_klein", *map(str, files)]) == 0
+    manifest = tmp_path / "o" / "manifest.jsonl"
+    assert json.loads(manifest.read_bytes())["tokens"] == 80
+    assert ConditioningDataset(manifest)[0]["text"].shape == (80, 8 * 64)

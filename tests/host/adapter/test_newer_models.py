@@ -73,13 +73,21 @@ def told_the_sizes(monkeypatch):
     return tell
 
 
+@pytest.fixture(scope="module")
+def loaded():
+    return {}
+
+
 @pytest.fixture
-def built_in(core, file_of, told_the_sizes):
+def built_in(core, file_of, told_the_sizes, loaded):
     def built_in(target):
         family = TARGETS[target].family
         if family != families.QWEN25_VL:
             told_the_sizes(family)
-        return core(qwen=file_of(family), byt5=None, kind=TARGETS[target].loader_types[0].upper())
+        if target not in loaded:
+            kind = TARGETS[target].loader_types[0].upper()
+            loaded[target] = core(qwen=file_of(family), byt5=None, kind=kind)
+        return loaded[target]
 
     return built_in
 
