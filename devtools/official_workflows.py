@@ -28,7 +28,11 @@ _FILE_NAME = re.compile(r"[\w. ()-]+\.[a-z][a-z\d]{1,10}")
 _THERE_AND_BACK = """async (workflow) => {
     const { command, toast } = app.extensionManager;
     const graph = async () => (await app.graphToPrompt()).output;
-    await app.loadGraphData(workflow, true, false, app.extensionManager.workflow.activeWorkflow);
+    const tab = app.extensionManager.workflow.activeWorkflow;
+    await app.loadGraphData(workflow, true, false, tab);
+    // Saving and loading alone rewrites a value of ImageCompare, which is no change of ours.
+    if (JSON.stringify(workflow).includes("ImageCompare"))
+        await app.loadGraphData(app.rootGraph.serialize(), true, false, tab);
     const before = await graph();
     await command.execute("GlyphEncoder.SwitchToGlyph");
     const after = await graph();

@@ -56,7 +56,8 @@ def _from_stock_loader(values: Values) -> Replacement | str:
     if target is None:
         return Notice(
             "other_type",
-            "Glyph Encoder has no target for the type {type}. For {file} it has {types}.",
+            "Glyph Encoder has no target for the type {type}. "
+            "With {file} it serves only these types: {types}.",
             type=values["type"],
             file=files[0],
             types=", ".join(type_ for each in targets for type_ in each.loader_types),

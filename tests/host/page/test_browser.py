@@ -212,7 +212,7 @@ def test_the_panel_shows_all_that_it_holds_beside_the_properties(page, user):
     try:
         properties = page.get_by_test_id("properties-panel")
         expect(properties).to_contain_text("target")
-        expect(panel.locator(".glyph-notice")).to_have_count(2)
+        expect(panel.locator(".glyph-notice")).to_have_count(3)
         expect(properties).not_to_contain_text("glyph_preview")
         page.wait_for_function("watched.scrollHeight <= watched.clientHeight + 1")
         assert panel.bounding_box()["width"] == pytest.approx(width, abs=1)
