@@ -38,15 +38,15 @@ def _entries(recipes: Iterable[Recipe], storage: str) -> Iterator[tuple[str, Ten
             stored = StoredTensor(_hole(recipe.shape, torch.float8_e4m3fn), recipe.shape)
         is_matrix = len(recipe.shape) == 2 and not any(name in recipe.key for name in _TABLES)
         if is_matrix and storage not in ("bf16", "fp16"):
-            stored = _quantised(*recipe.shape, storage=storage)
+            stored = _quantised(recipe.shape, storage)
         for key, tensor in saved_entries(recipe.key, stored).items():
             if key.endswith("comfy_quant"):  # JSON may end in spaces, which keeps the rest aligned
                 tensor = torch.nn.functional.pad(tensor, (0, -len(tensor) % 8), value=ord(" "))
             yield key, tensor
 
 
-def _quantised(rows: int, columns: int, storage: str) -> StoredTensor:
-    shape, one = (rows, columns), torch.ones(())
+def _quantised(shape: tuple[int, ...], storage: str) -> StoredTensor:
+    (rows, columns), one = shape, torch.ones(())
     if storage.startswith("fp8"):
         scale = one if storage == "fp8_scaled" else None
         return StoredTensor(_hole(shape, torch.float8_e4m3fn), shape, scale)

@@ -27,17 +27,9 @@ GPU, SECOND_GPU = torch.device("cuda", 0), torch.device("cuda", 1)
 _CPU = torch.device("cpu")
 _MAY_MIX = ("to", "copy_", "__getitem__", "_has_compatible_shallow_copy_type", "__set__")
 _UNINITIALISED = ("empty", "empty_like", "new_empty")
-# These launch nothing, so they must not make a stream catch up.
-_NO_KERNEL = (
-    "__get__",
-    "__getitem__",
-    "view",
-    "dim",
-    "numel",
-    "element_size",
-    "untyped_storage",
-    *_UNINITIALISED,
-)
+# These neither launch a kernel nor make a storage.
+_QUERIES = {"__get__", "__hash__", "__len__", "device", "_parse_to", "data_ptr", "untyped_storage"}
+_QUERIES |= {"dim", "numel", "element_size", "view", "t", "transpose", "chunk", "split", "detach"}
 
 
 @dataclass
@@ -128,10 +120,11 @@ class FakeGpu(TorchFunctionMode):
         kwargs, name = dict(kwargs or {}), getattr(func, "__name__", "")
         if name == "__get__" and func.__self__ is Tensor.device:
             return self._place(args[0]) or func(*args)
-        if name in ("device", "_parse_to", "__hash__", "__len__"):
+        if name in _QUERIES or (name == "__getitem__" and isinstance(args[1], int | slice)):
             return func(*args, **kwargs)
         if name == "__set__" and self.hollow and getattr(args[1], "is_meta", False):
-            return torch.utils.swap_tensors(args[0], torch.nn.Parameter(args[1], False))
+            moved = torch.nn.Parameter(args[1], False)  # `.data` takes no tensor without values
+            return torch.utils.swap_tensors(args[0], moved)  # type: ignore[no-untyped-call]
         if name == "copy_":
             return self._copy(*args, **kwargs)
         if kwargs.pop("pin_memory", False):
@@ -165,7 +158,7 @@ class FakeGpu(TorchFunctionMode):
     ) -> Any:
         args, kwargs = call
         stream, read = self._current[device], [t.untyped_storage() for t in tensors]
-        kernel = None if name in _NO_KERNEL else stream.launch()
+        kernel = None if name in _UNINITIALISED else stream.launch()
         if name == "mm" and "out_dtype" in kwargs and not self.hollow:  # which the CPU lacks
             args, kwargs = [each.to(kwargs["out_dtype"]) for each in args], {}
         result = func(*args, **kwargs)

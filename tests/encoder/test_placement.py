@@ -82,7 +82,8 @@ def test_the_gpu_path_computes_what_the_cpu_does(load, card, storage, device):
     for precision, tolerance in (("exact", 1e-4), ("balanced", 0.01)):
         encoder = load(storage, precision=precision, device=device)
         [result] = encoder.encode([PROMPT])
-        assert (result.placement.mode, card.used > 0) == (device, device == "gpu")
+        keeps_weights = card.used > 4096  # GGUF's tables stay in any case
+        assert (result.placement.mode, keeps_weights) == (device, device == "gpu")
         assert relative_error(result.text, expected.text) < tolerance
         assert relative_error(result.glyphs, expected.glyphs) < 1e-4
 

@@ -312,15 +312,15 @@ def test_an_fp8_file_on_an_apple_gpu_says_what_is_wrong(ours, monkeypatch):
     assert "This GPU cannot read this file's number format" in report
 
 
-def test_gpu_makes_room_for_itself(ours, card, diffusion_model):
+def test_gpu_makes_room_for_itself(qwen, card, diffusion_model):
     card.size = card.used + GB // 2
-    _, report = run(ours(device="gpu"))
+    _, report = run(qwen("gpu"))
     assert "Device: gpu (" in report
     assert diffusion_model.loaded_size() < diffusion_model.model_size()
 
 
-def test_comfyui_can_evict_a_resident_encoder_in_part_or_whole(ours, card):
-    clip = ours(device="gpu")
+def test_comfyui_can_evict_a_resident_encoder_in_part_or_whole(qwen, card):
+    clip = qwen("gpu")
     first, _ = run(clip)
     size = clip.patcher.loaded_size()
     management.free_memory(card.size - card.used + size // 2, GPU)
@@ -332,8 +332,8 @@ def test_comfyui_can_evict_a_resident_encoder_in_part_or_whole(ours, card):
 
 
 @on_and_off
-def test_dropping_the_clip_frees_its_vram(ours, card):
-    run(ours(device="gpu").clone())
+def test_dropping_the_clip_frees_its_vram(qwen, card):
+    run(qwen("gpu").clone())
     gc.collect()
     management.cleanup_models()
     assert card.used == 0 < card.peak
@@ -382,9 +382,9 @@ def test_select_clip_device(ours, card, write_lora, with_lora, loader, choice, m
     assert relative_error(text, run(clip)[0]) < 1e-4
 
 
-def test_lowvram_keeps_auto_off_the_gpu(ours, card, monkeypatch):
+def test_lowvram_keeps_auto_off_the_gpu(qwen, card, monkeypatch):
     monkeypatch.setattr(management, "vram_state", management.VRAMState.LOW_VRAM)
-    assert "Device: cpu (" in run(ours(device="auto"))[1]
+    assert "Device: cpu (" in run(qwen("auto"))[1]
     assert card.peak == 0
 
 
