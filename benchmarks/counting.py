@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from ..devtools import standins
 from ..devtools.fake_driver import comfyui_on, finish_node
-from ..devtools.fake_gpu import FakeGpu
+from ..devtools.fake_gpu import GPU, FakeGpu
 from ..text_encoders.options import Options
 from ..text_encoders.prompt.targets import get_target
 from .hollow import write_hollow
@@ -85,8 +85,10 @@ class Setting:
         """A `device` of None means the built-in encoder. ComfyUI must have been imported."""
         import comfy.sd
 
+        from ..nodes.adapter import dynamic
         from ..nodes.adapter.loading import load_clip
 
+        dynamic._passed[GPU] = True  # its sample would come back empty from a hollow card
         card, paths = FakeGpu(int(self.free), hollow=True), self._files()
         with torch.inference_mode(), comfyui_on(card, self.dynamic):
             if device is None:
@@ -94,6 +96,7 @@ class Setting:
                 clip = comfy.sd.load_clip(list(map(str, paths)), clip_type=kind)
             else:
                 clip = load_clip(paths, Options(self.target, "standard", "balanced", device), False)
+            assert dynamic.is_on(GPU) == self.dynamic
             yield Counter(card, clip)
 
     def _files(self) -> list[Path]:
