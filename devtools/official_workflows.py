@@ -5,6 +5,7 @@ by the files' names, and ComfyUI validates against empty files of those names.
 """
 
 import asyncio
+import copy
 import json
 import re
 import sys
@@ -28,11 +29,7 @@ _FILE_NAME = re.compile(r"[\w. ()-]+\.[a-z][a-z\d]{1,10}")
 _THERE_AND_BACK = """async (workflow) => {
     const { command, toast } = app.extensionManager;
     const graph = async () => (await app.graphToPrompt()).output;
-    const tab = app.extensionManager.workflow.activeWorkflow;
-    await app.loadGraphData(workflow, true, false, tab);
-    // Saving and loading alone rewrites a value of ImageCompare, which is no change of ours.
-    if (JSON.stringify(workflow).includes("ImageCompare"))
-        await app.loadGraphData(app.rootGraph.serialize(), true, false, tab);
+    await app.loadGraphData(workflow, true, false, app.extensionManager.workflow.activeWorkflow);
     const before = await graph();
     await command.execute("GlyphEncoder.SwitchToGlyph");
     const after = await graph();
@@ -111,7 +108,8 @@ async def _validity(base_dir: Path, results: Mapping[str, Any]) -> dict[str, str
     await nodes.init_extra_nodes(init_api_nodes=False)
 
     async def is_valid(graph: Graph) -> bool:
-        valid, _, _, errors = await execution.validate_prompt("", graph, None)
+        # Validation writes into the graph.
+        valid, _, _, errors = await execution.validate_prompt("", copy.deepcopy(graph), None)
         return bool(valid and not errors)
 
     async def outcome(before: Graph, after: Graph) -> str:
