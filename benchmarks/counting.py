@@ -32,7 +32,7 @@ class Counts:
 
 
 class _Kernels(TorchDispatchMode):  # type: ignore[no-untyped-call]
-    """A kernel is one aten call on the card that is neither a view nor a bare allocation."""
+    """A kernel is one aten call on the card that is not a view. An allocation counts too."""
 
     count = 0
 
@@ -48,7 +48,7 @@ class _Kernels(TorchDispatchMode):  # type: ignore[no-untyped-call]
             for each in (result, (args, kwargs))
         )
         writes = made - given or (made and func._schema.is_mutable)
-        self.count += bool(writes) and "empty" not in func.__name__
+        self.count += bool(writes)
         return result
 
 

@@ -30,6 +30,7 @@ class GpuBackend(BaseBackend):
         # What is on the GPU for the block that is running, if one is.
         self._lent: dict[StoredTensor, StoredTensor] | None = None
         self._patch_copies: dict[Tensor, Tensor] = {}
+        self._inputs: dict[torch.Size, Tensor] = {}  # room for a product's input, by its shape
 
     def kernels(self) -> str:
         return f"torch's, on weights that arrive by {self.carrier.description}"
@@ -43,7 +44,9 @@ class GpuBackend(BaseBackend):
             if lone is None:
                 x = x.to(self.dtype)
             else:
-                x = torch.mul(x, lone, out=torch.empty_like(x, dtype=self.dtype))
+                if x.shape not in self._inputs:
+                    self._inputs[x.shape] = x.new_empty(x.shape, dtype=self.dtype)
+                x = torch.mul(x, lone, out=self._inputs[x.shape])
             parts = [
                 _product(x, weight.expand(rows, self.dtype, scaled=False).t())
                 for rows in _tiles(weight, self.dtype)

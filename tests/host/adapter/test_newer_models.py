@@ -19,6 +19,7 @@ import nodes
 from glyph_encoder.devtools import standins, tiny_diffusion
 from glyph_encoder.devtools.oracles import reference_qwen3_vl, relative_error
 from glyph_encoder.nodes.adapter import vision
+from glyph_encoder.nodes.self_check import GlyphSelfCheck
 from glyph_encoder.text_encoders import families
 from glyph_encoder.text_encoders.prompt import IMAGE_TOKEN, TARGETS
 
@@ -242,6 +243,19 @@ def test_clip_save_round_trips(glyph, ours, base_dir, text_encoders_dir, target)
     reloaded = ours(qwen=path.rename(text_encoders_dir / path.name), byt5=None, target=target)
     options = {"images": [picture(64, 64)]} if HAS_QWEN3_VL else {}
     assert torch.equal(*(conditioning(each, **options)[0][0] for each in (clip, reloaded)))
+
+
+@needs_qwen3_vl
+def test_a_kept_picture_on_a_simulated_card(glyph, card):
+    clip, options = glyph("krea2", device="gpu_streamed"), {"images": [picture(64, 96)]}
+    conditioning(clip, "Another instruction", **options)
+    with clip.cond_stage_model.recording() as seen:
+        assert_same(conditioning(clip, **options), conditioning(glyph("krea2"), **options))
+    assert seen[0].placement.mode == "gpu_streamed"
+
+
+def test_the_self_check_serves_other_targets(glyph):
+    assert "Verdict: PASSED" in GlyphSelfCheck.execute(glyph("flux3_klein")).result[0]
 
 
 def write(clip, **options):
