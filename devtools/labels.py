@@ -47,9 +47,9 @@ def labels_of(schema: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def copies() -> dict[Path, str]:
+def copies(labels_in_english: dict[str, Any]) -> dict[Path, str]:
     """Each generated file, with the text that it should have."""
-    locales = {"en": english(), "zh": json.loads(locale_path("zh").read_bytes())}
+    locales = {"en": labels_in_english, "zh": json.loads(locale_path("zh").read_bytes())}
     files = {locale_path("en"): json.dumps(locales["en"], indent=2, ensure_ascii=False) + "\n"}
     for language, nodes in locales.items():
         for name, labels in nodes.items():
@@ -78,7 +78,7 @@ def _page(old: str, labels: dict[str, Any], language: str) -> str:
 def main() -> None:
     with tempfile.TemporaryDirectory() as base_dir:
         import_comfyui(Path(base_dir))
-        for path, text in copies().items():
+        for path, text in copies(english()).items():
             path.parent.mkdir(exist_ok=True)
             path.write_text(text, encoding="utf-8", newline="\n")
 

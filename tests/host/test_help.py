@@ -55,7 +55,7 @@ def test_labels_are_served_and_hold_none_of_the_pages_message_syntax(server, lan
 
 
 def test_the_copies_are_up_to_date_and_each_node_has_its_help_pages(labels):
-    files = copies()
+    files = copies(labels)
     stale = [path for path, text in files.items() if path.read_text(encoding="utf-8") != text]
     assert stale == [], "Run `python devtools/run.py labels`."
     assert set(DOCS.rglob("*.md")) == {path for path in files if path.suffix == ".md"}
