@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from ..text_encoders.errors import GlyphEncoderError
 from ..text_encoders.prompt import TARGETS, Target, Tokens, tokenize
-from ..text_encoders.prompt.targets import QuotePatterns
+from ..text_encoders.prompt.expectations import QuotePatterns
 
 _FIRST_LINE = "The trainer reads only a caption's first line, so the others were left out."
 

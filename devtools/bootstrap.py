@@ -38,7 +38,10 @@ def prepare(*, every_version: bool) -> tuple[Path, list[Path]]:
     if chosen:
         return python, [chosen]
     versions = PINNED_COMFYUI if every_version else [DEFAULT_COMFYUI]
-    return python, [fetch_comfyui(python, version) for version in versions]
+    trees = [fetch_comfyui(python, version) for version in versions]
+    # Nothing else writes bytecode into a tree, so each of the tests' servers would compile it anew.
+    subprocess.call([python, "-m", "compileall", "-qq", *trees])
+    return python, trees
 
 
 def ensure_venv() -> Path:

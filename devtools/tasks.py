@@ -92,14 +92,22 @@ def _checks(python: Path, hosts: list[Path], link: Path, options: Sequence[str])
         # Through a link, because mypy takes the package's name from its folder.
         Check("mypy", [*mypy, link.name], folder=link.parent),
         Check("imports", imports, folder=link.parent),
-        Check("tests without ComfyUI", [*pytest, "tests", "--ignore=tests/host"], passing=passing),
     ]
-    for host in hosts:
-        variables = {"COMFYUI_DIR": str(host)}
-        # The trees share one frontend package, so the slow page tests run on the first alone.
-        command = [*pytest, "tests/host", *([] if host == hosts[0] else [f"--ignore={_PAGE}"])]
-        checks.append(Check(f"tests in {host.name}", command, variables, passing=passing))
-    return checks
+
+    def tests(title: str, paths: Sequence[str], host: Path = hosts[0]) -> Check:
+        return Check(title, [*pytest, *paths], {"COMFYUI_DIR": str(host)}, passing=passing)
+
+    others = ["tests", *(f"--ignore=tests/{name}" for name in ("host", "encoder", "corpus"))]
+    # The longest come first, so that both processes end together. The trees share one frontend
+    # package, so the page is tested in the first alone.
+    return [
+        *checks,
+        *(tests(f"tests in {h.name}", ["tests/host", f"--ignore={_PAGE}"], h) for h in hosts),
+        tests("tests of the page", [_PAGE]),
+        tests("tests of the encoder", ["tests/encoder"]),
+        tests("tests of collections", ["tests/corpus"]),
+        tests("other tests", others),
+    ]
 
 
 def run_checks(checks: Sequence[Check]) -> int:

@@ -17,7 +17,8 @@ from ...text_encoders.prompt import IMAGE_TOKEN, Tokens, check_limits, decode, t
 from ...text_encoders.prompt.boundary import guess_boundary
 from ...text_encoders.prompt.notices import Notice
 from ...text_encoders.prompt.pictures import Reference
-from ...text_encoders.prompt.targets import get_rules, get_target
+from ...text_encoders.prompt.rules import get_rules
+from ...text_encoders.prompt.targets import get_target
 
 _GLYPH_KEY = GLYPH_BYT5.token_key
 _KEEP_VISION = "keep_vision"  # an option of Qwen-Image 2.1's node, which travels in the tokens

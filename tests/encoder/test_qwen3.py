@@ -124,7 +124,13 @@ def test_a_file_too_shallow_for_the_taps_is_refused(load, tmp_path):
 
 def test_the_command_writes_padded_rows_and_counts_them(file_of, tmp_path):
     (tmp_path / "prompts.txt").write_text("A cat\n")
-    files = [tmp_path / "prompts.txt", "--qwen", file_of(families.QWEN3VL_4B), "--out", tmp_path / "o"]
+    files = [
+        tmp_path / "prompts.txt",
+        "--qwen",
+        file_of(families.QWEN3VL_4B),
+        "--out",
+        tmp_path / "o",
+    ]
     assert main(["encode", "--target", "flux3_klein", *map(str, files)]) == 0
     manifest = tmp_path / "o" / "manifest.jsonl"
     assert json.loads(manifest.read_bytes())["tokens"] == 80

@@ -16,7 +16,7 @@ from transformers import ByT5Tokenizer, Qwen2Tokenizer
 from glyph_encoder import GlyphEncoderError
 from glyph_encoder.devtools import build_vocabulary
 from glyph_encoder.text_encoders.prompt import byt5, vocabulary
-from glyph_encoder.text_encoders.prompt.targets import get_rules
+from glyph_encoder.text_encoders.prompt.rules import get_rules
 
 # Small alphabets make the repeats in which the order of merges matters.
 texts = st.one_of(

@@ -12,7 +12,8 @@ from ..models.layers import Model
 from ..models.qwen import Qwen
 from ..options import Options
 from ..prompt import without_byt5
-from ..prompt.targets import get_rules, get_target
+from ..prompt.rules import get_rules
+from ..prompt.targets import get_target
 from ..weights import EncoderWeights, Residence, open_encoders, open_tower, tower_identity
 from .host import Host
 from .work import Request, Share, Work

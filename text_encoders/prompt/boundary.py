@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from . import like_comfyui, qwen
+from .expectations import Target
 from .qwen import IMAGE_TOKEN, USER_HEADER
-from .targets import REFINER, Rules, Target
+from .rules import Rules
+from .targets import REFINER
 from .template import Frame, split_template
 
 _LLAMA_USER_HEADER = "<|start_header_id|>user<|end_header_id|>"

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable
 
 from .qwen import split_controls
-from .targets import Rules
+from .rules import Rules
 
 END_TOKEN = 1
 _FIRST_BYTE = 3

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from . import notices
+from .expectations import Target
 from .qwen import END_OF_TEXT, TURN_END
-from .targets import Rules, Target
+from .rules import Rules
 
 
 class Ending(NamedTuple):

@@ -4,8 +4,10 @@ import re
 
 from ..families import QWEN25_VL, Taps
 from . import qwen
+from .expectations import Target
 from .qwen import TURN_START, USER_HEADER
-from .targets import REFINER, Rules, Target
+from .rules import Rules
+from .targets import REFINER
 
 _BEFORE_EMBEDDING = re.compile(r"(?<=\s)(?=embedding:)")
 _LESS_THAN = 27  # the id with which the refiner's template starts

@@ -6,7 +6,8 @@ from functools import partial
 from typing import Any
 
 from . import byt5, qwen
-from .targets import Rules, Target
+from .expectations import Target
+from .rules import Rules
 from .text import count_of
 
 

@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 from ..errors import PromptError
 from ..families import QWEN25_VL
+from .expectations import Pictures, Target
 from .limits import MAX_PICTURE_TOKENS
 from .notices import Notice
 from .qwen import IMAGE_PLACEHOLDER
-from .targets import TARGETS, Pictures, Rules, Target
+from .rules import Rules
+from .targets import TARGETS
 from .text import count_of
 
 # The range into which Qwen's image processors scale a picture.

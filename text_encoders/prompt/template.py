@@ -7,9 +7,10 @@ from typing import NamedTuple
 from ..errors import PromptError
 from ..families import QWEN25_VL
 from . import like_comfyui, pictures, qwen, spelling
+from .expectations import OWN_TEMPLATE_STARTS, Target
 from .limits import check_length, check_text
 from .qwen import IMAGE_PLACEHOLDER, Piece
-from .targets import OWN_TEMPLATE_STARTS, Rules, Target
+from .rules import Rules
 
 
 class Frame(NamedTuple):

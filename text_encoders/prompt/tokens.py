@@ -7,11 +7,13 @@ from ..errors import PromptError
 from . import byt5, like_comfyui, notices, pictures, template
 from .boundary import Boundary, boundary_of
 from .ending import Ending, ending_of, finish
+from .expectations import Target
 from .filled import FilledPrompt
 from .limits import check_limits, check_text
 from .quotes import Quote, Reason, match_quotes, read_quotes
 from .qwen import END_OF_TEXT, IMAGE_PLACEHOLDER, IMAGE_TOKEN
-from .targets import Rules, Target, get_rules, get_target
+from .rules import Rules, get_rules
+from .targets import get_target
 from .template import Frame
 from .text import clean, entries_of
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from ..targets import QuotePatterns
+from ..expectations import QuotePatterns
 from .quote import Quote, Reading
 
 
