@@ -79,6 +79,6 @@ def published_names(family: Family) -> list[str]:
 
 
 def likeliest(names: Sequence[str], family: Family) -> str | None:
-    """The last of the published names, which is the smallest file, or else any such name."""
+    """The last of the published names, which is a quantised file, or else any such name."""
     published = [name for name in reversed(published_names(family)) if name in names]
     return next(iter(published + [name for name in names if is_named_like(name, family)]), None)

@@ -51,7 +51,7 @@ class GlyphCLIPLoader(io.ComfyNode):
                     optional=True,
                     advanced=True,
                     tooltip="balanced: 16-bit products where they are fast. exact: fp32. fast: "
-                    "int8 on CPUs with AVX-512 VNNI; it writes 6.5 GB to the cache folder once.",
+                    "int8 on CPUs with AVX2; it writes up to 7 GB to the cache folder once.",
                 ),
                 io.Combo.Input(
                     "device",

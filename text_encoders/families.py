@@ -57,9 +57,11 @@ _HUNYUAN = "Comfy-Org/HunyuanImage_2.1_ComfyUI"
 QWEN25_VL = Family(
     name="qwen",
     title="Qwen2.5-VL-7B",
-    links=_links(_HUNYUAN, "qwen_2.5_vl_7b", folder=_SPLIT)
-    + _links("Comfy-Org/Qwen-Image_ComfyUI", "qwen_2.5_vl_7b_fp8_scaled", folder=_SPLIT)
-    + (f"{_GGUF}/Qwen2.5-VL-7B-Instruct-Q4_K_M.gguf",),
+    links=(
+        *_links(_HUNYUAN, "qwen_2.5_vl_7b", folder=_SPLIT),
+        f"{_GGUF}/Qwen2.5-VL-7B-Instruct-Q4_K_M.gguf",
+        *_links("Comfy-Org/Qwen-Image_ComfyUI", "qwen_2.5_vl_7b_fp8_scaled", folder=_SPLIT),
+    ),
     file_pattern=r"(?i)qwen.?2.?5.?vl.?7b",
     comfy_name="qwen25_7b",
     token_key="qwen25_7b",
