@@ -21,6 +21,7 @@ from ..text_encoders.families import GLYPH_BYT5, QWEN25_VL, Family
 from ..text_encoders.files.header import Outline, encode_header, header_for
 
 _WINDOW_STEP = 256  # the longest GGUF block, so that a window holds whole blocks
+_MOST_WINDOWS = 26_000  # more than any matrix has rows. A table of tokens repeats its rows
 _FP8 = torch.float8_e4m3fn
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 # The layers that add to the residual stream get smaller weights, so that it grows slowly.
@@ -105,11 +106,11 @@ class Recipe:
         generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {self.key}".encode()))
         rows, columns = math.prod(self.shape[:-1]), self.shape[-1]
         step = min(columns, _WINDOW_STEP)
-        pool = torch.empty((rows - 1) * step + columns)
+        pool = torch.empty((min(rows, _MOST_WINDOWS) - 1) * step + columns)
         stored = store(pool.normal_(self.mean, self.deviation, generator=generator))
         packed = stored.view(torch.uint8)
         row_bytes, step_bytes = (count * len(packed) // len(pool) for count in (columns, step))
-        order = torch.randperm(rows, generator=generator)
+        order = torch.randperm(rows, generator=generator) % _MOST_WINDOWS
         windows = packed.unfold(0, row_bytes, step_bytes).numpy()[order.numpy()]
         return torch.from_numpy(windows).view(stored.dtype).reshape(*self.shape[:-1], -1)
 

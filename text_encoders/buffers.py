@@ -10,22 +10,27 @@ import weakref
 from collections.abc import Iterator
 from contextvars import ContextVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 CPU = torch.device("cpu")
 
-_free_blocks: ContextVar[list[Tensor] | None] = ContextVar("free_blocks", default=None)
+# Each block of memory, and the array through which it was last lent. No callback marks a block as
+# free, because Python drops a Ctrl-C that arrives inside one.
+_Blocks = list[tuple[NDArray[np.uint8], weakref.ref[NDArray[np.uint8]]]]
+_blocks: ContextVar[_Blocks | None] = ContextVar("blocks", default=None)
 
 
 @contextlib.contextmanager
 def recycling() -> Iterator[None]:
-    """Owns the freed memory, which is at most what one block of the model needed."""
-    token = _free_blocks.set([])
+    """Owns the memory, which is at most what one block of the model needed."""
+    token = _blocks.set([])
     try:
         yield
     finally:
-        _free_blocks.reset(token)
+        _blocks.reset(token)
 
 
 def like(tensor: Tensor) -> Tensor:
@@ -38,12 +43,16 @@ def contiguous(tensor: Tensor) -> Tensor:
 
 
 def empty(*shape: int, dtype: torch.dtype = torch.float32, device: torch.device = CPU) -> Tensor:
-    free, size = _free_blocks.get(), math.prod(shape) * dtype.itemsize
-    if free is None or device != CPU or not size:
+    blocks, size = _blocks.get(), math.prod(shape) * dtype.itemsize
+    if blocks is None or device != CPU or not size:
         return torch.empty(shape, dtype=dtype, device=device)
-    fitting = [at for at, block in enumerate(free) if size <= block.nbytes <= 2 * size]
-    block = free.pop(fitting[0]) if fitting else torch.empty(size, dtype=torch.uint8, device=CPU)
+    for at, (block, lent) in enumerate(blocks):
+        if size <= len(block) <= 2 * size and lent() is None:
+            del blocks[at]
+            break
+    else:
+        block = torch.empty(size, dtype=torch.uint8, device=CPU).numpy()
     # torch keeps this array alive for exactly as long as any tensor shares its memory.
-    lease = block.numpy()[:size]
-    weakref.finalize(lease, free.append, block)
+    lease = block[:size]
+    blocks.append((block, weakref.ref(lease)))
     return torch.from_numpy(lease).view(dtype).view(shape)

@@ -208,7 +208,7 @@ def test_batch_tokens_sets_the_size_of_a_pass(encode, tmp_path, monkeypatch, lim
     rows, forward = [], Qwen.forward
 
     def counting(self, spans, *rest):
-        rows.append(sum(len(span.embeddings) for span in spans))
+        rows.append(sum(len(span.embeddings) for span in spans if span.continues))  # no template
         return forward(self, spans, *rest)
 
     monkeypatch.setattr(Qwen, "forward", counting)
@@ -222,7 +222,7 @@ def test_weights_overwritten_in_mid_run_leave_no_file(encode, source, tmp_path, 
     qwen, forward = write_qwen(tmp_path / "qwen.safetensors"), Qwen.forward
 
     def overwriting(self, spans, *rest):
-        if spans[0].continues:
+        if spans[-1].continues:
             with qwen.open("r+b") as stream:
                 stream.seek(-5000, os.SEEK_END)
                 stream.write(bytes(5000))
