@@ -34,7 +34,7 @@ _MODULES = {
     "workflows": "glyph_encoder.devtools.official_workflows",
 }
 _PAGE = "tests/host/page"
-_PARALLEL_CHECKS = 2
+_PARALLEL_CHECKS = 3  # on two cores, since the tests of servers, the page and Ray often wait
 _NO_TEST_SELECTED = 5  # An exit status of pytest.
 
 
@@ -98,13 +98,13 @@ def _checks(python: Path, hosts: list[Path], link: Path, options: Sequence[str])
         return Check(title, [*pytest, *paths], {"COMFYUI_DIR": str(host)}, passing=passing)
 
     others = ["tests", *(f"--ignore=tests/{name}" for name in ("host", "encoder", "corpus"))]
-    # The longest come first, so that both processes end together. The trees share one frontend
+    # The longest come first, so that the processes end together. The trees share one frontend
     # package, so the page is tested in the first alone.
     return [
         *checks,
+        tests("tests of the encoder", ["tests/encoder"]),
         *(tests(f"tests in {h.name}", ["tests/host", f"--ignore={_PAGE}"], h) for h in hosts),
         tests("tests of the page", [_PAGE]),
-        tests("tests of the encoder", ["tests/encoder"]),
         tests("tests of collections", ["tests/corpus"]),
         tests("other tests", others),
     ]

@@ -1,7 +1,6 @@
 """Quotes that are not sent to ByT5: their reasons, the user's choices, and the reader's limits."""
 
 import json
-import re
 
 import pytest
 from hypothesis import given
@@ -38,8 +37,12 @@ def test_what_is_left_out_is_reported_with_its_reason_and_can_be_chosen(prompt, 
 
 
 def test_the_page_has_the_same_reasons_in_both_languages():
-    tables = re.findall(r"reasons: \{(.*?)\}", (ROOT / "web/panel.js").read_text("utf-8"), re.S)
-    english, chinese = (dict(re.findall(r'(\w+): "(.*)"', table)) for table in tables)
+    def reasons(language):
+        phrases = json.loads((ROOT / "web" / "words" / f"{language}.json").read_bytes())["phrases"]
+        own = (key for key in phrases if key.startswith("left_out_"))
+        return {key.removeprefix("left_out_"): phrases[key] for key in own}
+
+    english, chinese = reasons("en"), reasons("zh")
     assert english == {reason.name.lower(): reason.value for reason in Reason}
     assert chinese.keys() == english.keys()
 

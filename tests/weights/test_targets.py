@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import gguf
 import pytest
 import torch
 
@@ -12,6 +13,7 @@ from glyph_encoder.text_encoders.prompt import TARGETS
 from glyph_encoder.text_encoders.weights import (
     describe,
     open_encoders,
+    open_tower,
     targets_of,
     weights_from_state_dict,
 )
@@ -109,3 +111,28 @@ def test_a_cut_off_file_links_to_the_same_file(kit, tmp_path, name, target):
         open_encoders([path], target)
     links = [word for word in str(caught.value).split() if "https:" in word and "qwen" in word]
     assert [link.rpartition("/")[2] for link in links] == [f"{name}.safetensors"]
+
+
+def test_a_qwen3_vl_gguf_finds_its_projector(kit, tmp_path):
+    """Named as by llama.cpp's converter, which numbers DeepStack by the tower's blocks."""
+    size = dataclasses.replace(standins.narrow(families.QWEN3VL_8B), blocks=1, vocabulary=32)
+    tower = {key: each for key, each in standins.qwen_state(size).items() if "visual." in key}
+    names, tensors = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, 27), {}
+    merger = {"norm": "v.post_ln", "linear_fc1": "mm.0", "linear_fc2": "mm.2"}
+    for key, values in tower.items():
+        match key.split("."):
+            case [_, "merger", layer, end]:
+                tensors[f"{merger[layer]}.{end}"] = values
+            case [_, "deepstack_merger_list", number, layer, end]:
+                block = (8, 16, 24)[int(number)]
+                tensors[f"v.deepstack.{block}.{layer.removeprefix('linear_')}.{end}"] = values
+            case [_, "patch_embed", _, "weight"]:
+                tensors["v.patch_embd.weight"], tensors["v.patch_embd.weight.1"] = values.unbind(2)
+            case _:
+                tensors[names.get_name(key, try_suffixes=(".weight", ".bias"))] = values
+    projector = kit.write_gguf(tmp_path / "mmproj.gguf", tensors, "clip")
+    qwen, _ = open_encoders(
+        [standins.write_qwen(tmp_path / "a.gguf", size, "F16")], "qwen_image_21"
+    )
+    kit.assert_values(open_tower(qwen).tensors, tower)
+    assert "projector (mmproj) for a Qwen3-VL of width 64" in describe(projector)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 
 class Reason(enum.Enum):
-    """Why a quote is not sent to ByT5. web/panel.js has words for each name too."""
+    """Why a quote is not sent to ByT5. web/words/ has words for each name too."""
 
     JSON = "a JSON value"
     HTML = "an HTML attribute"
