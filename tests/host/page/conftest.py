@@ -21,6 +21,21 @@ class User:
     def choose(self, setting, value):
         self.script("await app.extensionManager.setting.set(...values)", [setting, value])
 
+    def choose_language(self, locale):
+        """Waits until the page has loaded the open workflow again, which it does a while later."""
+        body = """
+            const load = app.loadGraphData;
+            window.reloaded = false;
+            app.loadGraphData = async (...given) => {
+                app.loadGraphData = load;
+                await load.apply(app, given);
+                window.reloaded = true;
+            };
+        """
+        self.script(body)
+        self.choose("Comfy.Locale", locale)
+        self.page.wait_for_function("window.reloaded", polling=200)
+
     def command(self, name):
         self.script("await app.extensionManager.command.execute(values)", name)
 

@@ -254,12 +254,10 @@ def test_a_promoted_prompt_is_previewed_on_each_use_of_its_subgraph(page, user):
 
 
 def test_labels_notices_and_status_come_in_chinese(page, user, qwen_file):
-    user.choose("Comfy.Locale", "zh")
+    user.choose_language("zh")
     try:
-        page.wait_for_function(
-            "LiteGraph.createNode('GlyphInspectPrompt').widgets[1].label === '目标模型'",
-            polling=200,
-        )
+        label = user.script("return LiteGraph.createNode('GlyphInspectPrompt').widgets[1].label")
+        assert label == "目标模型"
         user.build("GlyphCLIPLoader", "GlyphTextEncode", "GlyphSaveConditioning")
         user.set("GlyphCLIPLoader", qwen_name=qwen_file.name, byt5_name="none", cache=False)
         user.set("GlyphTextEncode", text="招牌上写着“营业中")
@@ -273,7 +271,4 @@ def test_labels_notices_and_status_come_in_chinese(page, user, qwen_file):
             expect(panel.locator(".glyph-status")).to_have_text(status)
             expect(panel).to_be_visible()
     finally:
-        user.choose("Comfy.Locale", "en")
-        page.wait_for_function(
-            "LiteGraph.createNode('GlyphInspectPrompt').widgets[1].label === 'target'"
-        )
+        user.choose_language("en")
