@@ -13,6 +13,8 @@ from .inputs import CATEGORY
 MODES = ("concatenate", "average")
 # Set by ConditioningSetTimestepRange, and by scheduled CLIP hooks.
 _STEP_RANGES = (("start_percent", "end_percent"), ("clip_start_percent", "clip_end_percent"))
+_TAGS = "minimax_token_tags"  # one for each row: 1 for text, 0 for a picture
+_SLOTS = "image_slots"  # the rows at which Qwen-Image 2.1 puts its pictures
 
 
 class GlyphMergeConditioning(io.ComfyNode):
@@ -128,6 +130,16 @@ def _merge(entry_a: list[Any], entry_b: list[Any], blend: float | None) -> list[
     if "attention_mask" in options:
         mask = _join(_mask(text_a, a), _mask(text_b, b), blend)
         options["attention_mask"] = (mask > 0).long()
+
+    b_starts = text_a.shape[1] if blend is None else 0
+    if _TAGS in options:
+        tags = options[_TAGS].new_ones(max(text_a.shape[1], b_starts + text_b.shape[1]))
+        for side, row in ((b, b_starts), (a, 0)):
+            if _TAGS in side:
+                tags[row : row + side[_TAGS].numel()] = side[_TAGS].flatten()
+        options[_TAGS] = tags
+    if _SLOTS in b and _SLOTS not in a:
+        options[_SLOTS] = [b_starts + slot for slot in b[_SLOTS]]
 
     for start, end in _STEP_RANGES:
         if start in a and start in b:

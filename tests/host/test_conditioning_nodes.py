@@ -118,6 +118,17 @@ def test_masks_and_pooled_outputs_follow_the_text():
     assert averaged["pooled_output"].tolist() == [[0.25] * 4]
 
 
+def test_the_places_of_pictures_follow_the_text():
+    a = conditioning(2, minimax_token_tags=torch.tensor([0, 1]))
+    b = conditioning(3, minimax_token_tags=torch.tensor([1, 0, 0]), image_slots=[1])
+    joined, averaged = merge(a, b)[0][1], merge(a, b, "average")[0][1]
+    assert (joined["minimax_token_tags"].tolist(), joined["image_slots"]) == ([0, 1, 1, 0, 0], [3])
+    assert (averaged["minimax_token_tags"].tolist(), averaged["image_slots"]) == ([0, 1, 0], [1])
+    before_text = merge(b, conditioning(1))[0][1]
+    assert before_text["minimax_token_tags"].tolist() == [1, 0, 0, 1]
+    assert before_text["image_slots"] == [1]
+
+
 def test_conditionings_of_two_models_are_refused():
     with pytest.raises(GlyphEncoderError, match=r"\[1, 5, 8\] and \[1, 5, 16\]"):
         merge(conditioning(5), conditioning(5, width=16))
