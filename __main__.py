@@ -21,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     parser = argparse.ArgumentParser(
         prog="glyph-encoder",
-        description="Turn prompts into conditioning for HunyuanImage 2.1 and its relatives.",
+        description="Turn prompts into conditioning for the image and video models that use Qwen.",
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     subcommands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")

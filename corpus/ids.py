@@ -37,6 +37,6 @@ def readable_name(text: str) -> str:
 
 
 def choose_split(key: str, validation_share: float, seed: int) -> str:
-    """Each row draws its own lot, so adding rows moves no other."""
+    """It depends only on the row's key and the seed, so adding rows moves no other."""
     lot = int(short_hash(f"{seed}:{key}"), 16) / 16**12
     return "validation" if lot < validation_share else "train"

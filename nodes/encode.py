@@ -1,11 +1,11 @@
 """Nodes that encode or inspect prompts."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from comfy_api.latest import io
 
-from ..text_encoders.errors import GlyphEncoderError, PromptError
+from ..text_encoders.errors import PromptError
 from ..text_encoders.prompt import report, tokenize
 from ..text_encoders.prompt.reports import page_data
 from .batch import prompts_of, tokenize_each
@@ -14,13 +14,11 @@ from .inputs import (
     choices_input,
     clip_input,
     given_lettering,
+    our_clip,
     prompt_input,
     rules_input,
     target_input,
 )
-
-if TYPE_CHECKING:
-    from .adapter.clip import GlyphCLIP
 
 # These reach the page, and scripts that read a run's history.
 _STATUS, _READING = "glyph_status", "glyph_reading"
@@ -81,7 +79,7 @@ class GlyphTextEncode(io.ComfyNode):
         choices: str = "",
     ) -> io.NodeOutput:
         given = given_lettering(lettering, no_lettering)
-        tokens = _ours(clip).tokenize(text, lettering=given, choices=choices)
+        tokens = our_clip(clip).tokenize(text, lettering=given, choices=choices)
         [(conditioning, encoding)] = clip.encode_together([tokens])
         has_lettering = encoding.glyphs is not None
         shown = {_STATUS: [encoding.summary()], _READING: [page_data(encoding.tokens)]}
@@ -132,7 +130,7 @@ class GlyphTextEncodeBatch(io.ComfyNode):
         if not prompts:
             raise PromptError("There is no prompt to encode. Write one on each line.")
         results = []
-        for each in map(_ours, clip):
+        for each in map(our_clip, clip):
             results += each.encode_together(list(tokenize_each(prompts, each.tokenize)))
         numbered = list(enumerate(prompts, 1)) * len(clip)
         reports = (
@@ -165,13 +163,3 @@ class GlyphInspectPrompt(io.ComfyNode):
         tokens = tokenize(text, target, rules, choices=choices)
         described = report(tokens)
         return io.NodeOutput(described, ui={"text": [described], _READING: [page_data(tokens)]})
-
-
-def _ours(clip: object) -> "GlyphCLIP":
-    from .adapter.clip import GlyphCLIP  # Here, to keep ComfyUI's start quick.
-
-    if not isinstance(clip, GlyphCLIP):
-        raise GlyphEncoderError(
-            "This node needs the CLIP of Glyph CLIP Loader. Connect that, or use CLIP Text Encode."
-        )
-    return clip

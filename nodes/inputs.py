@@ -1,10 +1,14 @@
-"""Parts of a schema that several nodes share."""
+"""Inputs that several nodes share, and how their values are read."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from comfy_api.latest import io
 
+from ..text_encoders.errors import GlyphEncoderError
 from ..text_encoders.prompt import RULES, TARGETS
+
+if TYPE_CHECKING:
+    from .adapter.clip import GlyphCLIP
 
 CATEGORY = "conditioning/glyph encoder"
 
@@ -46,6 +50,17 @@ def choices_input() -> Any:
 
 def clip_input() -> Any:
     return io.Clip.Input("clip", tooltip="The CLIP from Glyph CLIP Loader.")
+
+
+def our_clip(clip: object) -> "GlyphCLIP":
+    from .adapter.clip import GlyphCLIP  # Here, to keep ComfyUI's start quick.
+
+    if not isinstance(clip, GlyphCLIP):
+        raise GlyphEncoderError(
+            "This node needs the CLIP of Glyph CLIP Loader. Connect that, or use ComfyUI's own "
+            "nodes with this CLIP."
+        )
+    return clip
 
 
 def given_lettering(typed: str | None, no_lettering: bool) -> str | None:

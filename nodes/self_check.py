@@ -5,8 +5,7 @@ from typing import Any
 from comfy_api.latest import io
 
 from .. import __version__
-from ..text_encoders.errors import GlyphEncoderError
-from .inputs import CATEGORY, clip_input
+from .inputs import CATEGORY, clip_input, our_clip
 
 
 class GlyphSelfCheck(io.ComfyNode):
@@ -31,10 +30,7 @@ class GlyphSelfCheck(io.ComfyNode):
 
     @classmethod
     def execute(cls, clip: Any) -> io.NodeOutput:
-        from .adapter.clip import GlyphCLIP  # Here, to keep ComfyUI's start quick.
-        from .adapter.self_check import check
+        from .adapter.self_check import check  # Here, to keep ComfyUI's start quick.
 
-        if not isinstance(clip, GlyphCLIP):
-            raise GlyphEncoderError("This node checks the CLIP of Glyph CLIP Loader. Connect that.")
-        report = check(clip, __version__)
+        report = check(our_clip(clip), __version__)
         return io.NodeOutput(report, ui={"text": [report]})

@@ -8,6 +8,7 @@ from pathlib import Path
 import folder_paths
 
 from ..text_encoders.conditioning_file import ConditioningFileError
+from ..text_encoders.files.identity import Stamp
 
 # ComfyUI builds the list at every page load and queue, and a corpus can hold a million files.
 MAX_LISTED = 2000
@@ -61,10 +62,9 @@ def find(name: str) -> Path:
 def change_mark(name: str) -> str | None:
     """Changes with the file."""
     try:
-        status = find(name).stat()
+        return repr(Stamp.of(find(name)))
     except (UserFileError, OSError):
         return None
-    return f"{status.st_ino}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
 
 
 def list_files(root: Path, suffixes: tuple[str, ...]) -> list[str]:

@@ -5,10 +5,10 @@ from collections.abc import Callable
 import torch
 
 from ..backends.gpu import block_weights, expanding_bytes
+from ..models.qwen import PIECE_ROWS
 from .placement import Working
 from .work import Share, Work
 
-_PIECE_ROWS = 512  # how many go through a block at a time
 _SLACK = 100_000_000  # cuBLAS's workspace, attention's scores, and a beginning's keys and values
 _VECTORS_A_ROW = 4  # of the model's width: the stream, the output, and a block's keys and values
 _VECTORS_A_PIECE_ROW = 5  # of the feed-forward layer's width, which is several times as great
@@ -21,7 +21,7 @@ def working_bytes(work: Work, dtype_of: Callable[[str], torch.dtype]) -> Working
         block, expanding = _largest(share, dtype_of(share.precision))
         rows, size = sum(job.rows + job.layout.template_length for job in jobs), share.weights.size
         numbers = rows * size["width"] * _VECTORS_A_ROW
-        numbers += min(rows, _PIECE_ROWS) * size["feed_forward"] * _VECTORS_A_PIECE_ROW
+        numbers += min(rows, PIECE_ROWS) * size["feed_forward"] * _VECTORS_A_PIECE_ROW
         resident = max(resident, _SLACK + expanding + numbers * torch.float32.itemsize)
         buffers = max(buffers, 2 * block)
     return Working(resident, resident + buffers)

@@ -15,7 +15,7 @@ from .attention import COPY_BYTES, QUERY_ROWS, Run
 from .layers import Backend, Branch, Model, activate
 from .spans import Beginning, Decoded, Span
 
-_PIECE_ROWS = 512  # go through a block together, which bounds memory and the wait for a cancel
+PIECE_ROWS = 512  # go through a block together, which bounds memory and the wait for a cancel
 
 
 class _Rows(NamedTuple):
@@ -100,7 +100,7 @@ def _pieces(runs: Sequence[Run], x: Tensor) -> Iterator[tuple[Tensor, list[_Rows
     done = 0
     for _, group in itertools.groupby(runs, lambda run: run if run.span.apart else None):
         rows = [(run, row) for run in group for row in range(len(run.span.embeddings))]
-        for piece in x[done : done + len(rows)].tensor_split(math.ceil(len(rows) / _PIECE_ROWS)):
+        for piece in x[done : done + len(rows)].tensor_split(math.ceil(len(rows) / PIECE_ROWS)):
             yield piece, list(_members(rows[: len(piece)]))
             rows, done = rows[len(piece) :], done + len(piece)
 

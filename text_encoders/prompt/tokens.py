@@ -10,7 +10,7 @@ from .ending import Ending, ending_of, finish
 from .expectations import Target
 from .filled import FilledPrompt
 from .limits import check_limits, check_text
-from .quotes import Quote, Reason, match_quotes, read_quotes
+from .quotes import Quote, Reason, lettering_in, match_quotes, read_quotes
 from .qwen import END_OF_TEXT, IMAGE_PLACEHOLDER, IMAGE_TOKEN
 from .rules import Rules, get_rules
 from .targets import get_target
@@ -95,7 +95,7 @@ def tokenize(
     quotes = _with_choices(_quotes(prompt, model, chosen, lettering, found), choices)
     if (patterns := model.quotes_for(chosen)) and not patterns.keeps_duplicates:
         quotes = list(dict.fromkeys(quotes))
-    entries = [quote.text for quote in quotes if quote.left_out is None]
+    entries = lettering_in(quotes)
     glyph_text = byt5.glyph_text_of(entries) if entries else None
     byt5_ids = _byt5_ids(glyph_text, model, chosen, found) if glyph_text else None
     check_limits(len(qwen_ids), len(byt5_ids or ()))
@@ -161,8 +161,7 @@ def _quotes(
 
 
 def _lettering_of(text: str, target: Target, rules: Rules) -> list[str]:
-    quotes = _quotes(clean(text) if rules.literal else text, target, rules, None, [])
-    return [quote.text for quote in quotes if quote.left_out is None]
+    return lettering_in(_quotes(clean(text) if rules.literal else text, target, rules, None, []))
 
 
 def _with_choices(quotes: list[Quote], choices: str) -> list[Quote]:

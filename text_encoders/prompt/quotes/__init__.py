@@ -5,7 +5,7 @@ quotes in the rest, and `meaning` leaves out those that a row of `cues` speaks a
 """
 
 from .patterns import match_quotes
-from .quote import Quote, Reading, Reason
+from .quote import Quote, Reading, Reason, lettering_in
 from .reader import read_quotes
 
-__all__ = ["Quote", "Reading", "Reason", "match_quotes", "read_quotes"]
+__all__ = ["Quote", "Reading", "Reason", "lettering_in", "match_quotes", "read_quotes"]

@@ -29,4 +29,8 @@ class Reading(NamedTuple):
 
     @property
     def lettering(self) -> list[str]:
-        return [quote.text for quote in self.quotes if quote.left_out is None]
+        return lettering_in(self.quotes)
+
+
+def lettering_in(quotes: list[Quote]) -> list[str]:
+    return [quote.text for quote in quotes if quote.left_out is None]
