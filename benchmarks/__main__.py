@@ -30,7 +30,16 @@ def main() -> int:
         "--folder",
         type=Path,
         default=cache_folder() / "stand-ins",
-        help="where up to 55 GB of stand-ins are kept, 72 GB with a GPU (default: %(default)s)",
+        help="where the stand-ins are kept, about 130 GB for all groups (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--tidy", action="store_true", help="delete each group's stand-ins, so that 60 GB will do"
+    )
+    parser.add_argument(
+        "--avx2-llama-cpp",
+        type=Path,
+        metavar="FOLDER",
+        help="the `lib` folder of a llama-cpp-python built with -DGGML_NATIVE=OFF",
     )
     arguments = parser.parse_args()
     if unknown := set(arguments.groups) - set(GROUPS):
@@ -40,11 +49,13 @@ def main() -> int:
 
     os.environ.pop("GLYPH_ENCODER_CACHE_DIR", None)  # the user's own cache stays as it is
     print(_machine(), HEADER, sep="\n\n")
-    rows = []
+    rows, files = [], Files(arguments.folder.absolute(), arguments.avx2_llama_cpp)
     for group in arguments.groups or GROUPS:
-        for row in GROUPS[group](Files(arguments.folder.absolute()), arguments.runs):
+        for row in GROUPS[group](files, arguments.runs):
             print(row)
             rows.append(row)
+        if arguments.tidy:
+            files.tidy()
     if arguments.chart and any(row.speed_up for row in rows):
         draw(rows, arguments.chart)
     return 1 if any(row.met is False for row in rows) else 0

@@ -241,11 +241,13 @@ def _both_kernels(
 def _against_llama_cpp_on_avx2(files: Files, runs: int) -> Row:
     case = "`fast`, GGUF Q8_0, both held to AVX2"
     # No variable holds llama.cpp back, so it must have been built so.
-    if importlib.util.find_spec("llama_cpp") is None or not in_own_process(peers.llama_cpp_is_avx2):
-        return Row(case, "not measured: it needs llama-cpp-python built for AVX2 alone")
+    build = {"LLAMA_CPP_LIB_PATH": str(files.avx2_llama_cpp)} if files.avx2_llama_cpp else {}
+    with mock.patch.dict(os.environ, build):
+        if not (importlib.util.find_spec("llama_cpp") and in_own_process(peers.llama_cpp_is_avx2)):
+            return Row(case, "not measured: it needs llama-cpp-python built for AVX2 alone")
     with (
         _side(files, "Q8_0", "fast", _HELD_TO_AVX2) as ours,
-        Remote(partial(peers.LlamaCpp, files.qwen("Q8_0"))) as peer,
+        Remote(partial(peers.LlamaCpp, files.qwen("Q8_0")), build) as peer,
     ):
         seconds, peer_time = take_turns(runs, ours.timer("62"), peer.timer())
     return Row.faster(case, seconds, "llama.cpp", peer_time, 1.5)

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..devtools import quantised_standins, standins
@@ -18,6 +18,8 @@ def write_qwen(path: Path, size: standins.QwenSize, storage: str) -> Path:
 @dataclass(frozen=True)
 class Files:
     folder: Path
+    avx2_llama_cpp: Path | None = None  # the folder of a second build's libraries
+    _used: set[Path] = field(default_factory=set)
 
     def qwen(self, storage: str, family: Family = QWEN25_VL) -> Path:
         name = f"{family.name}_{storage}.{'gguf' if storage.isupper() else 'safetensors'}"
@@ -31,6 +33,7 @@ class Files:
 
     def kept(self, name: str, write: Callable[[Path], object]) -> Path:
         path = self.folder / name
+        self._used.add(path)
         if not path.exists():
             print(f"Writing {path}", file=sys.stderr)
             self.folder.mkdir(parents=True, exist_ok=True)
@@ -38,3 +41,9 @@ class Files:
             write(partial)
             partial.replace(path)
         return path
+
+    def tidy(self) -> None:
+        """Delete the stand-ins that were used, but for the two that most groups need."""
+        for path in self._used:
+            if path.stem not in ("byt5", f"{QWEN25_VL.name}_fp8_scaled"):
+                path.unlink(missing_ok=True)

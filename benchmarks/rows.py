@@ -47,24 +47,22 @@ class Row:
 
 
 def draw(rows: Sequence[Row], path: Path) -> None:
-    """A bar for each speed-up, with a tick at its goal."""
+    """A bar for each speed-up."""
     from matplotlib.figure import Figure
 
     rows = [row for row in reversed(rows) if row.speed_up]
-    figure = Figure(figsize=(9, 0.9 + 0.32 * len(rows)), layout="constrained")
+    figure = Figure(figsize=(12, 0.9 + 0.32 * len(rows)), layout="constrained")
     axes = figure.subplots()
     for place, row in enumerate(rows):
-        ratio, goal = row.speed_up or 0, float(row.goal.removesuffix("×") or 0)
-        axes.barh(place, ratio, color="#c9772e" if row.met is False else "#2e7d5b")
-        axes.text(max(ratio, goal) * 1.06, place, f"{ratio:.1f}×", va="center")
-        if goal:
-            axes.vlines(goal, place - 0.4, place + 0.4, color="black")
+        ratio = row.speed_up or 0
+        axes.barh(place, ratio, color="#2e7d5b")
+        axes.text(ratio * 1.06, place, f"{ratio:.1f}×", va="center")
     labels = [f"{row.case} / {row.against.rpartition(', ')[0]}".replace("`", "") for row in rows]
     axes.set_yticks(range(len(rows)), labels)
     axes.set_xscale("log")
     axes.set_xticks([1, 2, 5, 10, 20, 50], ["1", "2", "5", "10", "20", "50"])
     ratios = [1, *(row.speed_up or 1 for row in rows)]
     axes.set_xlim(0.7 * min(ratios), 2 * max(ratios))
-    axes.set_xlabel("times as fast (black ticks are the goals)")
+    axes.set_xlabel("times as fast")
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=100)
