@@ -9,7 +9,7 @@ import re
 import sys
 from typing import Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 _OLDEST_COMFYUI = "0.18.2"
 
 _PUBLIC_NAMES = {
