@@ -5,6 +5,7 @@ go through our blocks.
 """
 
 import copy
+import functools
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -56,16 +57,13 @@ def qwen_errors() -> dict[str, float]:
             backend = Int8Backend(*common, matrices=matrices)
         spans = [model.text_span(ids, None, backend) for ids in sequences]
         found[precision] = [result.hidden for result in model(spans, taps, backend)]
-    for name, other in (("all bf16", _as_bf16(reference)), ("fp8 file", _as_fp8(reference))):
-        found[name] = [hidden_states(other, ids, _LAYER)[0] for ids in sequences]
+    found |= _qwen_in_transformers()
 
     # A sequence's first row is hundreds of times as long as the others and would hide their
     # error. It is always cropped.
-    expected = torch.cat([hidden_states(reference, ids, _LAYER)[0, 1:] for ids in sequences])
-    return {
-        name: relative_error(torch.cat([each[1:] for each in rows]), expected)
-        for name, rows in found.items()
-    }
+    cropped = {name: torch.cat([each[1:] for each in rows]) for name, rows in found.items()}
+    expected = cropped.pop("fp32")
+    return {name: relative_error(rows, expected) for name, rows in cropped.items()}
 
 
 def byt5_errors() -> dict[str, float]:
@@ -81,6 +79,17 @@ def byt5_errors() -> dict[str, float]:
     return {name: relative_error(torch.cat(rows), expected) for name, rows in found.items()}
 
 
+@functools.cache
+def _qwen_in_transformers() -> dict[str, list[Tensor]]:
+    reference, sequences = _load(LIKE_QWEN, transformers.AutoModel)
+    models = {"fp32": reference, "all bf16": _as_bf16(reference), "fp8 file": _as_fp8(reference)}
+    return {
+        name: [hidden_states(model, ids, _LAYER)[0] for ids in sequences]
+        for name, model in models.items()
+    }
+
+
+@functools.cache
 def _load(name: str, model_class: Any) -> tuple[Any, list[list[int]]]:
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name)
     model = model_class.from_pretrained(name, dtype=torch.float32).eval()

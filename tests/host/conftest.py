@@ -4,12 +4,14 @@ The `*_file` fixtures are paths in its model folders; a loader node takes their 
 """
 
 import atexit
+import functools
 import shutil
 import tempfile
 from pathlib import Path
 
 import pytest
 import torch
+from transformers import Qwen2Tokenizer
 
 from glyph_encoder.devtools import standins, tiny_diffusion
 from glyph_encoder.devtools.host import import_comfyui
@@ -25,6 +27,15 @@ import_comfyui(BASE_DIR)
 def inference_mode():
     """ComfyUI runs every node this way."""
     with torch.inference_mode():
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def vocabulary_read_once():
+    """The built-in encoder has `transformers` parse it at each load, which takes about a second."""
+    with pytest.MonkeyPatch.context() as patch:
+        read = functools.cache(Qwen2Tokenizer.from_pretrained)
+        patch.setattr(Qwen2Tokenizer, "from_pretrained", read)
         yield
 
 
