@@ -1,6 +1,7 @@
 """Make the checkout importable as `glyph_encoder`, here and in child processes."""
 
 import atexit
+import gc
 import os
 import runpy
 import shutil
@@ -9,6 +10,9 @@ import tempfile
 from pathlib import Path
 
 from hypothesis import settings
+
+# With torch and transformers loaded, each search for cycles walks a million objects.
+gc.set_threshold(100_000)
 
 _links = runpy.run_path(str(Path(__file__).parent.parent / "devtools" / "links.py"))
 _folder = tempfile.mkdtemp(prefix="glyph-tests-")
