@@ -89,3 +89,8 @@ def in_mid_pass(monkeypatch):
         monkeypatch.setattr(model, "forward", disturbed)
 
     return in_mid_pass
+
+
+@pytest.fixture
+def small_matrices_take_every_kernel(monkeypatch):
+    monkeypatch.setattr(compiled.products, "_LEAST_VECTOR_WEIGHTS", 0)

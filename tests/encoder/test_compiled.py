@@ -29,7 +29,10 @@ from glyph_encoder.text_encoders.weights.contents import entries_of
 from glyph_encoder.text_encoders.weights.quantisation import join_weights
 from glyph_encoder.text_encoders.weights.rotation import GROUP_SIZES, rotate
 
-pytestmark = pytest.mark.parametrize("kernels", ["compiled"], indirect=True)
+pytestmark = [
+    pytest.mark.usefixtures("small_matrices_take_every_kernel"),
+    pytest.mark.parametrize("kernels", ["compiled"], indirect=True),
+]
 
 FLOATS = ["float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2"]
 GGUF_HALVES = {"Q8_0": [0], "Q4_K": [0, 1], "Q5_K": [0, 1], "Q6_K": [104]}
@@ -37,8 +40,8 @@ GGUF_HALVES |= {"IQ4_NL": [0], "IQ4_XS": [0]}
 COMFY = ["int8_convrot", "fp8_by_row", "nvfp4_awq"]
 EVERY_FORMAT = [*FLOATS, *GGUF_HALVES, *COMFY]
 WITHOUT_REQUIREMENTS = "sys.modules.update(llvmlite=None, gguf=None, chardet=None)"
-# One token, each width of a panel, and more than a task.
-TOKENS = [1, 2, 17, 40, 64, 130, 300]
+# A few tokens, each width of a panel, and more than a task.
+TOKENS = [3, 15, 17, 30, 40, 64, 130, 300]
 
 
 @pytest.fixture(autouse=True)
@@ -143,6 +146,23 @@ def test_bf16_products(storage, monkeypatch):
         check_products(storage, torch.bfloat16, rows=48)
     else:
         pytest.skip("this CPU has no bf16, and only some formats are emulated")
+
+
+def test_a_few_tokens_are_not_padded_and_keep_their_bits(lanes, monkeypatch):
+    from glyph_encoder.text_encoders.kernels.compiled import engine
+
+    matrix, x = TiledMatrix(weights("float8_e4m3fn", 48, 320)[0], torch.float32), random(40, 320)
+    whole, kernel, unpadded = matrix.multiply(x), engine.kernel, []
+
+    def watched(name, *options):
+        if name == "vector product":
+            unpadded.append(options[-1])
+        return kernel(name, *options)
+
+    monkeypatch.setattr(engine, "kernel", watched)
+    for tokens in range(1, len(x)):
+        assert torch.equal(matrix.multiply(x[-tokens:]), whole[-tokens:]), tokens
+    assert unpadded == ([*range(1, 14), *range(17, 25)] if lanes == 16 else [1, 2, 3, 4])
 
 
 @pytest.mark.parametrize("group", GROUP_SIZES)

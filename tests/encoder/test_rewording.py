@@ -12,7 +12,7 @@ from glyph_encoder.text_encoders import families
 from glyph_encoder.text_encoders.engine import kept
 
 pytestmark = [
-    pytest.mark.usefixtures("kernels"),
+    pytest.mark.usefixtures("kernels", "small_matrices_take_every_kernel"),
     pytest.mark.parametrize("kernels", ["compiled"], indirect=True),
 ]
 

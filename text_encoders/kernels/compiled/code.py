@@ -125,6 +125,13 @@ class Code:
         plain = [each.ir for each in operands]
         return self.emit("asm", signature, text, constraints, plain, side_effect=False)
 
+    def fused_multiply_add(self, *operands: Value) -> Value:
+        """Of three fp32 vectors. Unlike assembly, it lets LLVM read a factor from memory."""
+        type_, module = operands[0].type, self._function.module
+        name = f"llvm.fma.v{type_.count}f32"
+        function = module.declare_intrinsic(name, fnty=ir.FunctionType(type_, [type_] * 3))
+        return self.emit("call", function, [each.ir for each in operands])
+
     @contextlib.contextmanager
     def loop(
         self, start: Operand, stop: Operand, step: Operand = 1, carried: list[Value] | None = None

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from ...weights import nvfp4
 from ...weights.gguf_blocks import IQ4_LEVELS
 from .code import F16, F32, I8, I16, I32, Value, vector
+from .layout import COLUMN_MULTIPLE
 
 RUN = 16
 
@@ -20,9 +21,12 @@ class Format(NamedTuple):
 
 def _plain(element: Any, size: int, widen: Callable[[Value], Value]) -> Format:
     def read(block: Value) -> list[Value]:
-        return [widen((block + at * size).load(vector(element, RUN))) for at in (0, RUN)]
+        values = widen(block.load(vector(element, COLUMN_MULTIPLE)))
+        return [
+            values.shuffle(values, range(at, at + RUN)) for at in range(0, COLUMN_MULTIPLE, RUN)
+        ]
 
-    return Format(2 * RUN, 2 * RUN * size, read)
+    return Format(COLUMN_MULTIPLE, COLUMN_MULTIPLE * size, read)
 
 
 def _from_fp16(bits: Value) -> Value:

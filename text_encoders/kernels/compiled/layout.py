@@ -19,10 +19,11 @@ MOST_WORDS = 1024  # of a row at a time, so that a group takes 24 kB of the firs
 GROUP_STRIDE = MOST_WORDS * WORD + 64  # rows 4,096 bytes apart would share a set of that cache
 GROUP_BYTES = GROUP_ROWS * GROUP_STRIDE
 WORKER_BYTES = GROUP_BYTES + MOST_TASK_ROWS * TASK_TOKENS * WORD  # a group, and a task's sums
-VECTOR_ROWS = ROW_MULTIPLE  # multiplied at once by a single token
+VECTOR_ROWS = ROW_MULTIPLE  # multiplied at once by a few tokens
 VECTOR_WORDS = 256  # of each at a time, so that they take 17 kB of the first-level cache
 VECTOR_STRIDE = VECTOR_WORDS * WORD + 64
 VECTOR_BYTES = VECTOR_ROWS * VECTOR_STRIDE
+QUAD = 4  # words in 128 bits, within which shuffles are cheapest
 ROTATION_GROUP = 64  # channels that int8 mixes
 INT8_OFFSET = 128  # added to the weights, as the instruction wants one side unsigned
 
@@ -48,6 +49,11 @@ class Arithmetic:
     def panel_tokens(self) -> int:
         """How many tokens are multiplied at once."""
         return 64 if self.lanes == 16 else 16
+
+    @property
+    def most_vector_tokens(self) -> int:
+        """How many tokens' sums for VECTOR_ROWS fit in the registers that shuffling leaves."""
+        return 24 if self.lanes == 16 else 4
 
 
 @dataclass(frozen=True)
@@ -97,12 +103,13 @@ class ProductJob(Generic[Number]):
 @dataclass(frozen=True)
 class VectorJob(Generic[Number]):
     weights: Number  # [rows, columns] as stored
-    token: Number  # [columns], in the type of the products
-    out: Number  # fp32 [rows]
+    tokens: Number  # words [columns / per word / QUAD, tokens, QUAD]
+    out: Number  # fp32 [tokens, rows]
     scratch: Number  # VECTOR_BYTES for each worker
     counter: Number
     bounds: Number
     row_tasks: Number
+    rows: Number
     columns: Number
     block_scales: Number
 

@@ -16,6 +16,9 @@ from .layout import Arithmetic, PackJob, ProductJob, QuantizeJob, RotateJob, Vec
 
 _SLICE_BYTES = 1 << 18  # of packed tokens, which are to stay in the second-level cache
 _LARGEST_BLOCK = 256  # values in a block of any format
+_SHUFFLE_TOKENS = 3  # the vector kernel's shuffles cost about as much as this many more tokens
+# That kernel is compiled anew for each number of tokens, which a smaller matrix cannot repay.
+_LEAST_VECTOR_WEIGHTS = 1 << 20
 
 
 def takes(shape: tuple[int, ...], element: str, dtype: torch.dtype) -> bool:
@@ -80,19 +83,22 @@ def multiply(
     shared: dict[str, Tensor | int] = {
         "weights": data,
         "block_scales": 0 if block_scales is None else block_scales,
+        "rows": rows,
         "columns": columns,
         "counter": ctypes.addressof(counter),
         "bounds": bounds,
         "row_tasks": bounds.numel() - 1,
     }
-    if tokens == 1 and dtype != torch.int8:
-        out = buffers.empty(1, rows)
+    padded = math.ceil(tokens / lanes) * lanes
+    if _suits_vector_kernel(tokens, padded, rows * columns, arithmetic):
+        out = buffers.empty(tokens, rows)
+        quads = x.view(tokens, -1, layout.QUAD * arithmetic.per_word).transpose(0, 1)
+        quads = buffers.empty(*quads.shape, dtype=dtype).copy_(quads)
         scratch = buffers.empty(workers, layout.VECTOR_BYTES, dtype=torch.uint8)
-        vector = VectorJob(token=x.to(dtype), out=out, scratch=scratch, **shared)
-        engine.kernel("vector product", arithmetic, element).run(workers, vector)
+        vector = VectorJob(tokens=quads, out=out, scratch=scratch, **shared)
+        engine.kernel("vector product", arithmetic, element, tokens).run(workers, vector)
         return out.mul_(scale)
 
-    padded = math.ceil(tokens / lanes) * lanes
     starts, token_scales = _zeros_and_ones(padded)
     if dtype == torch.int8:
         starts, token_scales = starts.clone(), token_scales.clone()
@@ -110,7 +116,6 @@ def multiply(
         .expand(rows)
         .contiguous(),
         scratch=buffers.empty(workers, layout.WORKER_BYTES, dtype=torch.uint8),
-        rows=rows,
         padded_tokens=padded,
         slice_columns=_slice_words(padded) * arithmetic.per_word,
         **shared,
@@ -128,6 +133,14 @@ def pack(x: Tensor, padded_tokens: int, arithmetic: Arithmetic) -> Tensor:
     steps = columns // arithmetic.per_word // arithmetic.lanes
     engine.kernel("pack", arithmetic).run(steps, PackJob(x, packed, tokens, padded_tokens, columns))
     return packed
+
+
+def _suits_vector_kernel(tokens: int, padded: int, weights: int, arithmetic: Arithmetic) -> bool:
+    return (
+        arithmetic.dtype != torch.int8
+        and tokens <= min(arithmetic.most_vector_tokens, padded - _SHUFFLE_TOKENS)
+        and weights >= _LEAST_VECTOR_WEIGHTS
+    )
 
 
 def _are_whole(block_scales: Tensor | None, rows: int, columns: int) -> bool:

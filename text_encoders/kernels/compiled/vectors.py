@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import torch
 
-from .code import I16, I32, Value, vector
+from .code import F32, I16, I32, Value, vector
 from .layout import WORD, Arithmetic
 
-_MULTIPLY_ADD = {torch.float32: "vfmadd231ps", torch.bfloat16: "vdpbf16ps", torch.int8: "vpdpbusd"}
+_MULTIPLY_ADD = {torch.bfloat16: "vdpbf16ps", torch.int8: "vpdpbusd"}
 
 
 def add_products(
@@ -25,6 +25,9 @@ def add_products(
 def multiply_add(total: Value, weights: Value, tokens: Value, arithmetic: Arithmetic) -> Value:
     """To each word of `total`, add the products of the numbers in that word of the others."""
     code, type_ = total.code, total.type
+    if arithmetic.dtype == torch.float32:
+        floats = (each.cast("bitcast", F32) for each in (weights, tokens, total))
+        return code.fused_multiply_add(*floats).cast("bitcast", type_.element)
     if arithmetic.adds_pairs:  # `write_quantize` keeps these 16-bit sums from saturating
         ones = code.constant(1, vector(I16, 2 * type_.count))
         pairs = code.instruction("vpmaddubsw $2, $1, $0", "=v,v,v", ones.type, weights, tokens)
