@@ -29,7 +29,7 @@ def write_vector_product(code: Code, arithmetic: Arithmetic, element: str, token
     widened, step = job.scratch + code.begin * VECTOR_BYTES, VECTOR_WORDS * per_word
     # The stored bytes of one word of all the rows, by which the next rows are fetched meanwhile.
     stored = math.ceil(VECTOR_ROWS * per_word * rows.format.size / rows.format.values)
-    places = [(row, token) for row in range(0, VECTOR_ROWS, lanes) for token in range(tokens)]
+    places = [(down, token) for down in range(0, VECTOR_ROWS, lanes) for token in range(tokens)]
     with code.each_unclaimed(job.counter, job.row_tasks) as task:
         start, stop = ((job.bounds + task * 8 + at).load(I64) for at in (0, 8))
         with code.loop(start, stop, VECTOR_ROWS) as first:
@@ -44,8 +44,8 @@ def write_vector_product(code: Code, arithmetic: Arithmetic, element: str, token
                         (upcoming + (done + word) * stored + at).prefetch()
                     quads = job.tokens + (done + word) * (tokens * WORD)
                     _add_quads(sums, widened + word * WORD, quads, arithmetic)
-            for (row, token), total in zip(places, sums, strict=True):
-                (job.out + (job.rows * token + first + row) * WORD).store(total)
+            for (down, token), total in zip(places, sums, strict=True):
+                (job.out + (job.rows * token + first + down) * WORD).store(total)
 
 
 def _add_quads(sums: list[Value], corner: Value, quads: Value, arithmetic: Arithmetic) -> None:
