@@ -33,7 +33,8 @@ _MODULES = {
     "labels": "glyph_encoder.devtools.labels",
     "workflows": "glyph_encoder.devtools.official_workflows",
 }
-_PAGE = "tests/host/page"
+# Tested in the first ComfyUI alone: the trees share one frontend, and the benchmark uses no other.
+_ONCE = ("tests/host/page", "tests/host/test_gpu_benchmark.py")
 _PARALLEL_CHECKS = 3  # on two cores, since the tests of servers, the page and Ray often wait
 _NO_TEST_SELECTED = 5  # An exit status of pytest.
 
@@ -98,13 +99,13 @@ def _checks(python: Path, hosts: list[Path], link: Path, options: Sequence[str])
         return Check(title, [*pytest, *paths], {"COMFYUI_DIR": str(host)}, passing=passing)
 
     others = ["tests", *(f"--ignore=tests/{name}" for name in ("host", "encoder", "corpus"))]
-    # The longest come first, so that the processes end together. The trees share one frontend
-    # package, so the page is tested in the first alone.
+    in_each = ["tests/host", *(f"--ignore={path}" for path in _ONCE)]
+    # The longest come first, so that the processes end together.
     return [
         *checks,
         tests("tests of the encoder", ["tests/encoder"]),
-        *(tests(f"tests in {h.name}", ["tests/host", f"--ignore={_PAGE}"], h) for h in hosts),
-        tests("tests of the page", [_PAGE]),
+        *(tests(f"tests in {h.name}", in_each, h) for h in hosts),
+        tests("tests of the page and the benchmark", _ONCE),
         tests("tests of collections", ["tests/corpus"]),
         tests("other tests", others),
     ]

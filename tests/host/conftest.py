@@ -32,10 +32,11 @@ def inference_mode():
 
 @pytest.fixture(scope="session", autouse=True)
 def vocabulary_read_once():
-    """The built-in encoder has `transformers` parse it at each load, which takes about a second."""
+    """The built-in encoder has `transformers` parse and list it at each load, in about a second."""
     with pytest.MonkeyPatch.context() as patch:
         read = functools.cache(Qwen2Tokenizer.from_pretrained)
         patch.setattr(Qwen2Tokenizer, "from_pretrained", read)
+        patch.setattr(Qwen2Tokenizer, "get_vocab", functools.cache(Qwen2Tokenizer.get_vocab))
         yield
 
 
