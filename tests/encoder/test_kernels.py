@@ -45,7 +45,7 @@ def test_each_of_the_256_fp8_codes_has_its_exact_value(fp8, product, others, ker
 @pytest.mark.parametrize("onednn", [True, False], ids=["tuned", "plain torch"])
 def test_tiles_with_a_ragged_end(rows, dtype, product, onednn, monkeypatch):
     if not onednn:
-        monkeypatch.setattr(tiled, "has_onednn_linear", lambda: False)
+        monkeypatch.setattr(tiled, "has_onednn_linear", lambda *_: False)
     weights = stored(random(4777, 1000).mul(10).to(dtype), 0.37)
     x = random(1000, rows).t() if rows == 17 else random(rows, 1000)
     expected = x @ weights.expand().t()
@@ -81,8 +81,28 @@ def test_int8_survives_an_outlying_channel_and_rows_of_zeros(rows, kernels, int8
     assert not found[-1].any() and not found[:, 3].any()
 
 
+def output_when_held_to_avx2(script, *arguments):
+    held = {**os.environ, "ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2"}
+    command = [sys.executable, "-P" if sys.version_info >= (3, 11) else "-B", "-c", script]
+    return subprocess.check_output([*command, *arguments], env=held, text=True)
+
+
 @pytest.mark.skipif(not hardware.vector_lanes(), reason="needs an x86 CPU")
-def test_a_cpu_held_to_avx2_runs_fast_only_with_the_compiled_kernels(qwen_in, tmp_path):
+def test_bf16_tiles_are_not_repacked_where_onednn_lacks_bf16():
+    script = (
+        "import torch\n"
+        "from glyph_encoder.text_encoders.kernels.tiled import TiledMatrix\n"
+        "from glyph_encoder.text_encoders.weights import StoredTensor\n"
+        "ones = StoredTensor(torch.ones(4777, 10, dtype=torch.bfloat16), (4777, 10))\n"
+        "print(TiledMatrix(ones, torch.bfloat16).multiply(torch.ones(2, 10)).unique().tolist())"
+    )
+    assert output_when_held_to_avx2(script).strip() == "[10.0]"
+
+
+@pytest.mark.skipif(not hardware.vector_lanes(), reason="needs an x86 CPU")
+def test_a_cpu_held_to_avx2_runs_fast_only_with_the_compiled_kernels(
+    qwen_in, tmp_path, monkeypatch
+):
     script = (
         "import os, sys, glyph_encoder as ge\n"
         "from glyph_encoder.text_encoders.kernels import compiled\n"
@@ -91,10 +111,8 @@ def test_a_cpu_held_to_avx2_runs_fast_only_with_the_compiled_kernels(qwen_in, tm
         "    encoder = ge.TextEncoder.load(sys.argv[1], precision='fast', device='cpu')\n"
         "    print(encoder.encode(['a cat'])[0].report(), end='\\f')"
     )
-    held = {**os.environ, "ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2"}
-    held["GLYPH_ENCODER_CACHE_DIR"] = str(tmp_path)
-    command = [sys.executable, "-P" if sys.version_info >= (3, 11) else "-B", "-c", script]
-    reports = subprocess.check_output([*command, qwen_in("fp8_scaled")], env=held, text=True)
+    monkeypatch.setenv("GLYPH_ENCODER_CACHE_DIR", str(tmp_path))
+    reports = output_when_held_to_avx2(script, qwen_in("fp8_scaled"))
     with_kernels, without, _ = reports.split("\f")
     assert "fast (int8 products)" in with_kernels
     assert "balanced (fp32 products)" in without

@@ -19,8 +19,8 @@ def product_dtype(precision: str) -> torch.dtype:
 @functools.cache
 def cpu_has_bf16() -> bool:
     # oneDNN alone also says yes where it merely emulates bf16, which is slower than fp32.
-    return _avx512_with("avx512_bf16", "_is_avx512_bf16_supported") and bool(
-        torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return _avx512_with("avx512_bf16", "_is_avx512_bf16_supported") and has_onednn_linear(
+        torch.bfloat16
     )
 
 
@@ -60,12 +60,13 @@ def vector_lanes() -> int:
 
 
 @functools.cache
-def has_onednn_linear() -> bool:
-    """Whether fp32 products can go to oneDNN, which on AMD is about 1.5 times as fast as MKL."""
+def has_onednn_linear(dtype: torch.dtype = torch.float32) -> bool:
+    """Whether such products can go to oneDNN, which on AMD is about 1.5 times as fast as MKL."""
     return (
         vector_lanes() > 0
         and torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
         and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+        and (dtype == torch.float32 or bool(torch.ops.mkldnn._is_mkldnn_bf16_supported()))
     )
 
 

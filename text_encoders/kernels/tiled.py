@@ -58,7 +58,8 @@ class TiledMatrix:
             )
         right, step = pad_rows(stored.prepare_input(x), self._dtype), self._tile_rows()
         out = buffers.empty(stored.shape[0], len(right))
-        if step < len(out) and len(x) > 1 and has_onednn_linear():  # repack once, not per tile
+        # Repack once, not for each tile.
+        if step < len(out) and len(x) > 1 and has_onednn_linear(self._dtype):
             right = torch.ops.mkldnn._reorder_linear_weight(right.contiguous(), step)
         for part, tile in zip(torch.split(out, step), widener.tiles(step), strict=True):
             part.copy_(linear(tile, right))
