@@ -61,7 +61,7 @@ def vector_lanes() -> int:
 
 @functools.cache
 def has_onednn_linear(dtype: torch.dtype = torch.float32) -> bool:
-    """Whether such products can go to oneDNN, which on AMD is about 1.5 times as fast as MKL."""
+    """Whether such products can go to oneDNN, whose fp32 on AMD is about 1.5x as fast as MKL's."""
     return (
         vector_lanes() > 0
         and torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
