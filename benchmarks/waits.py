@@ -13,8 +13,7 @@ from ..devtools.host import import_comfyui
 from ..devtools.links import link_pack
 from ..devtools.server import model_folder_flags, start_server
 from ..text_encoders.kernels import compiled
-from ..text_encoders.kernels.hardware import product_dtype
-from ..text_encoders.kernels.tiled import TiledMatrix
+from ..text_encoders.kernels.tiled import TiledMatrix, product_dtype
 from ..text_encoders.options import Options
 from ..text_encoders.weights import StoredTensor
 from . import prompts

@@ -18,8 +18,8 @@ from ..text_encoders.backends.cpu import CpuBackend
 from ..text_encoders.backends.int8 import Int8Backend
 from ..text_encoders.buffers import CPU
 from ..text_encoders.families import GLYPH_BYT5, QWEN25_VL, Family, Rope, Taps
-from ..text_encoders.kernels.hardware import product_dtype
 from ..text_encoders.kernels.int8 import Int8Matrix
+from ..text_encoders.kernels.tiled import product_dtype
 from ..text_encoders.models.byt5 import ByT5
 from ..text_encoders.models.qwen import Qwen
 from ..text_encoders.weights import EncoderWeights, StoredTensor

@@ -15,6 +15,7 @@ from ...text_encoders.backends.base import BaseBackend
 from ...text_encoders.backends.gpu import GpuBackend
 from ...text_encoders.buffers import CPU
 from ...text_encoders.files.working_set import let_go
+from ...text_encoders.kernels.tiled import float_dtype
 from ...text_encoders.weights import StoredTensor
 
 _SMOOTHING = "pre_quant_scale"  # applied here, since older hosts would silently ignore it
@@ -53,7 +54,7 @@ class WithHostFormats:
         with self._inner.fetched(weight) as fetched:
             if (smoothing := (fetched.host_state or {}).get(_SMOOTHING)) is not None:
                 x = x * smoothing.to(x)
-            dtype = self._inner.dtype
+            dtype = float_dtype(self._inner.dtype)
             out: Tensor = _host_linear(fetched, dtype)(x.to(dtype))
         return out.float()
 

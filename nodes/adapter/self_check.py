@@ -29,7 +29,7 @@ _PROMPT = (
     'A bakery at dawn in light rain, with a painted sign that says "FRESH BREAD" above its door.'
 )
 # By the type of the products: several times the errors in docs/speed.md.
-_TOLERANCES = {"fp32": 1e-3, "bf16": 0.03, "int8": 0.15}
+_TOLERANCES = {"fp32": 1e-3, "bf16": 0.03, "int16": 0.03, "int8": 0.15}
 _ON_GPU = ("gpu_streamed", "auto", "gpu")  # the last may evict other models, which `auto` minds
 
 

@@ -18,7 +18,7 @@ from glyph_encoder.devtools.emulation import emulate
 from glyph_encoder.devtools.oracles import relative_error
 from glyph_encoder.devtools.quantised_standins import quantised_layer
 from glyph_encoder.text_encoders import buffers
-from glyph_encoder.text_encoders.kernels import compiled, hardware
+from glyph_encoder.text_encoders.kernels import compiled, hardware, tiled
 from glyph_encoder.text_encoders.kernels.compiled.availability import SWITCH
 from glyph_encoder.text_encoders.kernels.compiled.layout import Arithmetic
 from glyph_encoder.text_encoders.kernels.compiled.products import task_bounds
@@ -40,8 +40,8 @@ GGUF_HALVES |= {"IQ4_NL": [0], "IQ4_XS": [0]}
 COMFY = ["int8_convrot", "fp8_by_row", "nvfp4_awq"]
 EVERY_FORMAT = [*FLOATS, *GGUF_HALVES, *COMFY]
 WITHOUT_REQUIREMENTS = "sys.modules.update(llvmlite=None, gguf=None, chardet=None)"
-# A few tokens, each width of a panel, and more than a task.
-TOKENS = [3, 15, 17, 30, 40, 64, 130, 300]
+# A few tokens, each width of a panel, and a little and much more than a task.
+TOKENS = [3, 15, 17, 30, 40, 64, 130, 259, 300]
 
 
 @pytest.fixture(autouse=True)
@@ -52,7 +52,7 @@ def fenced_buffers(kernels, monkeypatch):
 @pytest.fixture(params=[8, 16], ids=["AVX2", "AVX-512"])
 def lanes(request, monkeypatch):
     if hardware.vector_lanes() < request.param:
-        pytest.skip("this CPU has no AVX-512")
+        emulate(monkeypatch)
     hardware.has_onednn_linear()  # keeps its answer, so ask before the change
     monkeypatch.setattr(hardware, "vector_lanes", lambda: request.param)
     return request.param
@@ -135,9 +135,10 @@ def test_fp32_products(storage, lanes):
     check_products(storage, torch.float32)
 
 
-@pytest.mark.skipif(hardware.vector_lanes() < 16 or hardware.cpu_has_amx(), reason="not in use")
+@pytest.mark.skipif(hardware.cpu_has_amx(), reason="not in use")
+@pytest.mark.parametrize("lanes", [16], indirect=True)
 @pytest.mark.parametrize("storage", EVERY_FORMAT)
-def test_bf16_products(storage, monkeypatch):
+def test_bf16_products(storage, lanes, monkeypatch):
     if hardware.cpu_has_bf16():
         check_products(storage, torch.bfloat16)
     elif storage in ("bfloat16", "Q4_K", *COMFY):
@@ -183,7 +184,7 @@ def test_each_block_scale_of_nvfp4_has_its_exact_value(lanes):
 
 @pytest.fixture(params=["", "avx512vnni", "avxvnni"], ids=lambda name: name or "no VNNI")
 def vnni(request, lanes, monkeypatch):
-    """Each form of the int8 kernels. An instruction that this CPU lacks is emulated."""
+    """Each form of the integer kernels. An instruction that this CPU lacks is emulated."""
     if hardware.cpu_has_amx() or (lanes, request.param) == (16, "avxvnni"):
         pytest.skip("not in use")
     if request.param not in ("", hardware.vnni(lanes)):
@@ -192,6 +193,56 @@ def vnni(request, lanes, monkeypatch):
         emulate(monkeypatch)
     monkeypatch.setattr(hardware, "vnni", lambda _: request.param)
     return request.param
+
+
+def check_int16_products(storage, rows):
+    stored, numbers = weights(storage, rows, 2304)
+    x = random(TOKENS[-1], 2304)
+    errors = check_rows_stand_alone(TiledMatrix(stored, torch.int16), x) - x @ stored.expand().t()
+    lengths = stored.prepare_input(x).norm(dim=1)[:, None] * numbers.norm(dim=1) * stored.scale
+    # A step is a row's length / 46,000, and rounding each side adds a variance of step**2 / 12.
+    assert (errors / lengths).square().mean().sqrt() * 46000 == pytest.approx(6**-0.5, rel=0.05)
+
+
+@pytest.mark.parametrize("storage", EVERY_FORMAT)
+def test_int16_products(storage):
+    check_int16_products(storage, 160)
+
+
+def test_each_form_of_the_int16_kernels(vnni):
+    check_int16_products("bfloat16", 48)
+
+
+@pytest.mark.parametrize("columns", [64, 25600])
+def test_int16_sums_never_overflow(columns, vnni):
+    """A row times itself is the largest sum. Its numbers are spread out, or nearly all in one."""
+    rows = random(16, columns)
+    rows[0], rows[1], rows[2, 5], rows[3, 5], rows[4, :2] = 1, -1, 1e6, -1e6, 1e6
+    rows[5, 2:], rows[5, :2] = 0.51, 32500  # nearly every level is rounded up
+    rows[6:8] *= torch.tensor([[1e-9], [1e9]])
+    matrix = TiledMatrix(StoredTensor(rows.bfloat16().float(), tuple(rows.shape)), torch.int16)
+    x = rows.bfloat16().double()
+    lengths = x.norm(dim=1)[:, None] * x.norm(dim=1)
+    for found in (matrix.multiply(x), torch.cat([matrix.multiply(each[None]) for each in x])):
+        assert ((found - x @ x.t()).abs() / lengths).max() < 4e-3
+
+
+def test_int16_keeps_zeros_and_hides_no_nan():
+    odd = random(16, 128)
+    odd[0], odd[1, 9], odd[2, 9] = 0, math.nan, math.inf
+    found = TiledMatrix(StoredTensor(odd, tuple(odd.shape)), torch.int16).multiply(odd)
+    for each in (found, found.t()):
+        assert not each[0, 3:].any() and not each[1:3].isfinite().any()
+        assert each[3:, 3:].isfinite().all()
+
+
+@pytest.mark.parametrize("storage", ["bfloat16", "float8_e4m3fn", "fp8_by_row"])
+@pytest.mark.parametrize("shape", [(3420, 128), (64, 4304), (7, 9)])
+def test_int16_pads_the_sizes_of_vision_towers(storage, shape, monkeypatch):
+    stored, x = weights(storage, *shape)[0], random(20, shape[1])
+    expected = x @ stored.expand().t()
+    monkeypatch.delattr(tiled, "linear")
+    assert relative_error(TiledMatrix(stored, torch.int16).multiply(x), expected) < 1e-3
 
 
 @pytest.mark.parametrize("storage", ["float32", "int8_convrot"])
@@ -233,17 +284,20 @@ def test_int8_sums_are_exact_where_16_bits_would_saturate(vnni):
 @pytest.mark.parametrize(
     ("lanes", "extension", "instruction"),
     [
-        (16, "avx512vnni", r"vpdpbusd\s+%zmm"),
-        (8, "avx512vnni", r"vpdpbusd\s+%ymm"),
-        (8, "avxvnni", r"\{vex\}\s+vpdpbusd\s+%ymm"),
+        (16, "avx512vnni", r"NAME\s+%zmm"),
+        (8, "avx512vnni", r"NAME\s+%ymm"),
+        (8, "avxvnni", r"\{vex\}\s+NAME\s+%ymm"),
     ],
 )
-def test_vnni_forms_are_assembled_for_cpus_that_have_them(lanes, extension, instruction):
+@pytest.mark.parametrize(("dtype", "name"), [(torch.int8, "vpdpbusd"), (torch.int16, "vpdpwssd")])
+def test_vnni_forms_are_assembled_for_cpus_that_have_them(
+    lanes, extension, instruction, dtype, name
+):
     from glyph_encoder.text_encoders.kernels.compiled.engine import translate
 
-    module, machine = translate("product", Arithmetic(torch.int8, lanes, extension), "int8")
+    module, machine = translate("product", Arithmetic(dtype, lanes, extension), "int8")
     assembly = machine.emit_assembly(module)
-    assert len(re.findall(instruction, assembly)) == assembly.count("vpdpbusd") > 0
+    assert len(re.findall(instruction.replace("NAME", name), assembly)) == assembly.count(name) > 0
     if extension == "avxvnni":
         assert not re.search(r"%zmm|%k[0-7]|mm(1[6-9]|[23][0-9])", assembly)
 
@@ -278,6 +332,13 @@ def test_threads_of_unequal_speed_are_all_kept_busy(quick, slow):
 def test_tensors_that_do_not_fit_never_reach_a_kernel(x, data):
     with pytest.raises(ValueError, match="Cannot multiply"):
         compiled.multiply(x, data, "float32", torch.float32, 1)
+
+
+@pytest.mark.parametrize("row_steps", [None, torch.ones(15)])
+def test_int16_needs_a_step_for_each_row(row_steps):
+    x = torch.ones(16, 64)
+    with pytest.raises(ValueError, match="Cannot multiply"):
+        compiled.multiply(x, x, "float32", torch.int16, 1, row_steps=row_steps)
 
 
 @pytest.mark.parametrize(("rows", "seen", "size"), [(1, 1, 64), (7, 35, 128), (100, 129, 64)])

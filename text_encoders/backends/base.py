@@ -16,7 +16,7 @@ from ..weights import Residence, StoredTensor
 class BaseBackend(Backend):
     residence: Residence
     device: torch.device
-    dtype: torch.dtype  # of floating-point products
+    dtype: torch.dtype  # of products, unless they are int8
     after_block: Callable[[], object] = lambda: None  # reports progress, and may cancel
 
     @staticmethod

@@ -1,4 +1,4 @@
-"""Floating-point products on the CPU, straight from the mapped file."""
+"""Products in fp32 or 16 bits on the CPU, straight from the mapped file."""
 
 from torch import Tensor
 
@@ -18,7 +18,7 @@ class CpuBackend(BaseBackend):
         return compiled.attend(queries, keys, values, mask)
 
     def matrix(self, weight: StoredTensor) -> TiledMatrix | Int8Matrix:
-        # Kept with the weights, since it scans an fp8 matrix once for codes that need care.
+        # Kept with the weights, since it scans a matrix once for int16 steps and odd fp8 codes.
         return self.residence.derived(
             (weight, self.dtype), lambda: TiledMatrix(self.residence.in_memory(weight), self.dtype)
         )

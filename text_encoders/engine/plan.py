@@ -14,7 +14,7 @@ from ..buffers import CPU
 from ..cache import keys
 from ..cache.keys import Route
 from ..cache.prepared import PreparedFile
-from ..kernels.hardware import product_dtype
+from ..kernels.tiled import product_dtype
 from ..prompt.notices import Notice
 from ..weights import EncoderWeights, Residence
 from .host import Host
@@ -28,6 +28,7 @@ _PREPARED_AGAIN = Notice(
 )
 _NO_INT8_ON_GPU = Notice("int8_on_gpu", "int8 is no gain on a GPU")
 _MOST_INT8_TRIES = 2  # in one call
+_PRODUCT_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.int16: "int16"}
 
 
 class PreparedFileChanged(Exception):
@@ -195,7 +196,7 @@ def _fall_back(failed: Plan, residences: Sequence[Residence]) -> Plan:
 def _described(plan: Plan, work: Work) -> Plan:
     share = work.passes()[0][0]
     backend = plan.backend(share.weights, share.precision, lambda: None)
-    kind = "int8" if plan.int8_file else "fp32" if backend.dtype == torch.float32 else "bf16"
+    kind = "int8" if plan.int8_file else _PRODUCT_NAMES[backend.dtype]
     ran_as = "balanced" if plan.why_no_int8 else share.precision
     if share is work.text:
         arithmetic = Notice(

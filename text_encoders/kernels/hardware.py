@@ -11,11 +11,6 @@ import platform
 import torch
 
 
-def product_dtype(precision: str) -> torch.dtype:
-    """The type in which the CPU multiplies floating-point matrices."""
-    return torch.bfloat16 if precision != "exact" and cpu_has_bf16() else torch.float32
-
-
 @functools.cache
 def cpu_has_bf16() -> bool:
     # oneDNN alone also says yes where it merely emulates bf16, which is slower than fp32.
@@ -37,7 +32,7 @@ def torch_multiplies_int8() -> bool:
 
 @functools.cache
 def vnni(lanes: int) -> str:
-    """LLVM's name for the extension that adds up int8 products in vectors this wide, or ""."""
+    """LLVM's name for the extension that adds up integer products in vectors this wide, or ""."""
     if lanes == 16:
         return "avx512vnni" if _avx512_with("avx512_vnni", "_is_vnni_supported") else ""
     # oneDNN's own switch, which also takes AVX2_VNNI, holds our kernels to AVX2 along with its.

@@ -13,7 +13,7 @@ from ... import buffers
 from .. import hardware
 from .availability import why_not
 from .layout import COLUMN_MULTIPLE, GROUP_ROWS, Arithmetic, AttentionJob
-from .products import pack
+from .operands import pack
 
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:

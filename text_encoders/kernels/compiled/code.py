@@ -127,10 +127,10 @@ class Code:
 
     def fused_multiply_add(self, *operands: Value) -> Value:
         """Of three fp32 vectors. Unlike assembly, it lets LLVM read a factor from memory."""
-        type_, module = operands[0].type, self._function.module
-        name = f"llvm.fma.v{type_.count}f32"
-        function = module.declare_intrinsic(name, fnty=ir.FunctionType(type_, [type_] * 3))
-        return self.emit("call", function, [each.ir for each in operands])
+        return self._intrinsic(f"llvm.fma.v{operands[0].type.count}f32", *operands)
+
+    def square_root(self, number: Value) -> Value:
+        return self._intrinsic("llvm.sqrt.f32", number)
 
     @contextlib.contextmanager
     def loop(
@@ -166,6 +166,11 @@ class Code:
     def when(self, condition: Value) -> Iterator[None]:
         with self._builder.if_then(condition.ir):
             yield
+
+    def _intrinsic(self, name: str, *operands: Value) -> Value:
+        signature = ir.FunctionType(operands[0].type, [each.type for each in operands])
+        function = self._function.module.declare_intrinsic(name, fnty=signature)
+        return self.emit("call", function, [each.ir for each in operands])
 
     def _new_block(self) -> Any:
         block = self._function.append_basic_block()

@@ -16,28 +16,31 @@ from ..hardware import vector_lanes
 from .attention_kernel import write_attention
 from .code import Code
 from .layout import Arithmetic
+from .measure_kernel import write_measure
 from .product_kernel import write_product
-from .token_kernels import write_pack, write_quantize, write_rotate
+from .token_kernels import write_pack, write_quantize, write_rotate, write_round
 from .vector_kernel import write_vector_product
 
 _WRITERS: dict[str, Callable[..., None]] = {
     "attention": write_attention,
+    "measure": write_measure,
     "pack": write_pack,
     "product": write_product,
     "quantize": write_quantize,
     "rotate": write_rotate,
+    "round": write_round,
     "vector product": write_vector_product,
 }
 _LIBRARY = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}
 _OLDEST_LLVM = (20,)
+_VNNI = {"": "", "avxvnni": "+avxvnni", "avx512vnni": "+avx512vnni,+avx512vl"}
 _compiling = threading.Lock()
 
 
-def extensions(arithmetic: Arithmetic) -> str:
-    """What LLVM may use beyond AVX2, or for 16 lanes beyond the first AVX-512."""
-    if arithmetic.dtype == torch.bfloat16:
-        return "+avx512bf16"
-    return {"": "", "avxvnni": "+avxvnni", "avx512vnni": "+avx512vnni,+avx512vl"}[arithmetic.vnni]
+def instruction_set(arithmetic: Arithmetic) -> tuple[str, str]:
+    """What LLVM may use: AVX2 or the first AVX-512, and their extensions."""
+    level = "x86-64-v4" if arithmetic.lanes == 16 else "x86-64-v3"
+    return level, "+avx512bf16" if arithmetic.dtype == torch.bfloat16 else _VNNI[arithmetic.vnni]
 
 
 def translate(name: str, arithmetic: Arithmetic, *options: object) -> tuple[Any, Any]:
@@ -50,11 +53,8 @@ def translate(name: str, arithmetic: Arithmetic, *options: object) -> tuple[Any,
     binding.initialize_native_asmprinter()
     binding.initialize_native_asmparser()
     target = binding.Target.from_triple(binding.get_process_triple())
-    machine = target.create_target_machine(
-        cpu="x86-64-v4" if arithmetic.lanes == 16 else "x86-64-v3",
-        features=extensions(arithmetic),
-        jit=True,
-    )
+    level, extensions = instruction_set(arithmetic)
+    machine = target.create_target_machine(cpu=level, features=extensions, jit=True)
     parsed = binding.parse_assembly(str(module))
     parsed.verify()
     return parsed, machine

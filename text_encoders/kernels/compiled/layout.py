@@ -1,7 +1,7 @@
 """What the kernels and their caller must agree on.
 
-A word is 32 bits: one fp32, two bf16 or four int8 that are neighbours in a row. A vector holds the
-same word of `lanes` tokens, so a token's sums are added in one order, whatever stands beside it.
+A word is 32 bits of a row: one fp32, two bf16, two int16 or four int8. A vector holds the same word
+of `lanes` tokens, so a token's sums are added in one order, whatever stands beside it.
 """
 
 from dataclasses import dataclass
@@ -25,6 +25,8 @@ VECTOR_STRIDE = VECTOR_WORDS * WORD + 64
 VECTOR_BYTES = VECTOR_ROWS * VECTOR_STRIDE
 QUAD = 4  # words in 128 bits, within which shuffles are cheapest
 ROTATION_GROUP = 64  # channels that int8 mixes
+INT16_LENGTH = 46000  # of a scaled row. The root of 2**31 is 46,340
+INT16_MOST_COLUMNS = 1 << 18  # rounding them lengthens a row by at most 256
 INT8_OFFSET = 128  # added to the weights, as the instruction wants one side unsigned
 
 Number = TypeVar("Number")  # a tensor or an int to the caller, a `Value` in a kernel
@@ -34,7 +36,7 @@ Number = TypeVar("Number")  # a tensor or an int to the caller, a `Value` in a k
 class Arithmetic:
     dtype: torch.dtype
     lanes: int  # 16 with AVX-512, 8 with AVX2
-    vnni: str = ""  # for int8, as `hardware.vnni` gives it
+    vnni: str = ""  # for integers, as `hardware.vnni` gives it
 
     @property
     def adds_pairs(self) -> bool:
@@ -73,8 +75,24 @@ class QuantizeJob(Generic[Number]):
 
 
 @dataclass(frozen=True)
+class MeasureJob(Generic[Number]):
+    weights: Number  # [rows, columns] as stored, or tokens
+    block_scales: Number
+    row_steps: Number  # fp32 [rows]: what one int16 level stands for
+    columns: Number
+
+
+@dataclass(frozen=True)
+class RoundJob(Generic[Number]):
+    source: Number  # fp32 [tokens, columns]
+    levels: Number  # int16 [tokens, columns], in the order of `int16_pairs`
+    steps: Number  # fp32 [tokens]
+    columns: Number
+
+
+@dataclass(frozen=True)
 class PackJob(Generic[Number]):
-    source: Number  # fp32 or int8 [tokens, columns]
+    source: Number  # fp32 or integers [tokens, columns]
     packed: Number  # for each panel, words [columns / per word, its tokens]
     tokens: Number
     padded_tokens: Number  # a multiple of the lanes
@@ -85,6 +103,7 @@ class PackJob(Generic[Number]):
 class ProductJob(Generic[Number]):
     weights: Number  # [rows, columns] as stored
     packed: Number
+    unpacked: Number  # integers [tokens, columns], of which those after the packed ones are read
     out: Number  # fp32 [padded tokens, rows]
     starts: Number  # words [padded tokens] from which each sum begins
     token_scales: Number  # fp32 [padded tokens]
@@ -95,9 +114,12 @@ class ProductJob(Generic[Number]):
     row_tasks: Number
     rows: Number
     columns: Number
+    tokens: Number
+    packed_tokens: Number  # this and the next are multiples of the lanes
     padded_tokens: Number
     slice_columns: Number  # how many are multiplied before the next rows get their turn
     block_scales: Number  # of nvfp4
+    row_steps: Number  # for int16
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,9 @@ slice a group of rows at a time: the group is widened, then multiplied while the
 """
 
 import math
+import operator
 
-import torch
-
-from .code import F32, I32, I64, Code, Value, vector
+from .code import F32, I32, I64, Code, Operand, Value, vector
 from .layout import (
     GROUP_BYTES,
     GROUP_ROWS,
@@ -20,7 +19,7 @@ from .layout import (
     ProductJob,
 )
 from .stored_rows import LINE, StoredRows
-from .vectors import add_products, transposed
+from .vectors import add_products, folded, multiply_add, transposed
 
 _LINE_WORDS = LINE // WORD
 _UNROLL = 2
@@ -59,7 +58,10 @@ class _Product:
                     goes_down.choose(row + done + GROUP_ROWS, row),
                     goes_down.choose(column, column + columns),
                 )
-                self._multiply_group(done, token, tokens, column, columns, upcoming)
+                with code.when(token.below(job.packed_tokens)):
+                    self._multiply_group(done, token, tokens, column, columns, upcoming)
+                if not self._arithmetic.dtype.is_floating_point:
+                    self._multiply_singly(done, token, tokens, column, columns, upcoming)
             self._store(row, rows, token, tokens)
 
     def _widen(self, row: Value, column: Value, columns: Value) -> None:
@@ -79,8 +81,9 @@ class _Product:
     ) -> None:
         code, job, arithmetic = self._code, self._job, self._arithmetic
         lanes, per_word, panel = arithmetic.lanes, arithmetic.per_word, arithmetic.panel_tokens
-        with code.loop(0, tokens, panel) as start:
-            width = (tokens - start).at_most(panel)
+        in_panels = (job.packed_tokens - token).at_most(tokens)
+        with code.loop(0, in_panels, panel) as start:
+            width = (in_panels - start).at_most(panel)
             packed = (
                 job.packed + ((token + start) * job.columns + column * width) // per_word * WORD
             )
@@ -102,12 +105,9 @@ class _Product:
         """The innermost loop. `sums` [group's rows, vectors] stays in registers."""
         code, arithmetic = self._code, self._arithmetic
         width = len(sums) // GROUP_ROWS * arithmetic.lanes * WORD
-        values, size, _ = self._rows.format
-        stored = math.ceil(_LINE_WORDS * arithmetic.per_word * size / values)
         with code.loop(0, words // _LINE_WORDS, carried=sums) as line:
             for row in range(GROUP_ROWS):
-                for at in range(0, stored, LINE):
-                    (upcoming + self._rows.row_bytes * row + line * stored + at).prefetch()
+                self._prefetch(upcoming, row, line)
             first = line * _LINE_WORDS
             with code.loop(first, first + _LINE_WORDS, _UNROLL, sums) as word:
                 panel, group = packed + word * width, self._group + word * WORD
@@ -115,11 +115,55 @@ class _Product:
                     rows = [group + (at * GROUP_STRIDE + step * WORD) for at in range(GROUP_ROWS)]
                     add_products(sums, rows, panel + step * width, arithmetic)
 
+    def _multiply_singly(
+        self,
+        done: Value,
+        token: Value,
+        tokens: Value,
+        column: Value,
+        columns: Value,
+        upcoming: Value,
+    ) -> None:
+        """The tokens after the panels, with a vector holding neighbouring words of one token.
+
+        That spends no lane on padding, and integer sums have the same bits in any order.
+        """
+        code, job, arithmetic = self._code, self._job, self._arithmetic
+        stop = (token + tokens).at_most(job.tokens)
+        with code.when(job.packed_tokens.below(stop)), code.loop(job.packed_tokens, stop) as single:
+            levels = job.unpacked + (single * job.columns + column) * arithmetic.dtype.itemsize
+            sums = [code.value(0, self._words)] * GROUP_ROWS
+            with code.loop(0, columns // arithmetic.per_word // _LINE_WORDS, carried=sums) as line:
+                # Without a panel to fetch the next group, the tokens share that work.
+                with (
+                    code.when(job.packed_tokens.equals(token)),
+                    code.loop(single - token, GROUP_ROWS, stop - token) as fetched,
+                ):
+                    self._prefetch(upcoming, fetched, line)
+                for at in range(0, LINE, arithmetic.lanes * WORD):
+                    words = (levels + line * LINE + at).load(self._words)
+                    for row, total in enumerate(sums):
+                        weights = self._group + line * LINE + (row * GROUP_STRIDE + at)
+                        sums[row] = multiply_add(
+                            total, weights.load(self._words), words, arithmetic
+                        )
+            for row, total in enumerate(sums):
+                kept = self._sums + ((done + row) * tokens + single - token) * WORD
+                source = column.equals(0).choose(job.starts + single * WORD, kept)
+                kept.store(source.load(I32) + folded(total, operator.add))
+
+    def _prefetch(self, upcoming: Value, row: Operand, line: Value) -> None:
+        """The stored bytes that will make one line of the next group."""
+        values, size, _ = self._rows.format
+        stored = math.ceil(_LINE_WORDS * self._arithmetic.per_word * size / values)
+        for at in range(0, stored, LINE):
+            (upcoming + self._rows.row_bytes * row + line * stored + at).prefetch()
+
     def _store(self, row: Value, rows: Value, token: Value, tokens: Value) -> None:
         """Scale a task's sums, and turn them round so that each token's are neighbours."""
         code, job, lanes = self._code, self._job, self._arithmetic.lanes
         floats = vector(F32, lanes)
-        cast = "sitofp" if self._arithmetic.dtype == torch.int8 else "bitcast"
+        cast = "bitcast" if self._arithmetic.dtype.is_floating_point else "sitofp"
         with code.loop(0, tokens, lanes) as start, code.loop(0, rows, lanes) as done:
             token_scales = (job.token_scales + (token + start) * WORD).load(floats)
             row_scales = (job.row_scales + (row + done) * WORD).load(floats)

@@ -12,7 +12,8 @@ from ...weights import nvfp4
 from .. import hardware
 from . import layout
 from .availability import why_not
-from .layout import Arithmetic, PackJob, ProductJob, QuantizeJob, RotateJob, VectorJob
+from .layout import Arithmetic, ProductJob, VectorJob
+from .operands import int16_steps, pack, round_tokens
 
 _SLICE_BYTES = 1 << 18  # of packed tokens, which are to stay in the second-level cache
 _LARGEST_BLOCK = 256  # values in a block of any format
@@ -23,8 +24,8 @@ _LEAST_VECTOR_WEIGHTS = 1 << 20
 
 def takes(shape: tuple[int, ...], element: str, dtype: torch.dtype) -> bool:
     """Whether there is a kernel for such a matrix. `element` is a key of `formats.FORMATS`."""
-    # With AMX, oneDNN has matrix instructions, which these kernels do not use.
-    if why_not() is not None or (dtype != torch.float32 and hardware.cpu_has_amx()):
+    # With AMX, oneDNN has matrix instructions for two types, which these kernels do not use.
+    if why_not() is not None or (dtype in (torch.bfloat16, torch.int8) and hardware.cpu_has_amx()):
         return False
     from .formats import FORMATS
 
@@ -32,6 +33,7 @@ def takes(shape: tuple[int, ...], element: str, dtype: torch.dtype) -> bool:
         element in FORMATS
         and (dtype != torch.bfloat16 or hardware.cpu_has_bf16())
         and (dtype != torch.int8 or element == "int8")
+        and (dtype != torch.int16 or shape[1] <= layout.INT16_MOST_COLUMNS)
         and shape[0] % layout.ROW_MULTIPLE == 0
         and shape[1] % math.lcm(layout.COLUMN_MULTIPLE, FORMATS[element].values) == 0
     )
@@ -57,29 +59,29 @@ def multiply(
     scale: Tensor | float,
     block_scales: Tensor | None = None,
     rotation: int = 0,
+    row_steps: Tensor | None = None,
 ) -> Tensor:
     """[tokens, in] -> fp32 [tokens, out]. A token's bits depend on no other, nor on the threads.
 
     `scale` is one number, or one for each row of `data`. The next two are as in `StoredTensor`.
+    int16 needs the `row_steps` that `measure` gives.
     """
     from . import engine
 
     (tokens, columns), rows = x.shape, data.shape[0]
-    # The kernels get bare addresses, so no later step would notice a mistake.
+    _check_weights(data, columns, element, dtype, block_scales)
     if not (
         x.device == data.device
         and tokens
-        and suits(data, columns, element, dtype)
         and columns % (rotation or 1) == 0
-        and (element != "nvfp4" or _are_whole(block_scales, rows, columns))
+        and (dtype != torch.int16 or (row_steps is not None and row_steps.shape == (rows,)))
     ):
         raise ValueError(f"Cannot multiply {tuple(x.shape)} by {element} {tuple(data.shape)}.")
     lanes, workers = hardware.vector_lanes(), torch.get_num_threads()
-    arithmetic = Arithmetic(dtype, lanes, hardware.vnni(lanes) if dtype == torch.int8 else "")
-    x, bounds, counter = x.float().contiguous(), task_bounds(rows, workers), ctypes.c_int64()
-    if rotation and dtype != torch.int8:
-        source, x = x, buffers.like(x)
-        engine.kernel("rotate", arithmetic, rotation).run(tokens, RotateJob(source, x, columns))
+    arithmetic = Arithmetic(dtype, lanes, "" if dtype.is_floating_point else hardware.vnni(lanes))
+    padded = math.ceil(tokens / lanes) * lanes
+    x, starts, token_scales = round_tokens(x, padded, arithmetic, rotation)
+    bounds, counter = task_bounds(rows, workers), ctypes.c_int64()
     shared: dict[str, Tensor | int] = {
         "weights": data,
         "block_scales": 0 if block_scales is None else block_scales,
@@ -89,7 +91,6 @@ def multiply(
         "bounds": bounds,
         "row_tasks": bounds.numel() - 1,
     }
-    padded = math.ceil(tokens / lanes) * lanes
     if _suits_vector_kernel(tokens, padded, rows * columns, arithmetic):
         out = buffers.empty(tokens, rows)
         quads = x.view(tokens, -1, layout.QUAD * arithmetic.per_word).transpose(0, 1)
@@ -99,23 +100,21 @@ def multiply(
         engine.kernel("vector product", arithmetic, element, tokens).run(workers, vector)
         return out.mul_(scale)
 
-    starts, token_scales = _zeros_and_ones(padded)
-    if dtype == torch.int8:
-        starts, token_scales = starts.clone(), token_scales.clone()
-        levels = buffers.empty(tokens, columns, dtype=dtype)
-        rounding = QuantizeJob(x, levels, token_scales, starts, columns)
-        engine.kernel("quantize", arithmetic, rotation).run(tokens, rounding)
-        x = levels
-    out = buffers.empty(padded, rows)
+    out, in_panels = buffers.empty(padded, rows), _tokens_in_panels(tokens, padded, arithmetic)
+    scale = scale if row_steps is None else row_steps * scale
     job = ProductJob(
-        packed=pack(x, padded, arithmetic),
+        packed=pack(x, in_panels, arithmetic) if in_panels else 0,
+        unpacked=x,
         out=out,
         starts=starts,
         token_scales=token_scales,
         row_scales=torch.as_tensor(scale, dtype=out.dtype, device=out.device)
         .expand(rows)
         .contiguous(),
+        row_steps=0 if row_steps is None else row_steps,
         scratch=buffers.empty(workers, layout.WORKER_BYTES, dtype=torch.uint8),
+        tokens=tokens,
+        packed_tokens=in_panels,
         padded_tokens=padded,
         slice_columns=_slice_words(padded) * arithmetic.per_word,
         **shared,
@@ -124,23 +123,35 @@ def multiply(
     return out[:tokens]
 
 
-def pack(x: Tensor, padded_tokens: int, arithmetic: Arithmetic) -> Tensor:
-    """Contiguous fp32 or int8 [tokens, columns], laid out as the kernels read it."""
-    from . import engine
+def measure(data: Tensor, columns: int, element: str, block_scales: Tensor | None = None) -> Tensor:
+    """The `row_steps` of a matrix. This reads all of it, so keep them."""
+    _check_weights(data, columns, element, torch.int16, block_scales)
+    return int16_steps(data, columns, element, block_scales)
 
-    tokens, columns = x.shape
-    packed = buffers.empty(padded_tokens, columns, dtype=arithmetic.dtype)
-    steps = columns // arithmetic.per_word // arithmetic.lanes
-    engine.kernel("pack", arithmetic).run(steps, PackJob(x, packed, tokens, padded_tokens, columns))
-    return packed
+
+def _check_weights(
+    data: Tensor, columns: int, element: str, dtype: torch.dtype, block_scales: Tensor | None
+) -> None:
+    """The kernels get bare addresses, so no later step would notice a mistake."""
+    if not suits(data, columns, element, dtype) or (
+        element == "nvfp4" and not _are_whole(block_scales, len(data), columns)
+    ):
+        raise ValueError(f"Cannot multiply {columns} columns by {element} {tuple(data.shape)}.")
 
 
 def _suits_vector_kernel(tokens: int, padded: int, weights: int, arithmetic: Arithmetic) -> bool:
     return (
-        arithmetic.dtype != torch.int8
+        arithmetic.dtype.is_floating_point
         and tokens <= min(arithmetic.most_vector_tokens, padded - _SHUFFLE_TOKENS)
         and weights >= _LEAST_VECTOR_WEIGHTS
     )
+
+
+def _tokens_in_panels(tokens: int, padded: int, arithmetic: Arithmetic) -> int:
+    """With integers, those of a last vector that is at most half full are quicker one by one."""
+    left = tokens % arithmetic.lanes
+    go_singly = not arithmetic.dtype.is_floating_point and 2 * left <= arithmetic.lanes
+    return tokens - left if go_singly else padded
 
 
 def _are_whole(block_scales: Tensor | None, rows: int, columns: int) -> bool:
@@ -150,12 +161,6 @@ def _are_whole(block_scales: Tensor | None, rows: int, columns: int) -> bool:
         and block_scales.is_contiguous()
         and block_scales.nbytes >= nvfp4.scale_count(rows, columns)
     )
-
-
-@functools.lru_cache(maxsize=64)
-def _zeros_and_ones(count: int) -> tuple[Tensor, Tensor]:
-    ones = torch.ones(count, dtype=torch.float32, device=buffers.CPU)
-    return torch.zeros_like(ones, dtype=torch.int32), ones
 
 
 def _slice_words(tokens: int) -> int:

@@ -1,12 +1,15 @@
 """Code that finds stored weights and turns them into the words that a product multiplies."""
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
 
 from ...weights import nvfp4
-from .code import I8, I32, Value, vector
+from .code import F32, I8, I32, Value, vector
 from .formats import FORMATS, Format
-from .layout import INT8_OFFSET, Arithmetic, ProductJob, VectorJob
-from .vectors import bf16_pairs
+from .layout import INT8_OFFSET, WORD, Arithmetic, MeasureJob, ProductJob, VectorJob
+from .vectors import bf16_pairs, int16_pairs
 
 LINE = 64  # bytes of a cache line
 _TILE_BYTES = nvfp4.TILE_ROWS * nvfp4.TILE_BLOCKS
@@ -16,14 +19,17 @@ _PAIRED = Format(LINE // 2, LINE, lambda block: [block.load(vector(I32, LINE // 
 
 class StoredRows:
     def __init__(
-        self, job: ProductJob[Value] | VectorJob[Value], arithmetic: Arithmetic, element: str
+        self,
+        job: ProductJob[Value] | VectorJob[Value] | MeasureJob[Value],
+        arithmetic: Arithmetic,
+        element: str,
     ) -> None:
         self._job, self._element = job, element
-        self.format, self._rounds = FORMATS[element], arithmetic.dtype == torch.bfloat16
+        self.format, self._rounds_to = FORMATS[element], arithmetic.dtype
         if arithmetic.dtype == torch.int8:
             self.format = _UNSIGNED
-        elif self._rounds and element == "bfloat16":
-            self.format, self._rounds = _PAIRED, False
+        elif arithmetic.dtype == torch.bfloat16 and element == "bfloat16":
+            self.format, self._rounds_to = _PAIRED, torch.float32
         self.row_bytes = self.bytes_of(job.columns)
 
     def bytes_of(self, columns: Value) -> Value:
@@ -34,22 +40,35 @@ class StoredRows:
 
     def widen(self, row: Value, column: Value, columns: Value, target: Value) -> None:
         """Write part of a row to `target`."""
+        if self._rounds_to == torch.int16:
+            assert isinstance(self._job, ProductJob)
+            step = (self._job.row_steps + row * WORD).load(F32)
+        with self.blocks(row, column, columns) as (index, lines):
+            if self._rounds_to == torch.int16:
+                lines = int16_pairs(lines, step)
+            elif self._rounds_to == torch.bfloat16:
+                lines = bf16_pairs(lines)
+            for at, line in enumerate(lines):
+                (target + index * (len(lines) * LINE) + at * LINE).store(line)
+
+    @contextlib.contextmanager
+    def blocks(
+        self, row: Value, column: Value, columns: Value, carried: list[Value] | None = None
+    ) -> Iterator[tuple[Value, list[Value]]]:
+        """A loop over part of a row, which gives the index and the values of each block."""
         values, size, read = self.format
         source = self.address(row, column)
         scales = []
         if self._element == "nvfp4":
             scales = [self._scales(row + down, column) for down in (0, nvfp4.TILE_ROWS)]
-        with row.code.loop(0, columns // values) as index:
+        with row.code.loop(0, columns // values, carried=carried) as index:
             block = source + index * size
             if scales:
                 own, next_tile = (each + index * _TILE_BYTES for each in scales)
                 next_tile.prefetch()
-                runs = read(block, own)
+                yield index, read(block, own)
             else:
-                runs = read(block)
-            lines = bf16_pairs(runs) if self._rounds else runs
-            for at, line in enumerate(lines):
-                (target + index * (len(lines) * LINE) + at * LINE).store(line)
+                yield index, read(block)
 
     def _scales(self, row: Value, column: Value) -> Value:
         tile = (row // nvfp4.TILE_ROWS * self._job.columns + column) // self.format.values

@@ -6,8 +6,18 @@ import struct
 import torch
 
 from .code import F32, I8, I32, Code, Value, vector
-from .layout import INT8_OFFSET, ROTATION_GROUP, WORD, Arithmetic, PackJob, QuantizeJob, RotateJob
-from .vectors import bf16_pairs, folded, rounded, swapped, transposed
+from .formats import RUN
+from .layout import (
+    INT8_OFFSET,
+    ROTATION_GROUP,
+    WORD,
+    Arithmetic,
+    PackJob,
+    QuantizeJob,
+    RotateJob,
+    RoundJob,
+)
+from .vectors import bf16_pairs, folded, int16_pairs, rounded, swapped, transposed
 
 [_NEARLY_ZERO] = struct.unpack("I", struct.pack("f", 1e-30))  # spares a row of zeros a division
 
@@ -44,6 +54,17 @@ def write_rotate(code: Code, arithmetic: Arithmetic, rotation: int) -> None:
         runs = _convrot([(job.source + at).load(vector(F32, lanes)) for at in places], rotation)
         for at, run in zip(places, runs, strict=True):
             (job.out + at).store(run * rotation**-0.5)
+
+
+def write_round(code: Code, arithmetic: Arithmetic) -> None:
+    """To int16, as the weights are. Each step of the range is a token."""
+    job = code.job(RoundJob)
+    with code.loop(code.begin, code.end) as token:
+        first, step = token * job.columns, (job.steps + token * WORD).load(F32)
+        with code.loop(first, first + job.columns, 2 * RUN) as column:
+            runs = [(job.source + (column + at) * WORD).load(vector(F32, RUN)) for at in (0, RUN)]
+            [line] = int16_pairs(runs, step)
+            (job.levels + column * arithmetic.dtype.itemsize).store(line)
 
 
 def write_quantize(code: Code, arithmetic: Arithmetic, rotation: int) -> None:

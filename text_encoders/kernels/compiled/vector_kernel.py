@@ -1,4 +1,4 @@
-"""The kernel for a few tokens: an instruction, the end of a reworded prompt, or an empty one.
+"""The floating-point kernel for a few tokens, such as an instruction or an empty prompt.
 
 A vector holds the same word of several rows, where the product kernel's holds that of several
 tokens. So no lane is spent on padding. Each sum is added in the same order in both kernels, and a

@@ -7,7 +7,8 @@ import torch
 from .code import F32, I16, I32, Value, vector
 from .layout import WORD, Arithmetic
 
-_MULTIPLY_ADD = {torch.bfloat16: "vdpbf16ps", torch.int8: "vpdpbusd"}
+_MULTIPLY_ADD = {torch.bfloat16: "vdpbf16ps", torch.int16: "vpdpwssd", torch.int8: "vpdpbusd"}
+_WHOLE = 1.5 * 2**23  # added to an fp32, it leaves the nearest whole number in the lowest bits
 
 
 def add_products(
@@ -28,10 +29,12 @@ def multiply_add(total: Value, weights: Value, tokens: Value, arithmetic: Arithm
     if arithmetic.dtype == torch.float32:
         floats = (each.cast("bitcast", F32) for each in (weights, tokens, total))
         return code.fused_multiply_add(*floats).cast("bitcast", type_.element)
-    if arithmetic.adds_pairs:  # `write_quantize` keeps these 16-bit sums from saturating
-        ones = code.constant(1, vector(I16, 2 * type_.count))
-        pairs = code.instruction("vpmaddubsw $2, $1, $0", "=v,v,v", ones.type, weights, tokens)
-        return total + code.instruction("vpmaddwd $2, $1, $0", "=v,v,v", type_, pairs, ones)
+    if arithmetic.dtype != torch.bfloat16 and not arithmetic.vnni:
+        if arithmetic.adds_pairs:  # `write_quantize` keeps these 16-bit sums from saturating
+            ones = code.constant(1, vector(I16, 2 * type_.count))
+            pairs = code.instruction("vpmaddubsw $2, $1, $0", "=v,v,v", ones.type, weights, tokens)
+            weights, tokens = pairs, ones
+        return total + code.instruction("vpmaddwd $2, $1, $0", "=v,v,v", type_, weights, tokens)
     encoding = "{vex} " * (arithmetic.vnni == "avxvnni")  # without it, AVX-512's is assembled
     text = f"{encoding}{_MULTIPLY_ADD[arithmetic.dtype]} $3, $2, $0"
     return code.instruction(text, "=v,0,v,v", type_, total, weights, tokens)
@@ -44,6 +47,14 @@ def bf16_pairs(runs: list[Value]) -> list[Value]:
         code.instruction("vcvtne2ps2bf16 $1, $2, $0", "=v,v,v", words, low, high)
         for low, high in zip(runs[::2], runs[1::2], strict=True)
     ]
+
+
+def int16_pairs(runs: list[Value], step: Value) -> list[Value]:
+    """The same for multiples of `step`. A word gets a lane of each, which needs no shuffle."""
+    code, floats = step.code, runs[0].type
+    factors = code.value(code.value(1, F32) / step, floats), code.value(_WHOLE, floats)
+    levels = [code.fused_multiply_add(run, *factors).cast("bitcast", I32) for run in runs]
+    return [low & 0xFFFF | high << 16 for low, high in zip(levels[::2], levels[1::2], strict=True)]
 
 
 def rounded(values: Value) -> Value:
