@@ -100,7 +100,7 @@ def test_bf16_tiles_are_not_repacked_where_onednn_lacks_bf16():
 
 
 @pytest.mark.skipif(not hardware.vector_lanes(), reason="needs an x86 CPU")
-def test_a_cpu_held_to_avx2_runs_fast_only_with_the_compiled_kernels(
+def test_a_cpu_held_to_avx2_multiplies_integers_only_with_the_compiled_kernels(
     qwen_in, tmp_path, monkeypatch
 ):
     script = (
@@ -108,12 +108,14 @@ def test_a_cpu_held_to_avx2_runs_fast_only_with_the_compiled_kernels(
         "from glyph_encoder.text_encoders.kernels import compiled\n"
         f"for os.environ['{SWITCH}'] in ('auto', 'torch'):\n"
         "    compiled.why_not.cache_clear()\n"
-        "    encoder = ge.TextEncoder.load(sys.argv[1], precision='fast', device='cpu')\n"
-        "    print(encoder.encode(['a cat'])[0].report(), end='\\f')"
+        "    for precision in ('fast', 'balanced'):\n"
+        "        encoder = ge.TextEncoder.load(sys.argv[1], precision=precision, device='cpu')\n"
+        "        print(encoder.encode(['a cat'])[0].report(), end='\\f')"
     )
     monkeypatch.setenv("GLYPH_ENCODER_CACHE_DIR", str(tmp_path))
     reports = output_when_held_to_avx2(script, qwen_in("fp8_scaled"))
-    with_kernels, without, _ = reports.split("\f")
-    assert "fast (int8 products)" in with_kernels
-    assert "balanced (fp32 products)" in without
-    assert "ran as balanced: on this CPU int8 needs the compiled kernels" in without
+    fast, balanced, plain_fast, plain_balanced, _ = reports.split("\f")
+    assert "fast (int8 products)" in fast
+    assert "balanced (int16 products)" in balanced
+    assert "balanced (fp32 products)" in plain_fast and "balanced (fp32 products)" in plain_balanced
+    assert "ran as balanced: on this CPU int8 needs the compiled kernels" in plain_fast
