@@ -56,7 +56,7 @@ def emulate(monkeypatch: "pytest.MonkeyPatch") -> None:
     def instruction(code: Code, text: str, constraints: str, result: Any, *operands: Value) -> Any:
         if written := plain.get(text.removeprefix("{vex} ").split()[0]):
             return written(*operands)
-        if result not in (vector(I32, 16), vector(F32, 16), vector(I16, 32)):
+        if result not in (vector(I32, 16), vector(I16, 32)):
             return real(code, text, constraints, result, *operands)
         half = vector(result.element, result.count // 2)
         low, high = (

@@ -83,11 +83,8 @@ class MeasureJob(Generic[Number]):
 
 
 @dataclass(frozen=True)
-class RoundJob(Generic[Number]):
-    source: Number  # fp32 [tokens, columns]
+class RoundJob(MeasureJob[Number]):
     levels: Number  # int16 [tokens, columns], in the order of `int16_pairs`
-    steps: Number  # fp32 [tokens]
-    columns: Number
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,7 @@ def round_tokens(x: Tensor, padded_tokens: int, arithmetic: Arithmetic, rotation
         engine.kernel("quantize", arithmetic, rotation).run(tokens, job)
     else:
         scales = torch.cat([int16_steps(x, columns, "float32"), scales[tokens:]])
-        engine.kernel("round", arithmetic).run(tokens, RoundJob(x, levels, scales, columns))
+        engine.kernel("round", arithmetic).run(tokens, RoundJob(x, 0, scales, columns, levels))
     return Rounded(levels, starts, scales)
 
 

@@ -6,6 +6,7 @@ slice a group of rows at a time: the group is widened, then multiplied while the
 
 import math
 import operator
+from typing import NamedTuple
 
 from .code import F32, I32, I64, Code, Operand, Value, vector
 from .layout import (
@@ -23,6 +24,17 @@ from .vectors import add_products, folded, multiply_add, transposed
 
 _LINE_WORDS = LINE // WORD
 _UNROLL = 2
+
+
+class _Turn(NamedTuple):
+    """One widened group's share of a task."""
+
+    done: Value  # the task's rows before this group
+    token: Value  # the task's first
+    tokens: Value  # with their padding
+    column: Value  # the slice's first
+    columns: Value
+    upcoming: Value  # the address of the next group's stored weights
 
 
 def write_product(code: Code, arithmetic: Arithmetic, element: str) -> None:
@@ -58,10 +70,11 @@ class _Product:
                     goes_down.choose(row + done + GROUP_ROWS, row),
                     goes_down.choose(column, column + columns),
                 )
+                turn = _Turn(done, token, tokens, column, columns, upcoming)
                 with code.when(token.below(job.packed_tokens)):
-                    self._multiply_group(done, token, tokens, column, columns, upcoming)
+                    self._multiply_group(turn)
                 if not self._arithmetic.dtype.is_floating_point:
-                    self._multiply_singly(done, token, tokens, column, columns, upcoming)
+                    self._multiply_singly(turn)
             self._store(row, rows, token, tokens)
 
     def _widen(self, row: Value, column: Value, columns: Value) -> None:
@@ -70,16 +83,9 @@ class _Product:
             source = (row + offset).at_most(self._job.rows - 1)
             self._rows.widen(source, column, columns, self._group + offset * GROUP_STRIDE)
 
-    def _multiply_group(
-        self,
-        done: Value,
-        token: Value,
-        tokens: Value,
-        column: Value,
-        columns: Value,
-        upcoming: Value,
-    ) -> None:
+    def _multiply_group(self, turn: _Turn) -> None:
         code, job, arithmetic = self._code, self._job, self._arithmetic
+        done, token, tokens, column, columns, upcoming = turn
         lanes, per_word, panel = arithmetic.lanes, arithmetic.per_word, arithmetic.panel_tokens
         in_panels = (job.packed_tokens - token).at_most(tokens)
         with code.loop(0, in_panels, panel) as start:
@@ -115,20 +121,13 @@ class _Product:
                     rows = [group + (at * GROUP_STRIDE + step * WORD) for at in range(GROUP_ROWS)]
                     add_products(sums, rows, panel + step * width, arithmetic)
 
-    def _multiply_singly(
-        self,
-        done: Value,
-        token: Value,
-        tokens: Value,
-        column: Value,
-        columns: Value,
-        upcoming: Value,
-    ) -> None:
+    def _multiply_singly(self, turn: _Turn) -> None:
         """The tokens after the panels, with a vector holding neighbouring words of one token.
 
         That spends no lane on padding, and integer sums have the same bits in any order.
         """
         code, job, arithmetic = self._code, self._job, self._arithmetic
+        done, token, tokens, column, columns, upcoming = turn
         stop = (token + tokens).at_most(job.tokens)
         with code.when(job.packed_tokens.below(stop)), code.loop(job.packed_tokens, stop) as single:
             levels = job.unpacked + (single * job.columns + column) * arithmetic.dtype.itemsize

@@ -41,7 +41,7 @@ class StoredRows:
     def widen(self, row: Value, column: Value, columns: Value, target: Value) -> None:
         """Write part of a row to `target`."""
         if self._rounds_to == torch.int16:
-            assert isinstance(self._job, ProductJob)
+            assert not isinstance(self._job, VectorJob)
             step = (self._job.row_steps + row * WORD).load(F32)
         with self.blocks(row, column, columns) as (index, lines):
             if self._rounds_to == torch.int16:

@@ -6,7 +6,6 @@ import struct
 import torch
 
 from .code import F32, I8, I32, Code, Value, vector
-from .formats import RUN
 from .layout import (
     INT8_OFFSET,
     ROTATION_GROUP,
@@ -17,7 +16,8 @@ from .layout import (
     RotateJob,
     RoundJob,
 )
-from .vectors import bf16_pairs, folded, int16_pairs, rounded, swapped, transposed
+from .stored_rows import StoredRows
+from .vectors import bf16_pairs, folded, rounded, swapped, transposed
 
 [_NEARLY_ZERO] = struct.unpack("I", struct.pack("f", 1e-30))  # spares a row of zeros a division
 
@@ -59,12 +59,10 @@ def write_rotate(code: Code, arithmetic: Arithmetic, rotation: int) -> None:
 def write_round(code: Code, arithmetic: Arithmetic) -> None:
     """To int16, as the weights are. Each step of the range is a token."""
     job = code.job(RoundJob)
+    rows = StoredRows(job, arithmetic, "float32")
     with code.loop(code.begin, code.end) as token:
-        first, step = token * job.columns, (job.steps + token * WORD).load(F32)
-        with code.loop(first, first + job.columns, 2 * RUN) as column:
-            runs = [(job.source + (column + at) * WORD).load(vector(F32, RUN)) for at in (0, RUN)]
-            [line] = int16_pairs(runs, step)
-            (job.levels + column * arithmetic.dtype.itemsize).store(line)
+        levels = job.levels + token * job.columns * arithmetic.dtype.itemsize
+        rows.widen(token, code.value(0), job.columns, levels)
 
 
 def write_quantize(code: Code, arithmetic: Arithmetic, rotation: int) -> None:
