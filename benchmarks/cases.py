@@ -1,6 +1,7 @@
 """What is compared with what, and the goal of each comparison."""
 
 import importlib.util
+import itertools
 import math
 import os
 from collections.abc import Callable, Iterator
@@ -10,6 +11,7 @@ from unittest import mock
 
 from ..devtools import trained
 from ..devtools.standins import PUBLISHED_QWEN, qwen_recipes
+from ..text_encoders.families import QWEN3_4B
 from ..text_encoders.kernels.compiled.availability import SWITCH
 from ..text_encoders.kernels.hardware import cpu_has_bf16, vnni
 from . import corpus_memory, edit, on_gpu, peers, qwen3, threads, waits
@@ -133,11 +135,15 @@ def convrot(files: Files, runs: int) -> Iterator[Row]:
 
 
 def serial(files: Files, runs: int) -> Iterator[Row]:
-    for precision in ("balanced", "fast"):
-        work = partial(threads.shares, files.qwen("fp8_scaled"), files.byt5(), precision, 16)
+    models = {
+        "HunyuanImage, fp8 file": (files.qwen("fp8_scaled"), files.byt5(), "hunyuan_image"),
+        "Z-Image, int8_convrot file": (files.qwen("int8_convrot", QWEN3_4B), None, "z_image"),
+    }
+    for (name, model), precision in itertools.product(models.items(), ("balanced", "fast")):
+        work = partial(threads.shares, *model, precision, 16)
         with mock.patch.dict(os.environ, GLYPH_ENCODER_CACHE_DIR=str(files.folder)):
             share, gain = in_own_process(work)
-        case = f"`{precision}`, fp8 file: time on one thread alone"
+        case = f"`{precision}`, {name}: time on one thread alone"
         yield Row.below(case, 100 * share, 5, "%", f"16 threads gain at most {gain:.1f}×")
 
 

@@ -15,13 +15,15 @@ _GRAIN = 32768  # torch gives each thread at least this many elements of a tenso
 _LONGEST_VIEW = 50  # microseconds; a quicker call on a large tensor has touched none of it
 
 
-def shares(qwen: Path, byt5: Path | None, precision: str, threads: int) -> tuple[float, float]:
+def shares(
+    qwen: Path, byt5: Path | None, target: str, precision: str, threads: int
+) -> tuple[float, float]:
     """The share of the time that only one thread can use, and the most that `threads` can gain.
 
     The memory's bandwidth counts as unlimited. It wants a process of its own.
     """
     torch.set_num_threads(1)
-    encoder = TextEncoder.load(qwen, byt5, precision=precision, device="cpu")
+    encoder = TextEncoder.load(qwen, byt5, target, precision=precision, device="cpu")
     _seconds(encoder, 0)
     total, in_kernels = min(_seconds(encoder, number) for number in (1, 2, 3))
     # The profiler slows each call down, so it only tells how the large calls compare with kernels.
