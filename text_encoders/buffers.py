@@ -55,4 +55,4 @@ def empty(*shape: int, dtype: torch.dtype = torch.float32, device: torch.device 
     # torch keeps this array alive for exactly as long as any tensor shares its memory.
     lease = block[:size]
     blocks.append((block, weakref.ref(lease)))
-    return torch.from_numpy(lease).view(dtype).view(shape)
+    return torch.frombuffer(lease, dtype=dtype).view(shape)

@@ -257,7 +257,9 @@ def test_int8_products_are_those_of_plain_torch(storage, vnni, int8, monkeypatch
     assert relative_error(found, x @ stored.expand().t()) < (0.013 if vnni else 0.016)
     if vnni:  # without it, tokens are rounded more coarsely than plain torch does
         monkeypatch.setattr(compiled, "suits", lambda *_: False)
-        assert relative_error(found, matrix.multiply(x)) < 1e-3  # a few ties round the other way
+        plain = replace(matrix)
+        assert not plain.is_compiled
+        assert relative_error(found, plain.multiply(x)) < 1e-3  # a few ties round the other way
 
 
 def test_int8_sums_are_exact_where_16_bits_would_saturate(vnni):
@@ -334,11 +336,11 @@ def test_tensors_that_do_not_fit_never_reach_a_kernel(x, data):
         compiled.multiply(x, data, "float32", torch.float32, 1)
 
 
-@pytest.mark.parametrize("row_steps", [None, torch.ones(15)])
-def test_int16_needs_a_step_for_each_row(row_steps):
-    x = torch.ones(16, 64)
+def test_a_kept_matrix_checks_the_width_of_each_input():
+    matrix = compiled.Matrix(torch.ones(16, 64), 64, "float32", torch.float32, 1)
+    assert matrix.multiply(torch.ones(2, 64)).eq(64).all()
     with pytest.raises(ValueError, match="Cannot multiply"):
-        compiled.multiply(x, x, "float32", torch.int16, 1, row_steps=row_steps)
+        matrix.multiply(torch.ones(2, 128))
 
 
 @pytest.mark.parametrize(("rows", "seen", "size"), [(1, 1, 64), (7, 35, 128), (100, 129, 64)])

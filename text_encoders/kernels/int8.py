@@ -51,7 +51,7 @@ class Int8Matrix:
             stored.scale_output(scales.mul_(math.nan if widener.hides_nan else widener.gain))
         return cls(values, scales)
 
-    @property
+    @functools.cached_property
     def is_compiled(self) -> bool:
         return compiled.suits(self.values, self.values.shape[1], "int8", torch.int8)
 

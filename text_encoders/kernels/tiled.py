@@ -45,7 +45,7 @@ class TiledMatrix:
         if stored.block_scales is not None:
             self._element = "nvfp4"
 
-    @property
+    @functools.cached_property
     def is_compiled(self) -> bool:
         """If so, a row's result has the same bits whatever other rows are multiplied with it."""
         data, (rows, columns) = self._stored.data, self._stored.shape
@@ -56,23 +56,10 @@ class TiledMatrix:
         stored, widener = self._stored, self._widener
         if widener.hides_nan:
             return x.new_full((len(x), stored.shape[0]), math.nan)
-        scale = widener.gain if stored.scale is None else stored.scale * widener.gain
         if self.is_compiled:
-            x = (
-                x
-                if stored.smoothing is None
-                else torch.mul(x, stored.smoothing, out=buffers.like(x))
-            )
-            return compiled.multiply(
-                x,
-                stored.data,
-                self._element,
-                self._dtype,
-                scale,
-                stored.block_scales,
-                stored.rotation,
-                self._row_steps if self._dtype == torch.int16 else None,
-            )
+            if stored.smoothing is not None:
+                x = torch.mul(x, stored.smoothing, out=buffers.like(x))
+            return self._compiled.multiply(x)
         if self._dtype == torch.int16 and (padded := self._padded()) is not None:
             x = _with_zeros(stored.prepare_input(x), len(x), padded.shape[1])
             out = TiledMatrix(padded, self._dtype).multiply(x)[:, : stored.shape[0]]
@@ -86,12 +73,25 @@ class TiledMatrix:
         for part, tile in zip(torch.split(out, step), widener.tiles(step), strict=True):
             part.copy_(linear(tile, right))
         out = out.t()[: len(x)]
-        return out if stored.scale is None and widener.gain == 1 else out.mul_(scale)
+        return out if stored.scale is None and widener.gain == 1 else out.mul_(self._scale)
+
+    @property
+    def _scale(self) -> Tensor | float:
+        scale, gain = self._stored.scale, self._widener.gain
+        return gain if scale is None else scale * gain
 
     @functools.cached_property
-    def _row_steps(self) -> Tensor:
+    def _compiled(self) -> compiled.Matrix:
         stored = self._stored
-        return compiled.measure(stored.data, stored.shape[1], self._element, stored.block_scales)
+        return compiled.Matrix(
+            stored.data,
+            stored.shape[1],
+            self._element,
+            self._dtype,
+            self._scale,
+            stored.block_scales,
+            stored.rotation,
+        )
 
     def _padded(self) -> StoredTensor | None:
         """A copy of a size that the kernels take, for one product.

@@ -7,6 +7,6 @@ widen weights without leaving the first-level cache. Importing this package need
 
 from .attention import attend
 from .availability import why_not
-from .products import measure, multiply, suits, takes
+from .products import Matrix, multiply, suits, takes
 
-__all__ = ["attend", "measure", "multiply", "suits", "takes", "why_not"]
+__all__ = ["Matrix", "attend", "multiply", "suits", "takes", "why_not"]

@@ -29,13 +29,12 @@ def round_tokens(x: Tensor, padded_tokens: int, arithmetic: Arithmetic, rotation
         engine.kernel("rotate", arithmetic, rotation).run(tokens, RotateJob(source, x, columns))
     if dtype.is_floating_point:
         return Rounded(x, starts, scales)
-    levels = buffers.empty(tokens, columns, dtype=dtype)
+    levels, scales = buffers.empty(tokens, columns, dtype=dtype), scales.clone()
     if dtype == torch.int8:
-        starts, scales = starts.clone(), scales.clone()
+        starts = starts.clone()
         job = QuantizeJob(x, levels, scales, starts, columns)
         engine.kernel("quantize", arithmetic, rotation).run(tokens, job)
     else:
-        scales = torch.cat([int16_steps(x, columns, "float32"), scales[tokens:]])
         engine.kernel("round", arithmetic).run(tokens, RoundJob(x, 0, scales, columns, levels))
     return Rounded(levels, starts, scales)
 
@@ -51,14 +50,12 @@ def pack(x: Tensor, padded_tokens: int, arithmetic: Arithmetic) -> Tensor:
     return packed
 
 
-def int16_steps(
-    data: Tensor, columns: int, element: str, block_scales: Tensor | None = None
-) -> Tensor:
+def int16_steps(data: Tensor, columns: int, element: str, block_scales: Tensor | int) -> Tensor:
     """fp32 [rows]: what one level of each row stands for."""
     from . import engine
 
     steps = torch.empty(len(data), dtype=torch.float32, device=buffers.CPU)
-    job = MeasureJob(data, 0 if block_scales is None else block_scales, steps, columns)
+    job = MeasureJob(data, block_scales, steps, columns)
     arithmetic = Arithmetic(torch.int16, hardware.vector_lanes())
     engine.kernel("measure", arithmetic, element).run(len(data), job)
     return steps

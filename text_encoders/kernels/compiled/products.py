@@ -40,7 +40,7 @@ def takes(shape: tuple[int, ...], element: str, dtype: torch.dtype) -> bool:
 
 
 def suits(data: Tensor, columns: int, element: str, dtype: torch.dtype) -> bool:
-    """Whether `multiply` takes these weights."""
+    """Whether a `Matrix` takes these weights."""
     rows = data.shape[0]
     if not takes((rows, columns), element, dtype):
         return False
@@ -51,6 +51,91 @@ def suits(data: Tensor, columns: int, element: str, dtype: torch.dtype) -> bool:
     return is_whole and data.device == buffers.CPU and data.is_contiguous()
 
 
+class Matrix:
+    """Stored weights, with what all their products share. For int16, that takes reading them.
+
+    `scale` is one number, or one for each row of `data`. The last two are as in `StoredTensor`.
+    """
+
+    def __init__(
+        self,
+        data: Tensor,
+        columns: int,
+        element: str,
+        dtype: torch.dtype,
+        scale: Tensor | float,
+        block_scales: Tensor | None = None,
+        rotation: int = 0,
+    ) -> None:
+        self._data, self._element, self._rotation = data, element, rotation
+        rows = data.shape[0]
+        self._rows, self._columns = rows, columns
+        # The kernels get bare addresses, so no later step would notice a mistake.
+        if not (
+            suits(data, columns, element, dtype)
+            and (element != "nvfp4" or _are_whole(block_scales, rows, columns))
+            and columns % (rotation or 1) == 0
+        ):
+            raise ValueError(f"Cannot multiply {columns} columns by {element} {tuple(data.shape)}.")
+        lanes = hardware.vector_lanes()
+        vnni = "" if dtype.is_floating_point else hardware.vnni(lanes)
+        self._arithmetic = Arithmetic(dtype, lanes, vnni)
+        self._block_scales = 0 if block_scales is None else block_scales
+        self._row_steps: Tensor | int = 0
+        if dtype == torch.int16:
+            self._row_steps = int16_steps(data, columns, element, self._block_scales)
+            scale = self._row_steps * scale
+        scale = torch.as_tensor(scale, dtype=torch.float32, device=buffers.CPU)
+        self._row_scales = scale.expand(rows).contiguous()
+
+    def multiply(self, x: Tensor) -> Tensor:
+        """[tokens, in] -> fp32 [tokens, out]. A token's bits depend on no other, nor on threads."""
+        from . import engine
+
+        (tokens, columns), rows, arithmetic = x.shape, self._rows, self._arithmetic
+        if not (x.is_cpu and tokens and columns == self._columns):
+            raise ValueError(f"Cannot multiply {tuple(x.shape)} by {rows, self._columns}.")
+        padded, workers = tokens + -tokens % arithmetic.lanes, torch.get_num_threads()
+        x, starts, token_scales = round_tokens(x, padded, arithmetic, self._rotation)
+        bounds, counter = task_bounds(rows, workers), ctypes.c_int64()
+        shared: dict[str, Tensor | int] = {
+            "weights": self._data,
+            "block_scales": self._block_scales,
+            "rows": rows,
+            "columns": columns,
+            "counter": ctypes.addressof(counter),
+            "bounds": bounds,
+            "row_tasks": bounds.numel() - 1,
+        }
+        if _suits_vector_kernel(tokens, padded, rows * columns, arithmetic):
+            out = buffers.empty(tokens, rows)
+            quads = x.view(tokens, -1, layout.QUAD * arithmetic.per_word).transpose(0, 1)
+            quads = buffers.empty(*quads.shape, dtype=arithmetic.dtype).copy_(quads)
+            scratch = buffers.empty(workers, layout.VECTOR_BYTES, dtype=torch.uint8)
+            vector = VectorJob(tokens=quads, out=out, scratch=scratch, **shared)
+            engine.kernel("vector product", arithmetic, self._element, tokens).run(workers, vector)
+            return out.mul_(self._row_scales)
+
+        out, in_panels = buffers.empty(padded, rows), _tokens_in_panels(tokens, padded, arithmetic)
+        job = ProductJob(
+            packed=pack(x, in_panels, arithmetic) if in_panels else 0,
+            unpacked=x,
+            out=out,
+            starts=starts,
+            token_scales=token_scales,
+            row_scales=self._row_scales,
+            row_steps=self._row_steps,
+            scratch=buffers.empty(workers, layout.WORKER_BYTES, dtype=torch.uint8),
+            tokens=tokens,
+            packed_tokens=in_panels,
+            padded_tokens=padded,
+            slice_columns=_slice_words(padded) * arithmetic.per_word,
+            **shared,
+        )
+        engine.kernel("product", arithmetic, self._element).run(workers, job)
+        return out[:tokens]
+
+
 def multiply(
     x: Tensor,
     data: Tensor,
@@ -59,84 +144,9 @@ def multiply(
     scale: Tensor | float,
     block_scales: Tensor | None = None,
     rotation: int = 0,
-    row_steps: Tensor | None = None,
 ) -> Tensor:
-    """[tokens, in] -> fp32 [tokens, out]. A token's bits depend on no other, nor on the threads.
-
-    `scale` is one number, or one for each row of `data`. The next two are as in `StoredTensor`.
-    int16 needs the `row_steps` that `measure` gives.
-    """
-    from . import engine
-
-    (tokens, columns), rows = x.shape, data.shape[0]
-    _check_weights(data, columns, element, dtype, block_scales)
-    if not (
-        x.device == data.device
-        and tokens
-        and columns % (rotation or 1) == 0
-        and (dtype != torch.int16 or (row_steps is not None and row_steps.shape == (rows,)))
-    ):
-        raise ValueError(f"Cannot multiply {tuple(x.shape)} by {element} {tuple(data.shape)}.")
-    lanes, workers = hardware.vector_lanes(), torch.get_num_threads()
-    arithmetic = Arithmetic(dtype, lanes, "" if dtype.is_floating_point else hardware.vnni(lanes))
-    padded = math.ceil(tokens / lanes) * lanes
-    x, starts, token_scales = round_tokens(x, padded, arithmetic, rotation)
-    bounds, counter = task_bounds(rows, workers), ctypes.c_int64()
-    shared: dict[str, Tensor | int] = {
-        "weights": data,
-        "block_scales": 0 if block_scales is None else block_scales,
-        "rows": rows,
-        "columns": columns,
-        "counter": ctypes.addressof(counter),
-        "bounds": bounds,
-        "row_tasks": bounds.numel() - 1,
-    }
-    if _suits_vector_kernel(tokens, padded, rows * columns, arithmetic):
-        out = buffers.empty(tokens, rows)
-        quads = x.view(tokens, -1, layout.QUAD * arithmetic.per_word).transpose(0, 1)
-        quads = buffers.empty(*quads.shape, dtype=dtype).copy_(quads)
-        scratch = buffers.empty(workers, layout.VECTOR_BYTES, dtype=torch.uint8)
-        vector = VectorJob(tokens=quads, out=out, scratch=scratch, **shared)
-        engine.kernel("vector product", arithmetic, element, tokens).run(workers, vector)
-        return out.mul_(scale)
-
-    out, in_panels = buffers.empty(padded, rows), _tokens_in_panels(tokens, padded, arithmetic)
-    scale = scale if row_steps is None else row_steps * scale
-    job = ProductJob(
-        packed=pack(x, in_panels, arithmetic) if in_panels else 0,
-        unpacked=x,
-        out=out,
-        starts=starts,
-        token_scales=token_scales,
-        row_scales=torch.as_tensor(scale, dtype=out.dtype, device=out.device)
-        .expand(rows)
-        .contiguous(),
-        row_steps=0 if row_steps is None else row_steps,
-        scratch=buffers.empty(workers, layout.WORKER_BYTES, dtype=torch.uint8),
-        tokens=tokens,
-        packed_tokens=in_panels,
-        padded_tokens=padded,
-        slice_columns=_slice_words(padded) * arithmetic.per_word,
-        **shared,
-    )
-    engine.kernel("product", arithmetic, element).run(workers, job)
-    return out[:tokens]
-
-
-def measure(data: Tensor, columns: int, element: str, block_scales: Tensor | None = None) -> Tensor:
-    """The `row_steps` of a matrix. This reads all of it, so keep them."""
-    _check_weights(data, columns, element, torch.int16, block_scales)
-    return int16_steps(data, columns, element, block_scales)
-
-
-def _check_weights(
-    data: Tensor, columns: int, element: str, dtype: torch.dtype, block_scales: Tensor | None
-) -> None:
-    """The kernels get bare addresses, so no later step would notice a mistake."""
-    if not suits(data, columns, element, dtype) or (
-        element == "nvfp4" and not _are_whole(block_scales, len(data), columns)
-    ):
-        raise ValueError(f"Cannot multiply {columns} columns by {element} {tuple(data.shape)}.")
+    """One product. Keep a `Matrix` for more."""
+    return Matrix(data, x.shape[1], element, dtype, scale, block_scales, rotation).multiply(x)
 
 
 def _suits_vector_kernel(tokens: int, padded: int, weights: int, arithmetic: Arithmetic) -> bool:

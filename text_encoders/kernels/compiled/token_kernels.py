@@ -16,6 +16,7 @@ from .layout import (
     RotateJob,
     RoundJob,
 )
+from .measure_kernel import store_step
 from .stored_rows import StoredRows
 from .vectors import bf16_pairs, folded, rounded, swapped, transposed
 
@@ -61,6 +62,7 @@ def write_round(code: Code, arithmetic: Arithmetic) -> None:
     job = code.job(RoundJob)
     rows = StoredRows(job, arithmetic, "float32")
     with code.loop(code.begin, code.end) as token:
+        store_step(job, rows, token)
         levels = job.levels + token * job.columns * arithmetic.dtype.itemsize
         rows.widen(token, code.value(0), job.columns, levels)
 
