@@ -20,12 +20,12 @@ from .in_comfyui import error_and_memory, side
 from .measuring import LONG_RUNS, Remote, in_own_process, take_turns
 from .rows import Row
 
-_HELD_TO_AVX2 = {
+HELD_TO_AVX2 = {
     "ONEDNN_MAX_CPU_ISA": "AVX2",
     "ATEN_CPU_CAPABILITY": "avx2",
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
 }
-_WITH_VNNI = {**_HELD_TO_AVX2, "ONEDNN_MAX_CPU_ISA": "AVX2_VNNI"}
+_WITH_VNNI = {**HELD_TO_AVX2, "ONEDNN_MAX_CPU_ISA": "AVX2_VNNI"}
 _BLOCKS_READ = 26
 _GB = 1e9
 
@@ -106,9 +106,9 @@ def gguf(files: Files, runs: int) -> Iterator[Row]:
 
 def avx2(files: Files, runs: int) -> Iterator[Row]:
     with (
-        _side(files, "fp8_scaled", None, _HELD_TO_AVX2) as core,
-        _both_kernels(files, "fp8_scaled", "balanced", _HELD_TO_AVX2) as sides,
-        _side(files, "fp8_scaled", "fast", _HELD_TO_AVX2) as fast,
+        _side(files, "fp8_scaled", None, HELD_TO_AVX2) as core,
+        _both_kernels(files, "fp8_scaled", "balanced", HELD_TO_AVX2) as sides,
+        _side(files, "fp8_scaled", "fast", HELD_TO_AVX2) as fast,
         _side(files, "fp8_scaled", "fast", _WITH_VNNI) if vnni(8) else nullcontext() as with_vnni,
     ):
         timers = (each.timer("62") for each in (core, *sides, fast, with_vnni) if each)
@@ -252,7 +252,7 @@ def _against_llama_cpp_on_avx2(files: Files, runs: int) -> Row:
         if not (importlib.util.find_spec("llama_cpp") and in_own_process(peers.llama_cpp_is_avx2)):
             return Row(case, "not measured: it needs llama-cpp-python built for AVX2 alone")
     with (
-        _side(files, "Q8_0", "fast", _HELD_TO_AVX2) as ours,
+        _side(files, "Q8_0", "fast", HELD_TO_AVX2) as ours,
         Remote(partial(peers.LlamaCpp, files.qwen("Q8_0")), build) as peer,
     ):
         seconds, peer_time = take_turns(runs, ours.timer("62"), peer.timer())
