@@ -140,7 +140,7 @@ def serial(files: Files, runs: int) -> Iterator[Row]:
         "Z-Image, int8_convrot file": (files.qwen("int8_convrot", QWEN3_4B), None, "z_image"),
     }
     for (name, model), precision in itertools.product(models.items(), ("balanced", "fast")):
-        work = partial(threads.shares, *model, precision, 16)
+        work = partial(threads.shares, *model, precision, 16, runs)
         with mock.patch.dict(os.environ, GLYPH_ENCODER_CACHE_DIR=str(files.folder)):
             share, gain = in_own_process(work)
         case = f"`{precision}`, {name}: time on one thread alone"

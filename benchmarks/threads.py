@@ -1,22 +1,26 @@
-"""How much of an encode can be shared among threads, from a profile of it on one."""
+"""How much of an encode can be shared among threads, from timing it on one."""
 
+import contextlib
 import math
+import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import torch
-from torch.profiler import ProfilerActivity, profile
 
 from ..text_encoders.library import TextEncoder
 from . import prompts
 from .measuring import seconds_of
 
 _GRAIN = 32768  # torch gives each thread at least this many elements of a tensor
-_LONGEST_VIEW = 50  # microseconds; a quicker call on a large tensor has touched none of it
+# The calls of torch that go through a whole tensor in a block. Any other counts as serial.
+_SHARED_METHODS = "__iadd__", "add_", "copy_", "mul_", "zero_"
 
 
 def shares(
-    qwen: Path, byt5: Path | None, target: str, precision: str, threads: int
+    qwen: Path, byt5: Path | None, target: str, precision: str, threads: int, runs: int
 ) -> tuple[float, float]:
     """The share of the time that only one thread can use, and the most that `threads` can gain.
 
@@ -24,30 +28,36 @@ def shares(
     """
     torch.set_num_threads(1)
     encoder = TextEncoder.load(qwen, byt5, target, precision=precision, device="cpu")
-    _seconds(encoder, 0)
-    total, in_kernels = min(_seconds(encoder, number) for number in (1, 2, 3))
-    # The profiler slows each call down, so it only tells how the large calls compare with kernels.
-    with profile(activities=[ProfilerActivity.CPU], record_shapes=True) as profiled:
-        pace = in_kernels / _seconds(encoder, 4)[1]
-    pieces = [(in_kernels, threads)]
-    for call in profiled.events():
-        shapes = [shape for shape in call.input_shapes if all(type(n) is int for n in shape)]
-        ways = min(threads, math.ceil(max(map(math.prod, shapes), default=0) / _GRAIN))
-        if ways > 1 and call.self_cpu_time_total > _LONGEST_VIEW:
-            pieces.append((call.self_cpu_time_total / 1e6 * pace, ways))
-    serial = total - sum(seconds for seconds, _ in pieces)
-    return serial / total, total / (serial + sum(seconds / ways for seconds, ways in pieces))
+    total, pieces = min(_timed_encode(encoder, threads) for _ in range(1 + runs))  # one warms up
+    serial = total - sum(seconds for seconds, ways in pieces if ways > 1)
+    shared = sum(seconds / ways for seconds, ways in pieces if ways > 1)
+    return serial / total, total / (serial + shared)
 
 
-def _seconds(encoder: TextEncoder, number: int) -> tuple[float, float]:
-    """Those of a prompt that begins like no other, and how many of them the kernels took."""
-    from ..text_encoders.kernels.compiled.engine import Kernel
+def _timed_encode(encoder: TextEncoder, threads: int) -> tuple[float, list[tuple[float, int]]]:
+    """Its seconds, and those of each call that threads might share, with how many could."""
+    from ..text_encoders.kernels.compiled import engine
 
-    prompt = prompts.usual().replace("A ", f"{number} ", 1).replace("Her", f"{number}er")
-    run, in_kernels = Kernel.run, []
+    pieces = []
 
-    def timed(kernel: Kernel, steps: int, job: object) -> None:
-        in_kernels.append(seconds_of(lambda: run(kernel, steps, job)))
+    def timed(call: Callable[..., Any], ways: Callable[[Any], int]) -> Callable[..., Any]:
+        def run(*arguments: object, **options: object) -> object:
+            start = time.perf_counter()
+            result = call(*arguments, **options)
+            pieces.append((time.perf_counter() - start, min(threads, ways(result))))
+            return result
 
-    with mock.patch.object(Kernel, "run", timed):
-        return seconds_of(lambda: encoder.encode([prompt])), sum(in_kernels)
+        return run
+
+    def by_size(result: torch.Tensor) -> int:
+        return math.ceil(result.numel() / _GRAIN)
+
+    encoder.engine.beginnings.recent.clear()
+    prompt, kernel = prompts.usual(), timed(engine._parallel_for(), lambda _: threads)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(engine, "_parallel_for", lambda: kernel))
+        for owner, name in ((torch, "mul"), *((torch.Tensor, each) for each in _SHARED_METHODS)):
+            stack.enter_context(
+                mock.patch.object(owner, name, timed(getattr(owner, name), by_size))
+            )
+        return seconds_of(lambda: encoder.encode([prompt])), pieces
