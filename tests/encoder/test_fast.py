@@ -1,6 +1,7 @@
 """The `fast` precision: its prepared weights, and its reuse of recent prompts."""
 
 import os
+import weakref
 import zlib
 
 import pytest
@@ -11,6 +12,7 @@ from glyph_encoder import GlyphEncoderError
 from glyph_encoder.devtools import standins
 from glyph_encoder.devtools.oracles import relative_error
 from glyph_encoder.devtools.quantised_standins import quantised_state
+from glyph_encoder.text_encoders.backends import int8 as int8_backend
 from glyph_encoder.text_encoders.cache import prepared
 from glyph_encoder.text_encoders.cache.beginnings import Beginnings
 from glyph_encoder.text_encoders.kernels.int8 import Int8Matrix
@@ -118,6 +120,30 @@ def test_each_encoder_reads_the_file_through_only_once(load, encode, monkeypatch
     for encoder in encoders * 2:
         encoder.encode([SCENE])
     assert len(checked) == once > 0
+
+
+def test_matrices_are_kept_but_let_go_before_their_file_is_opened_again(load, folder, monkeypatch):
+    """Windows cannot replace a file that is still mapped."""
+    made, make = [], int8_backend.matrices
+
+    def watched(weights, tensors):
+        made.append(weakref.ref(tensors[0]))
+        return make(weights, tensors)
+
+    monkeypatch.setattr(int8_backend, "matrices", watched)
+    encoder = load(precision="fast")
+    for prompt in ("a cat", SCENE):
+        encoder.encode([prompt])
+    assert len(made) == 1
+
+    alive, read = [], prepared.PreparedFile._read
+    monkeypatch.setattr(
+        prepared.PreparedFile, "_read", lambda *a: alive.append(made[0]() is not None) or read(*a)
+    )
+    [path] = folder.glob("*.safetensors")
+    os.utime(path, (1, 1))
+    encoder.encode(["a dog"])
+    assert alive == [False] and len(made) == 2
 
 
 @posix

@@ -1,8 +1,8 @@
 """Where an encode runs and with which arithmetic, and what to try if that fails."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -14,9 +14,10 @@ from ..buffers import CPU
 from ..cache import keys
 from ..cache.keys import Route
 from ..cache.prepared import PreparedFile
+from ..kernels.int8 import Int8Matrix
 from ..kernels.tiled import product_dtype
 from ..prompt.notices import Notice
-from ..weights import EncoderWeights, Residence
+from ..weights import EncoderWeights, Residence, StoredTensor
 from .host import Host
 from .lineup import Lineup
 from .placement import Placement, Working, choose, step_down
@@ -44,6 +45,7 @@ class Plan:
     working: Working
     notices: tuple[str, ...] = ()
     int8_file: PreparedFile | None = None  # the text model's matrices, if `fast` really runs
+    int8_matrices: Mapping[StoredTensor, Int8Matrix] = field(default_factory=dict)  # over that file
     int8_tries: int = 0
     why_no_int8: str | None = None  # if it runs as `balanced` instead
     arithmetic: str = ""  # this and the next are for people
@@ -79,8 +81,8 @@ class Plan:
                 weights.residence, device, dtype, after_block, host.carrier, is_resident
             )
         common = weights.residence, CPU, product_dtype(precision), after_block
-        if precision == "fast" and (file := self.int8_file):
-            return int8.Int8Backend(*common, matrices=int8.matrices(weights, file.tensors))
+        if precision == "fast" and self.int8_file:
+            return int8.Int8Backend(*common, matrices=self.int8_matrices)
         return CpuBackend(*common)
 
     def check_unchanged(self) -> None:
@@ -103,6 +105,8 @@ class Planner:
         self._lineup, self._weights = lineup, lineup.text.weights
         self._precision, self._folder = lineup.options.precision, prepared_folder
         self._int8_file: PreparedFile | None = None
+        # Plans share this one dict, so that emptying it lets go of the mapped file.
+        self._int8_matrices: dict[StoredTensor, Int8Matrix] = {}
         self._disk_obstacle: str | None = None  # remembered, since each try can take minutes
 
     def foresee(self, host: Host) -> list[Route]:
@@ -147,7 +151,8 @@ class Planner:
         if obstacle is None:
             try:
                 plan = plan.noting(_PREPARED_AGAIN) if self._open_int8(plan.host) else plan
-                return replace(plan, int8_file=self._int8_file, int8_tries=plan.int8_tries + 1)
+                plan = replace(plan, int8_file=self._int8_file, int8_matrices=self._int8_matrices)
+                return replace(plan, int8_tries=plan.int8_tries + 1)
             except OSError as error:
                 obstacle = Notice(
                     "int8_unwritable",
@@ -164,12 +169,16 @@ class Planner:
         file = self._int8_file = self._int8_file or PreparedFile(
             self._folder, keys.of_prepared(weights), int8.outlines(weights), weights.mmap
         )
-        if file.is_intact() or file.open():
+        if self._int8_matrices and file.is_intact():
             return False
-        existed = file.path.exists()
-        with host.progress(len(weights.matrices), "Preparing int8 weights") as advance:
-            file.make(int8.prepare(weights, lambda: advance(1)), lambda: advance(0))
-        return existed
+        self._int8_matrices.clear()
+        is_replaced = False
+        if not (file.is_intact() or file.open()):
+            is_replaced = file.path.exists()
+            with host.progress(len(weights.matrices), "Preparing int8 weights") as advance:
+                file.make(int8.prepare(weights, lambda: advance(1)), lambda: advance(0))
+        self._int8_matrices.update(int8.matrices(weights, file.tensors))
+        return is_replaced
 
 
 def _gpu_dtype(precision: str, gpu: torch.device, host: Host) -> torch.dtype:

@@ -55,12 +55,17 @@ class Int8Matrix:
     def is_compiled(self) -> bool:
         return compiled.suits(self.values, self.values.shape[1], "int8", torch.int8)
 
+    @functools.cached_property
+    def _compiled(self) -> compiled.Matrix:
+        values, columns = self.values, self.values.shape[1]
+        return compiled.Matrix(
+            values, columns, "int8", torch.int8, self.scales, None, self.rotation
+        )
+
     def multiply(self, x: Tensor) -> Tensor:
         """fp32 [rows, in] -> fp32 [rows, out]"""
         if self.is_compiled:
-            return compiled.multiply(
-                x, self.values, "int8", torch.int8, self.scales, rotation=self.rotation
-            )
+            return self._compiled.multiply(x)
         levels, row_scales = _quantize(x, self.rotation)
         right = pad_rows(levels, torch.int8).t()
         shape = len(self.values), right.shape[1]

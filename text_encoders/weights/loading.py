@@ -53,7 +53,8 @@ class EncoderWeights:
     def worth_holding(self, blocks: int) -> list[StoredTensor]:
         """What a GPU needs to run that many blocks. Tables are read by the row, on the CPU."""
         parts = (part for part in self.architecture.parts(blocks) if part.kind != "table")
-        return [self.tensors[key] for part in parts for key in part.shapes(self.size)]
+        found = (self.tensors[key] for part in parts for key in part.shapes(self.size))
+        return self.residence.derived(("worth holding", blocks), lambda: list(found))
 
     def narrowed(self, dtype: torch.dtype | None) -> "EncoderWeights":
         """The same, with the matrices rounded to `dtype` at first use if that is smaller."""
