@@ -7,6 +7,7 @@ took up to a quarter of an encode.
 import contextlib
 import math
 import weakref
+from collections import defaultdict
 from collections.abc import Iterator
 from contextvars import ContextVar
 
@@ -20,13 +21,14 @@ CPU = torch.device("cpu")
 # Each block of memory, and the array through which it was last lent. No callback marks a block as
 # free, because Python drops a Ctrl-C that arrives inside one.
 _Blocks = list[tuple[NDArray[np.uint8], weakref.ref[NDArray[np.uint8]]]]
-_blocks: ContextVar[_Blocks | None] = ContextVar("blocks", default=None)
+# They are listed by the bit length of their size, so that few are looked at.
+_blocks: ContextVar[defaultdict[int, _Blocks] | None] = ContextVar("blocks", default=None)
 
 
 @contextlib.contextmanager
 def recycling() -> Iterator[None]:
     """Owns the memory, which is at most what one block of the model needed."""
-    token = _blocks.set([])
+    token = _blocks.set(defaultdict(list))
     try:
         yield
     finally:
@@ -43,11 +45,12 @@ def contiguous(tensor: Tensor) -> Tensor:
 
 
 def empty(*shape: int, dtype: torch.dtype = torch.float32, device: torch.device = CPU) -> Tensor:
-    blocks, size = _blocks.get(), math.prod(shape) * dtype.itemsize
-    if blocks is None or device != CPU or not size:
+    by_size, size = _blocks.get(), math.prod(shape) * dtype.itemsize
+    if by_size is None or device != CPU or not size:
         return torch.empty(shape, dtype=dtype, device=device)
+    blocks = by_size[size.bit_length()]
     for at, (block, lent) in enumerate(blocks):
-        if size <= len(block) <= 2 * size and lent() is None:
+        if lent() is None and size <= len(block):
             del blocks[at]
             break
     else:

@@ -1,5 +1,6 @@
 import contextlib
 import ctypes
+import functools
 import heapq
 import math
 import mmap
@@ -341,6 +342,65 @@ def test_a_kept_matrix_checks_the_width_of_each_input():
     assert matrix.multiply(torch.ones(2, 64)).eq(64).all()
     with pytest.raises(ValueError, match="Cannot multiply"):
         matrix.multiply(torch.ones(2, 128))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int16, torch.int8])
+@pytest.mark.parametrize("tokens", [3, 40])
+def test_matrices_share_an_input_only_if_they_want_it_alike(dtype, tokens, monkeypatch):
+    if not compiled.takes((16, 256), "int8", dtype):
+        pytest.skip("not in use")
+    data = [(random(rows, 256) * 30).to(torch.int8) for rows in (16, 32, 48)]
+    matrices = [
+        compiled.Matrix(each, 256, "int8", dtype, 1, rotation=rotation)
+        for each, rotation in zip(data, (0, 256, 0), strict=True)
+    ]
+    x, made, real = random(tokens, 256), [], compiled.operands.Tokens
+    alone = [matrix.multiply(x) for matrix in matrices]
+    monkeypatch.setattr(compiled.operands, "Tokens", lambda *a: made.append(a[-1]) or real(*a))
+    with compiled.sharing(x):
+        assert all(map(torch.equal, (matrix.multiply(x) for matrix in matrices), alone))
+        assert made == [0, 256]
+        assert torch.equal(matrices[0].multiply(x * 2), alone[0] * 2)
+    assert torch.equal(matrices[0].multiply(x.mul_(4)), alone[0] * 4)
+
+
+@pytest.mark.parametrize("shape", [(1, 16), (37, 2560), (5, 3, 128)])
+def test_rms_norm(shape, lanes, monkeypatch):
+    x, weight = random(*shape).mul_(1e-3), random(shape[-1])  # so small that epsilon matters
+    expected = torch.nn.functional.rms_norm(x.double(), weight.shape, weight.double(), 1e-6)
+    monkeypatch.delattr(torch, "rsqrt")
+    assert relative_error(compiled.rms_norm(x, weight, 1e-6), expected) < 2e-7
+    x.view(-1)[3] = math.nan
+    assert compiled.rms_norm(x, weight, 1e-6).isnan().sum() == shape[-1]
+
+
+def test_rope_turns_each_pair_and_writes_nowhere_else(lanes, monkeypatch):
+    heads, angles, room = random(7, 3, 128), random(7, 1, 64), fenced(3, 9, 128)
+    turned = torch.complex(*heads.chunk(2, dim=-1)) * (1j * angles).exp()
+    monkeypatch.delattr(torch, "mul")
+    compiled.rope(heads, angles.cos().repeat(1, 1, 2), angles.sin(), room[:, 2:].transpose(0, 1))
+    expected = torch.cat([turned.real, turned.imag], dim=-1).transpose(0, 1)
+    assert relative_error(room[:, 2:], expected) < 2e-7 and room[:, :2].isnan().all()
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu"])
+def test_gates(activation, lanes, monkeypatch):
+    gates, values = random(33, 80).mul_(5), random(33, 80)
+    gates[0, :8] = torch.tensor([0, 1e-30, 90, -90, 1e20, -1e20, math.inf, math.nan])
+    gelu = functools.partial(torch.nn.functional.gelu, approximate="tanh")
+    expected = (gelu if activation == "gelu" else torch.nn.functional.silu)(gates.double()) * values
+    monkeypatch.delattr(torch, "ops")
+    found = compiled.gate(gates, values, activation)
+    torch.testing.assert_close(found, expected.float(), rtol=1e-6, atol=1e-7, equal_nan=True)
+
+
+def test_rows_that_no_kernel_takes_are_left_to_torch():
+    for x in (random(4, 20), random(32, 32).t()):
+        ones = torch.ones(x.shape[1])
+        expected = torch.nn.functional.rms_norm(x, ones.shape, ones, 1e-6)
+        torch.testing.assert_close(compiled.rms_norm(x, ones, 1e-6), expected)
+        expected = torch.nn.functional.silu(x) * x
+        torch.testing.assert_close(compiled.gate(x.clone(), x, "silu"), expected)
 
 
 @pytest.mark.parametrize(("rows", "seen", "size"), [(1, 1, 64), (7, 35, 128), (100, 129, 64)])

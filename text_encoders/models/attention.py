@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .. import buffers
 from ..families import Rope
+from ..kernels import compiled
 from .layers import Backend
 from .spans import Beginning, Decoded, Span
 
@@ -39,7 +40,7 @@ class Run:
         self._kept = torch.empty(blocks, *shape, device=buffers.CPU) if span.keep else None
         self._step = min(blocks, max(1, COPY_BYTES // (4 * math.prod(shape))))  # blocks a copy
         if self._kept is not None and device == buffers.CPU:
-            self._room = self._kept
+            self._room = self._kept.zero_()  # so that all threads share the wait for new pages
         else:
             self._room = torch.empty(self._step if span.keep else 1, *shape, device=device)
         self._states, self._brought = self._room[0], self._room[:0]
@@ -89,10 +90,7 @@ class Run:
 
     def _rotate(self, first: int, heads: Tensor, out: Tensor) -> None:
         rows = slice(first, first + len(heads))
-        torch.mul(heads, self._cos[rows], out=out)
-        (low, high), (new_low, new_high) = heads.chunk(2, dim=-1), out.chunk(2, dim=-1)
-        new_low.addcmul_(high, self._sin[rows], value=-1)
-        new_high.addcmul_(low, self._sin[rows])
+        compiled.rope(heads, self._cos[rows], self._sin[rows], out)
 
     def _mask(self, rows: int, seen: int, first: int, copies: int) -> Tensor:
         """Causal. A short span keeps its masks for all blocks; a long one's would fill memory."""

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
 
 import torch
 from torch import Tensor
 
-from .layers import Backend, Branch, Model, activate
+from ..kernels import compiled
+from .layers import Backend, Branch, Model, project
 
 _FARTHEST = 128  # T5's relative_attention_max_distance
 _QUERY_ROWS = 512
@@ -42,14 +42,14 @@ def _self_attention(half: Branch, x: Tensor, biases: Sequence[_Bias], backend: B
     x, layers = half.layer_norm(x, backend), half.SelfAttention
     lengths, heads = [length for length, _ in biases], len(biases[0][1])
     projected = [
-        layer(x, backend).contiguous().unflatten(1, (heads, -1)).transpose(0, 1)[None]
-        for layer in (layers.q, layers.k, layers.v)
+        product.contiguous().view(len(x), heads, -1).transpose(0, 1)[None]
+        for product in project([layers.q, layers.k, layers.v], x, backend)
     ]  # each [1, heads, rows, head size]
     # T5 does not divide scores by the root of the head size, so undo that beforehand.
     projected[0] = projected[0] * math.sqrt(projected[0].shape[-1])
     mixed = []
     for (length, bias), queries, keys, values in zip(
-        biases, *(part.split(lengths, dim=2) for part in projected), strict=True
+        biases, *(torch.split(part, lengths, dim=2) for part in projected), strict=True
     ):
         windows = bias.unfold(1, length, 1)  # window w belongs to query length - 1 - w
         for start in range(0, length, _QUERY_ROWS):
@@ -63,8 +63,8 @@ def _self_attention(half: Branch, x: Tensor, biases: Sequence[_Bias], backend: B
 
 def _feed_forward(half: Branch, x: Tensor, backend: Backend) -> Tensor:
     x, layers = half.layer_norm(x, backend), half.DenseReluDense
-    gate = activate(layers.wi_0(x, backend), partial(torch.ops.aten.gelu_, approximate="tanh"))
-    result: Tensor = layers.wo(gate.mul_(layers.wi_1(x, backend)), backend)
+    gates, values = project([layers.wi_0, layers.wi_1], x, backend)
+    result: Tensor = layers.wo(compiled.gate(gates, values, "gelu"), backend)
     return result
 
 

@@ -6,10 +6,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from .. import buffers
+from ..kernels import compiled
 from ..weights import EncoderWeights, StoredTensor
-
-_LEAST_SHARE = 32768  # torch's grain size: the fewest elements that it gives a thread
 
 
 class Backend(Protocol):
@@ -50,9 +48,18 @@ class Layer(nn.Module):
 class Linear(Layer):
     def forward(self, x: Tensor, backend: Backend) -> Tensor:
         """[..., in] -> [..., out]"""
-        out = backend.multiply(self.stored, x.flatten(0, -2)).reshape(*x.shape[:-1], -1)
+        if x.ndim == 2:
+            out = backend.multiply(self.stored, x)
+        else:
+            out = backend.multiply(self.stored, x.flatten(0, -2)).reshape(*x.shape[:-1], -1)
         bias = self.stored_bias
         return out if bias is None else out.add_(backend.values(bias, x.device))
+
+
+def project(layers: Sequence[Linear], x: Tensor, backend: Backend) -> list[Tensor]:
+    """What each layer makes of one input. A bypass LoRA needs each to be called as a module."""
+    with compiled.sharing(x):
+        return [layer(x, backend) for layer in layers]
 
 
 class Embedding(Layer):
@@ -66,28 +73,7 @@ class RMSNorm(Layer):
         self.epsilon = epsilon
 
     def forward(self, x: Tensor, backend: Backend) -> Tensor:
-        if x.device != buffers.CPU:  # one kernel
-            weight = backend.values(self.stored, x.device)
-            return nn.functional.rms_norm(x, weight.shape, weight, self.epsilon)
-        out = torch.mul(x, x, out=buffers.like(x))
-        scale = torch.rsqrt(out.mean(dim=-1, keepdim=True) + self.epsilon)
-        return torch.mul(x, scale, out=out).mul_(backend.values(self.stored, x.device))
-
-
-def activate(x: Tensor, in_place: Callable[[Tensor], object]) -> Tensor:
-    """Apply an activation so that a row's bits depend neither on its place nor on the threads.
-
-    On the CPU torch gives each thread an equal share, and finishes a share that is not whole
-    vectors with scalar code, which rounds differently. The shares of these three parts are whole.
-    """
-    if x.device != buffers.CPU or not x.is_contiguous():
-        in_place(x)
-        return x
-    count, round_of_threads = x.numel(), _LEAST_SHARE * torch.get_num_threads()
-    ends = count - count % round_of_threads, count - count % _LEAST_SHARE
-    for part in x.view(-1).tensor_split(ends):
-        in_place(part)
-    return x
+        return compiled.rms_norm(x, backend.values(self.stored, x.device), self.epsilon)
 
 
 class Branch(nn.Module):

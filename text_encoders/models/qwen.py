@@ -11,8 +11,9 @@ from torch import Tensor
 from .. import buffers
 from ..errors import WeightFileError
 from ..families import Taps
+from ..kernels import compiled
 from .attention import COPY_BYTES, QUERY_ROWS, Run
-from .layers import Backend, Branch, Model, activate
+from .layers import Backend, Branch, Model, project
 from .spans import Beginning, Decoded, Span
 
 PIECE_ROWS = 512  # go through a block together, which bounds memory and the wait for a cancel
@@ -120,22 +121,29 @@ def _self_attention(
 ) -> Tensor:
     x, layers = block.input_layernorm(x, backend), block.self_attn
 
-    def heads(name: str, rows: Tensor) -> Tensor:
-        out = buffers.contiguous(getattr(layers, f"{name}_proj")(rows, backend))
-        out, norm = out.view(len(rows), -1, head_size), getattr(layers, f"{name}_norm", None)
-        return out if norm is None else norm(out, backend)
+    def heads(names: str, rows: Tensor) -> Iterator[Tensor]:
+        products = project([getattr(layers, f"{name}_proj") for name in names], rows, backend)
+        for name, product in zip(names, products, strict=True):
+            out = buffers.contiguous(product).view(rows.shape[0], -1, head_size)
+            norm = getattr(layers, f"{name}_norm", None)
+            yield out if norm is None else norm(out, backend)
 
-    queries = heads("q", x)
     # Nothing looks at padding, so it needs no keys and no values.
-    if looked_at := [x[each.place] for each in members if not each.is_padding]:
-        rows = x if len(looked_at) == len(members) else torch.cat(looked_at)
-        lengths = list(map(len, looked_at))
-        keys, values = (iter(torch.split(heads(name, rows), lengths)) for name in "kv")
+    looked_at = [each.place for each in members if not each.is_padding]
+    if len(looked_at) == len(members):
+        queries, *keys_and_values = heads("qkv", x)
+    else:
+        [queries], keys_and_values = heads("q", x), []
+        if looked_at:
+            keys_and_values += heads("kv", torch.cat([x[place] for place in looked_at]))
+    done = 0
     for run, first, place, is_padding in members:
         if first == 0:
             run.begin_block(index)
         if not is_padding:
-            run.add(first, next(keys), next(values))
+            count = place.stop - place.start
+            run.add(first, *(each[done : done + count] for each in keys_and_values))
+            done += count
         for number, some in enumerate(torch.split(queries[place], QUERY_ROWS)):
             some.copy_(run.attend(first + number * QUERY_ROWS, some))
     result: Tensor = layers.o_proj(queries.flatten(1), backend)
@@ -144,6 +152,6 @@ def _self_attention(
 
 def _feed_forward(block: Branch, x: Tensor, backend: Backend) -> Tensor:
     x, layers = block.post_attention_layernorm(x, backend), block.mlp
-    gate = activate(layers.gate_proj(x, backend), torch.ops.aten.silu_)
-    result: Tensor = layers.down_proj(gate.mul_(layers.up_proj(x, backend)), backend)
+    gates, values = project([layers.gate_proj, layers.up_proj], x, backend)
+    result: Tensor = layers.down_proj(compiled.gate(gates, values, "silu"), backend)
     return result

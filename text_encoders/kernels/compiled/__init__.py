@@ -7,6 +7,19 @@ widen weights without leaving the first-level cache. Importing this package need
 
 from .attention import attend
 from .availability import why_not
+from .operands import sharing
 from .products import Matrix, multiply, suits, takes
+from .rowwise import gate, rms_norm, rope
 
-__all__ = ["Matrix", "attend", "multiply", "suits", "takes", "why_not"]
+__all__ = [
+    "Matrix",
+    "attend",
+    "gate",
+    "multiply",
+    "rms_norm",
+    "rope",
+    "sharing",
+    "suits",
+    "takes",
+    "why_not",
+]

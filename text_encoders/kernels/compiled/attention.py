@@ -4,6 +4,7 @@ The kernel is here for its bits, not its speed: a row's result does not depend o
 stand beside it, so a prompt gives the same bits alone and as the beginning of a longer one.
 """
 
+import ctypes
 import math
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from ... import buffers
 from .. import hardware
 from .availability import why_not
+from .launch import launch
 from .layout import COLUMN_MULTIPLE, GROUP_ROWS, Arithmetic, AttentionJob
 from .operands import pack
 
@@ -20,7 +22,6 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tenso
     """Queries, keys and values [1, heads, n, size], and an additive [1, heads or 1, n, keys]."""
     if not _suits(queries, keys, values):
         return torch.nn.functional.scaled_dot_product_attention(queries, keys, values, mask)
-    from . import engine
 
     (_, heads, rows, size), seen = queries.shape, keys.shape[2]
     arithmetic = Arithmetic(torch.float32, hardware.vector_lanes())
@@ -30,7 +31,7 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tenso
     padded_mask = buffers.empty(mask.shape[1], rows, padded)
     padded_mask[..., :seen], padded_mask[..., seen:] = mask[0], -math.inf
     values = values if values.stride(3) == 1 else buffers.contiguous(values)
-    out = buffers.like(queries)
+    out, counter = buffers.like(queries), ctypes.c_int64()
     job = AttentionJob(
         queries=buffers.contiguous(queries),
         packed_keys=pack(scaled.flatten(1), padded, arithmetic),
@@ -38,9 +39,9 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tenso
         mask=padded_mask,
         out=out,
         scratch=buffers.empty(workers, GROUP_ROWS, padded),
-        counter=out.new_zeros(1, dtype=torch.int64),
+        counter=ctypes.addressof(counter),
         heads=heads,
-        mask_heads=len(padded_mask),
+        mask_heads=mask.shape[1],
         rows=rows,
         keys=seen,
         padded_keys=padded,
@@ -48,7 +49,7 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tenso
         head_stride=values.stride(1),
         value_stride=values.stride(2),
     )
-    engine.kernel("attention", arithmetic).run(workers, job)
+    launch("attention", arithmetic, workers, job)
     return out
 
 

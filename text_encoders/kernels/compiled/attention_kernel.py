@@ -5,10 +5,7 @@ import operator
 
 from .code import F32, Code, Value, vector
 from .layout import GROUP_ROWS, WORD, Arithmetic, AttentionJob
-from .vectors import add_products, folded, rounded
-
-_LEAST_EXPONENT = -100  # smaller weights count as 0: subnormal products are slow
-_SERIES = [math.log(2) ** power / math.factorial(power) for power in range(8)]  # of 2 ** x
+from .vectors import add_products, folded, power_of_two
 
 
 def write_attention(code: Code, arithmetic: Arithmetic) -> None:
@@ -64,20 +61,9 @@ def _softmax(row: Value, count: Value, lanes: int) -> None:
         largest[0] = largest[0].at_least(address.load(floats))
     peak = code.value(folded(largest[0], Value.at_least), floats)
     with code.loop(*bounds, total) as address:
-        weights = _power_of_two((address.load(floats) - peak) * math.log2(math.e))
+        weights = power_of_two((address.load(floats) - peak) * math.log2(math.e))
         address.store(weights)
         total[0] += weights
     inverse = code.value(1, F32) / folded(total[0], operator.add)
     with code.loop(*bounds) as address:
         address.store(address.load(floats) * inverse)
-
-
-def _power_of_two(exponents: Value) -> Value:
-    """To fp32's precision, for exponents of 0 or less. NaN stays NaN."""
-    code = exponents.code
-    whole = rounded(exponents)
-    rest, power = exponents - whole.cast("sitofp", F32), code.value(_SERIES[-1], exponents.type)
-    for coefficient in reversed(_SERIES[:-1]):
-        power = power * rest + coefficient
-    power *= (whole + 127 << 23).cast("bitcast", F32)
-    return exponents.below(_LEAST_EXPONENT).choose(code.value(0, power.type), power)

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import struct
 import sys
 import threading
 from collections.abc import Callable
@@ -10,7 +11,6 @@ from typing import Any
 
 import torch
 from llvmlite import binding, ir
-from torch import Tensor
 
 from ..hardware import vector_lanes
 from .attention_kernel import write_attention
@@ -18,15 +18,19 @@ from .code import Code
 from .layout import Arithmetic
 from .measure_kernel import write_measure
 from .product_kernel import write_product
+from .rowwise_kernels import write_gate, write_norm, write_rope
 from .token_kernels import write_pack, write_quantize, write_rotate, write_round
 from .vector_kernel import write_vector_product
 
 _WRITERS: dict[str, Callable[..., None]] = {
     "attention": write_attention,
+    "gate": write_gate,
     "measure": write_measure,
+    "norm": write_norm,
     "pack": write_pack,
     "product": write_product,
     "quantize": write_quantize,
+    "rope": write_rope,
     "rotate": write_rotate,
     "round": write_round,
     "vector product": write_vector_product,
@@ -70,8 +74,8 @@ class Kernel:
 
     def run(self, steps: int, job: object) -> None:
         """Share `range(steps)` among the threads."""
-        numbers = [n.data_ptr() if isinstance(n, Tensor) else n for n in vars(job).values()]
-        if _parallel_for()(0, steps, 1, self._address, (ctypes.c_int64 * len(numbers))(*numbers)):
+        numbers = [n if type(n) is int else n.data_ptr() for n in vars(job).values()]
+        if _parallel_for()(0, steps, 1, self._address, struct.pack(f"{len(numbers)}q", *numbers)):
             raise RuntimeError("torch could not run a kernel on its threads.")
 
 

@@ -5,7 +5,7 @@ of `lanes` tokens, so a token's sums are added in one order, whatever stands bes
 """
 
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 
@@ -32,8 +32,7 @@ INT8_OFFSET = 128  # added to the weights, as the instruction wants one side uns
 Number = TypeVar("Number")  # a tensor or an int to the caller, a `Value` in a kernel
 
 
-@dataclass(frozen=True)
-class Arithmetic:
+class Arithmetic(NamedTuple):
     dtype: torch.dtype
     lanes: int  # 16 with AVX-512, 8 with AVX2
     vnni: str = ""  # for integers, as `hardware.vnni` gives it
@@ -58,14 +57,14 @@ class Arithmetic:
         return 24 if self.lanes == 16 else 4
 
 
-@dataclass(frozen=True)
+@dataclass
 class RotateJob(Generic[Number]):
     source: Number  # fp32 [tokens, columns]
     out: Number  # the same
     columns: Number
 
 
-@dataclass(frozen=True)
+@dataclass
 class QuantizeJob(Generic[Number]):
     source: Number  # fp32 [tokens, columns]
     levels: Number  # int8 [tokens, columns]
@@ -74,7 +73,7 @@ class QuantizeJob(Generic[Number]):
     columns: Number
 
 
-@dataclass(frozen=True)
+@dataclass
 class MeasureJob(Generic[Number]):
     weights: Number  # [rows, columns] as stored, or tokens
     block_scales: Number
@@ -82,12 +81,12 @@ class MeasureJob(Generic[Number]):
     columns: Number
 
 
-@dataclass(frozen=True)
+@dataclass
 class RoundJob(MeasureJob[Number]):
     levels: Number  # int16 [tokens, columns], in the order of `int16_pairs`
 
 
-@dataclass(frozen=True)
+@dataclass
 class PackJob(Generic[Number]):
     source: Number  # fp32 or integers [tokens, columns]
     packed: Number  # for each panel, words [columns / per word, its tokens]
@@ -96,12 +95,12 @@ class PackJob(Generic[Number]):
     columns: Number
 
 
-@dataclass(frozen=True)
+@dataclass
 class ProductJob(Generic[Number]):
     weights: Number  # [rows, columns] as stored
     packed: Number
     unpacked: Number  # integers [tokens, columns], of which those after the packed ones are read
-    out: Number  # fp32 [padded tokens, rows]
+    out: Number  # fp32 [tokens, rows]
     starts: Number  # words [padded tokens] from which each sum begins
     token_scales: Number  # fp32 [padded tokens]
     row_scales: Number  # fp32 [rows]
@@ -119,12 +118,12 @@ class ProductJob(Generic[Number]):
     row_steps: Number  # for int16
 
 
-@dataclass(frozen=True)
+@dataclass
 class VectorJob(Generic[Number]):
     weights: Number  # [rows, columns] as stored
     tokens: Number  # words [columns / per word / QUAD, tokens, QUAD]
     out: Number  # fp32 [tokens, rows]
-    scratch: Number  # VECTOR_BYTES for each worker
+    scratch: Number  # as for a product, of which each worker uses VECTOR_BYTES
     counter: Number
     bounds: Number
     row_tasks: Number
@@ -133,7 +132,7 @@ class VectorJob(Generic[Number]):
     block_scales: Number
 
 
-@dataclass(frozen=True)
+@dataclass
 class AttentionJob(Generic[Number]):
     queries: Number  # fp32 [heads, rows, size]
     packed_keys: Number  # scaled, and packed as tokens of heads * size columns
@@ -150,3 +149,30 @@ class AttentionJob(Generic[Number]):
     size: Number
     head_stride: Number
     value_stride: Number
+
+
+@dataclass
+class NormJob(Generic[Number]):
+    source: Number  # fp32 [rows, columns]
+    weight: Number  # fp32 [columns]
+    out: Number  # like the source
+    columns: Number
+
+
+@dataclass
+class RopeJob(Generic[Number]):
+    source: Number  # fp32 [rows, heads, size]
+    cos: Number  # fp32 [rows, size], whose halves are equal
+    sin: Number  # fp32 [rows, size / 2]
+    out: Number  # like the source, with the strides below
+    heads: Number
+    size: Number
+    row_stride: Number
+    head_stride: Number
+
+
+@dataclass
+class GateJob(Generic[Number]):
+    gates: Number  # fp32 [rows, columns], which the result replaces
+    values: Number  # the same shape
+    columns: Number

@@ -171,6 +171,7 @@ class _Product:
                 for lane in range(lanes)
             ]
             scaled = [each.cast(cast, F32) * token_scales for each in sums]
-            for lane, values in enumerate(transposed(scaled)):
-                place = (token + start + lane) * job.rows + row + done
+            # The padding lands on the last token, whose own values are stored after it.
+            for lane, values in reversed(list(enumerate(transposed(scaled)))):
+                place = (token + start + lane).at_most(job.tokens - 1) * job.rows + row + done
                 (job.out + place * WORD).store(values * row_scales)

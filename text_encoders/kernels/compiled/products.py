@@ -12,8 +12,9 @@ from ...weights import nvfp4
 from .. import hardware
 from . import layout
 from .availability import why_not
+from .launch import launch
 from .layout import Arithmetic, ProductJob, VectorJob
-from .operands import int16_steps, pack, round_tokens
+from .operands import int16_steps, tokens_of
 
 _SLICE_BYTES = 1 << 18  # of packed tokens, which are to stay in the second-level cache
 _LARGEST_BLOCK = 256  # values in a block of any format
@@ -90,50 +91,43 @@ class Matrix:
 
     def multiply(self, x: Tensor) -> Tensor:
         """[tokens, in] -> fp32 [tokens, out]. A token's bits depend on no other, nor on threads."""
-        from . import engine
-
-        (tokens, columns), rows, arithmetic = x.shape, self._rows, self._arithmetic
-        if not (x.is_cpu and tokens and columns == self._columns):
+        rows, arithmetic = self._rows, self._arithmetic
+        if not (x.is_cpu and x.shape[1:] == (self._columns,) and x.numel()):
             raise ValueError(f"Cannot multiply {tuple(x.shape)} by {rows, self._columns}.")
-        padded, workers = tokens + -tokens % arithmetic.lanes, torch.get_num_threads()
-        x, starts, token_scales = round_tokens(x, padded, arithmetic, self._rotation)
-        bounds, counter = task_bounds(rows, workers), ctypes.c_int64()
+        tokens, counter = tokens_of(x, arithmetic, self._rotation), ctypes.c_int64()
+        count, padded, workers = tokens.count, tokens.padded, tokens.workers
+        bounds, out = task_bounds(rows, workers), buffers.empty(count, rows)
         shared: dict[str, Tensor | int] = {
             "weights": self._data,
             "block_scales": self._block_scales,
             "rows": rows,
-            "columns": columns,
+            "columns": self._columns,
             "counter": ctypes.addressof(counter),
             "bounds": bounds,
             "row_tasks": bounds.numel() - 1,
+            "scratch": tokens.scratch,
+            "out": out,
         }
-        if _suits_vector_kernel(tokens, padded, rows * columns, arithmetic):
-            out = buffers.empty(tokens, rows)
-            quads = x.view(tokens, -1, layout.QUAD * arithmetic.per_word).transpose(0, 1)
-            quads = buffers.empty(*quads.shape, dtype=arithmetic.dtype).copy_(quads)
-            scratch = buffers.empty(workers, layout.VECTOR_BYTES, dtype=torch.uint8)
-            vector = VectorJob(tokens=quads, out=out, scratch=scratch, **shared)
-            engine.kernel("vector product", arithmetic, self._element, tokens).run(workers, vector)
+        if _suits_vector_kernel(count, padded, rows * self._columns, arithmetic):
+            vector = VectorJob(tokens=tokens.quads, **shared)
+            launch("vector product", arithmetic, workers, vector, self._element, count)
             return out.mul_(self._row_scales)
 
-        out, in_panels = buffers.empty(padded, rows), _tokens_in_panels(tokens, padded, arithmetic)
         job = ProductJob(
-            packed=pack(x, in_panels, arithmetic) if in_panels else 0,
-            unpacked=x,
-            out=out,
-            starts=starts,
-            token_scales=token_scales,
+            packed=tokens.panels,
+            unpacked=tokens.values,
+            starts=tokens.starts,
+            token_scales=tokens.scales,
             row_scales=self._row_scales,
             row_steps=self._row_steps,
-            scratch=buffers.empty(workers, layout.WORKER_BYTES, dtype=torch.uint8),
-            tokens=tokens,
-            packed_tokens=in_panels,
+            tokens=count,
+            packed_tokens=tokens.in_panels,
             padded_tokens=padded,
             slice_columns=_slice_words(padded) * arithmetic.per_word,
             **shared,
         )
-        engine.kernel("product", arithmetic, self._element).run(workers, job)
-        return out[:tokens]
+        launch("product", arithmetic, workers, job, self._element)
+        return out
 
 
 def multiply(
@@ -155,13 +149,6 @@ def _suits_vector_kernel(tokens: int, padded: int, weights: int, arithmetic: Ari
         and tokens <= min(arithmetic.most_vector_tokens, padded - _SHUFFLE_TOKENS)
         and weights >= _LEAST_VECTOR_WEIGHTS
     )
-
-
-def _tokens_in_panels(tokens: int, padded: int, arithmetic: Arithmetic) -> int:
-    """With integers, those of a last vector that is at most half full are quicker one by one."""
-    left = tokens % arithmetic.lanes
-    go_singly = not arithmetic.dtype.is_floating_point and 2 * left <= arithmetic.lanes
-    return tokens - left if go_singly else padded
 
 
 def _are_whole(block_scales: Tensor | None, rows: int, columns: int) -> bool:

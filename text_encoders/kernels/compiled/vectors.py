@@ -1,5 +1,6 @@
 """Code on vectors that several kernels share."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -9,6 +10,8 @@ from .layout import WORD, Arithmetic
 
 _MULTIPLY_ADD = {torch.bfloat16: "vdpbf16ps", torch.int16: "vpdpwssd", torch.int8: "vpdpbusd"}
 _WHOLE = 1.5 * 2**23  # added to an fp32, it leaves the nearest whole number in the lowest bits
+_LEAST_EXPONENT = -100  # smaller weights count as 0: subnormal products are slow
+_SERIES = [math.log(2) ** power / math.factorial(power) for power in range(8)]  # of 2 ** x
 
 
 def add_products(
@@ -61,6 +64,17 @@ def rounded(values: Value) -> Value:
     """The nearest int32s."""
     words = vector(I32, values.type.count)
     return values.code.instruction("vcvtps2dq $1, $0", "=v,v", words, values)
+
+
+def power_of_two(exponents: Value) -> Value:
+    """To fp32's precision, for exponents of 0 or less. NaN stays NaN."""
+    code = exponents.code
+    whole = rounded(exponents)
+    rest, power = exponents - whole.cast("sitofp", F32), code.value(_SERIES[-1], exponents.type)
+    for coefficient in reversed(_SERIES[:-1]):
+        power = power * rest + coefficient
+    power *= (whole + 127 << 23).cast("bitcast", F32)
+    return exponents.below(_LEAST_EXPONENT).choose(code.value(0, power.type), power)
 
 
 def transposed(square: list[Value]) -> list[Value]:
