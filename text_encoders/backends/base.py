@@ -51,4 +51,6 @@ class BaseBackend(Backend):
         return tensor.to(self.device)
 
     def on(self, weight: StoredTensor, device: torch.device) -> StoredTensor:
+        if device == buffers.CPU:
+            return self.residence.in_memory(weight)
         return self.residence.sent(weight, device)

@@ -1,9 +1,7 @@
 """Products in fp32 or 16 bits on the CPU, straight from the mapped file."""
 
-import torch
 from torch import Tensor
 
-from ..buffers import CPU
 from ..kernels import compiled
 from ..kernels.int8 import Int8Matrix
 from ..kernels.tiled import TiledMatrix
@@ -15,9 +13,6 @@ from .base import BaseBackend
 class CpuBackend(BaseBackend):
     def multiply(self, weight: StoredTensor, x: Tensor) -> Tensor:
         return self.matrix(weight).multiply(x)
-
-    def on(self, weight: StoredTensor, device: torch.device) -> StoredTensor:
-        return self.residence.in_memory(weight) if device == CPU else super().on(weight, device)
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
         return compiled.attend(queries, keys, values, mask)

@@ -121,29 +121,23 @@ def _self_attention(
 ) -> Tensor:
     x, layers = block.input_layernorm(x, backend), block.self_attn
 
-    def heads(names: str, rows: Tensor) -> Iterator[Tensor]:
-        products = project([getattr(layers, f"{name}_proj") for name in names], rows, backend)
-        for name, product in zip(names, products, strict=True):
-            out = buffers.contiguous(product).view(rows.shape[0], -1, head_size)
-            norm = getattr(layers, f"{name}_norm", None)
-            yield out if norm is None else norm(out, backend)
+    def heads(name: str, rows: Tensor) -> Tensor:
+        out = buffers.contiguous(getattr(layers, f"{name}_proj")(rows, backend))
+        out, norm = out.view(len(rows), -1, head_size), getattr(layers, f"{name}_norm", None)
+        return out if norm is None else norm(out, backend)
 
-    # Nothing looks at padding, so it needs no keys and no values.
-    looked_at = [each.place for each in members if not each.is_padding]
-    if len(looked_at) == len(members):
-        queries, *keys_and_values = heads("qkv", x)
-    else:
-        [queries], keys_and_values = heads("q", x), []
-        if looked_at:
-            keys_and_values += heads("kv", torch.cat([x[place] for place in looked_at]))
-    done = 0
+    with compiled.sharing(x):
+        queries = heads("q", x)
+        # Nothing looks at padding, so it needs no keys and no values.
+        if looked_at := [x[each.place] for each in members if not each.is_padding]:
+            rows = x if len(looked_at) == len(members) else torch.cat(looked_at)
+            lengths = list(map(len, looked_at))
+            keys, values = (iter(torch.split(heads(name, rows), lengths)) for name in "kv")
     for run, first, place, is_padding in members:
         if first == 0:
             run.begin_block(index)
         if not is_padding:
-            count = place.stop - place.start
-            run.add(first, *(each[done : done + count] for each in keys_and_values))
-            done += count
+            run.add(first, next(keys), next(values))
         for number, some in enumerate(torch.split(queries[place], QUERY_ROWS)):
             some.copy_(run.attend(first + number * QUERY_ROWS, some))
     result: Tensor = layers.o_proj(queries.flatten(1), backend)

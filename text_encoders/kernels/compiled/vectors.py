@@ -10,7 +10,7 @@ from .layout import WORD, Arithmetic
 
 _MULTIPLY_ADD = {torch.bfloat16: "vdpbf16ps", torch.int16: "vpdpwssd", torch.int8: "vpdpbusd"}
 _WHOLE = 1.5 * 2**23  # added to an fp32, it leaves the nearest whole number in the lowest bits
-_LEAST_EXPONENT = -100  # smaller weights count as 0: subnormal products are slow
+_LEAST_EXPONENT = -100  # smaller powers count as 0: subnormal products are slow
 _SERIES = [math.log(2) ** power / math.factorial(power) for power in range(8)]  # of 2 ** x
 
 
