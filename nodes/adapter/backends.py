@@ -39,7 +39,7 @@ class WithHostFormats:
     def __init__(self, inner: BaseBackend) -> None:
         self._inner = inner
         self.device, self.attend, self.walk = inner.device, inner.attend, inner.walk
-        self.bring = inner.bring
+        self.bring, self.operands = inner.bring, inner.operands
 
     @staticmethod
     def obstacle(weight: StoredTensor) -> str | None:

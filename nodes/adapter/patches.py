@@ -17,6 +17,7 @@ from torch import Tensor
 from ...text_encoders.buffers import CPU
 from ...text_encoders.cache import keys
 from ...text_encoders.errors import GlyphEncoderError
+from ...text_encoders.kernels.compiled import Operands
 from ...text_encoders.models.layers import Backend
 from ...text_encoders.weights import StoredTensor
 
@@ -104,6 +105,9 @@ class WithPatches:
         for up, down in pairs:
             rows += up[ids] @ down
         return rows
+
+    def operands(self, weight: StoredTensor) -> Operands | None:
+        return None if weight in self._patches else self._inner.operands(weight)
 
     def _low_rank(self, weight: StoredTensor, device: torch.device) -> _Factors | None:
         patch = self._patch(weight, device)

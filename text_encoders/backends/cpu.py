@@ -17,6 +17,11 @@ class CpuBackend(BaseBackend):
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
         return compiled.attend(queries, keys, values, mask)
 
+    def operands(self, weight: StoredTensor) -> compiled.Operands | None:
+        if len(weight.shape) == 2:
+            return None if self.obstacle(weight) else self.matrix(weight).operands
+        return self.residence.derived((weight, "operands"), lambda: self._vector_operands(weight))
+
     def matrix(self, weight: StoredTensor) -> TiledMatrix | Int8Matrix:
         # Kept with the weights, since it scans a matrix once for int16 steps and odd fp8 codes.
         return self.residence.derived(
@@ -37,6 +42,11 @@ class CpuBackend(BaseBackend):
         That takes the compiled attention too, which serves heads of any multiple of 64.
         """
         return compiled.why_not() is None and not self._left_to_torch()
+
+    def _vector_operands(self, weight: StoredTensor) -> compiled.Operands | None:
+        values = self.values(weight, self.device)
+        is_lasting = values is self.residence.in_memory(weight).data
+        return compiled.Operands([values]) if is_lasting else None
 
     def _left_to_torch(self) -> set[str]:
         return {

@@ -62,6 +62,10 @@ class Int8Matrix:
             values, columns, "int8", torch.int8, self.scales, None, self.rotation
         )
 
+    @functools.cached_property
+    def operands(self) -> compiled.Operands | None:
+        return self._compiled.operands if self.is_compiled else None
+
     def multiply(self, x: Tensor) -> Tensor:
         """fp32 [rows, in] -> fp32 [rows, out]"""
         if self.is_compiled:

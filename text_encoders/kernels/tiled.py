@@ -51,6 +51,13 @@ class TiledMatrix:
         data, (rows, columns) = self._stored.data, self._stored.shape
         return len(data) == rows and compiled.suits(data, columns, self._element, self._dtype)
 
+    @functools.cached_property
+    def operands(self) -> compiled.Operands | None:
+        if self._widener.hides_nan or not self.is_compiled:
+            return None
+        own, smoothing = self._compiled.operands, self._stored.smoothing
+        return own if smoothing is None else compiled.Operands([*own.tensors, smoothing], own.kind)
+
     def multiply(self, x: Tensor) -> Tensor:
         """fp32 [rows, in] -> fp32 [rows, out]"""
         stored, widener = self._stored, self._widener
@@ -58,7 +65,7 @@ class TiledMatrix:
             return x.new_full((len(x), stored.shape[0]), math.nan)
         if self.is_compiled:
             if stored.smoothing is not None:
-                x = torch.mul(x, stored.smoothing, out=buffers.like(x))
+                x = compiled.scale(x, stored.smoothing)
             return self._compiled.multiply(x)
         if self._dtype == torch.int16 and (padded := self._padded()) is not None:
             x = _with_zeros(stored.prepare_input(x), len(x), padded.shape[1])

@@ -38,35 +38,38 @@ class Run:
 
         shape, device = (2, key_heads, span.end, rope.head_size), backend.device
         self._kept = torch.empty(blocks, *shape, device=buffers.CPU) if span.keep else None
-        self._step = min(blocks, max(1, COPY_BYTES // (4 * math.prod(shape))))  # blocks a copy
-        if self._kept is not None and device == buffers.CPU:
-            self._room = self._kept.zero_()  # so that all threads share the wait for new pages
-        else:
-            self._room = torch.empty(self._step if span.keep else 1, *shape, device=device)
+        # Blocks a copy. On the CPU it is one, so that a replay finds the keys in the same place.
+        fitting = 1 if device == buffers.CPU else COPY_BYTES // (4 * math.prod(shape))
+        self._step = min(blocks, max(1, fitting))
+        self._room = torch.empty(self._step if span.keep else 1, *shape, device=device)
         self._states, self._brought = self._room[0], self._room[:0]
 
     def begin_block(self, block: int) -> None:
-        """Put the keys and values of all earlier rows in place."""
+        """Put the keys and values of a kept beginning in place."""
         self._states, continued = self._room[block % len(self._room)], self.span.continues
-        if self._earlier is not None:
-            self._states[:, :, : self._start] = self._earlier._states
-        elif isinstance(continued, Beginning):
+        if isinstance(continued, Beginning):
             if block % self._step == 0:
                 self._brought = self._backend.bring(continued.states[block : block + self._step])
-            self._states[:, :, : self._start] = self._brought[block % self._step]
+            self._states[:, :, : self._start].copy_(self._brought[block % self._step])
+
+    def take_earlier(self) -> None:
+        """The same for the span that this one continues, once that has been through the block."""
+        if self._earlier is not None:
+            into = self._states.flatten(0, 1)[:, : self._start]
+            compiled.copy(into, self._earlier._states.flatten(0, 1))
 
     def end_block(self, block: int) -> None:
         waiting = block % len(self._room) + 1
         is_due = waiting == len(self._room) or block + 1 == self._blocks
-        if is_due and self._kept is not None and self._kept is not self._room:
-            self._kept[block + 1 - waiting : block + 1] = self._room[:waiting].cpu()
+        if is_due and self._kept is not None:
+            self._kept[block + 1 - waiting : block + 1].copy_(self._room[:waiting].cpu())
 
     def add(self, first: int, keys: Tensor, values: Tensor) -> None:
         """Those of the span's rows from `first` on, each [rows, key heads, head size]."""
         at = self._start + first
         into_keys, into_values = self._states[:, :, at : at + len(keys)].transpose(1, 2)
         self._rotate(first, keys, into_keys)
-        into_values.copy_(values)
+        compiled.copy(into_values, values)
 
     def attend(self, first: int, queries: Tensor) -> Tensor:
         """[rows, heads, head size], for rows that are all padding or none."""

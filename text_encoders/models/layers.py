@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from ..kernels import compiled
 from ..weights import EncoderWeights, StoredTensor
 
+_NO_BIAS = compiled.Operands([])
+
 
 class Backend(Protocol):
     """Knows where the weights are and how to multiply them. Activations are always fp32."""
@@ -31,6 +33,10 @@ class Backend(Protocol):
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
         """Each [1, heads, n, size], and an additive mask [1, heads or 1, n, keys]."""
 
+    def operands(self, weight: StoredTensor) -> compiled.Operands | None:
+        """What the compiled kernels read for a matrix or a vector, if they alone apply it."""
+        return None
+
     def walk(self, blocks: Sequence["Branch"], run: Callable[[int, "Branch"], None]) -> None:
         """Run each block in turn, with its index."""
 
@@ -44,6 +50,16 @@ class Layer(nn.Module):
         self.weight = nn.Parameter(weight.data, requires_grad=False)
         self.bias = None if bias is None else nn.Parameter(bias.data, requires_grad=False)
 
+    def operands(self, backend: Backend) -> list[compiled.Operands] | None:
+        """None if it has to be called as a module, as when a bypass LoRA replaces its `forward`."""
+        is_own = getattr(self.forward, "__func__", None) is type(self).forward
+        if not is_own or self._forward_hooks or self._forward_pre_hooks:
+            return None
+        if (weight := backend.operands(self.stored)) is None:
+            return None
+        bias = _NO_BIAS if self.stored_bias is None else backend.operands(self.stored_bias)
+        return None if bias is None else [weight, bias]
+
 
 class Linear(Layer):
     def forward(self, x: Tensor, backend: Backend) -> Tensor:
@@ -53,7 +69,7 @@ class Linear(Layer):
         else:
             out = backend.multiply(self.stored, x.flatten(0, -2)).reshape(*x.shape[:-1], -1)
         bias = self.stored_bias
-        return out if bias is None else out.add_(backend.values(bias, x.device))
+        return out if bias is None else compiled.add(out, backend.values(bias, x.device))
 
 
 def project(layers: Sequence[Linear], x: Tensor, backend: Backend) -> list[Tensor]:
@@ -85,6 +101,15 @@ class Branch(nn.Module):
 
     def __getitem__(self, number: int) -> Any:
         return list(self.children())[number]
+
+    def operands(self, backend: Backend) -> list[compiled.Operands] | None:
+        """Those of all its layers, if each has some."""
+        found = []
+        for child in self._modules.values():
+            if not isinstance(child, (Branch, Layer)) or (some := child.operands(backend)) is None:
+                return None
+            found += some
+        return found
 
     def graft(self, path: str, layer: Layer) -> None:
         name, _, rest = path.partition(".")

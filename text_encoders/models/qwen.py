@@ -14,6 +14,7 @@ from ..families import Taps
 from ..kernels import compiled
 from .attention import COPY_BYTES, QUERY_ROWS, Run
 from .layers import Backend, Branch, Model, project
+from .replay import Replaying
 from .spans import Beginning, Decoded, Span
 
 PIECE_ROWS = 512  # go through a block together, which bounds memory and the wait for a cancel
@@ -74,11 +75,18 @@ class Qwen(Model):
         waiting_on = x.device if x.nbytes * len(taps.blocks) <= COPY_BYTES else buffers.CPU
         tapped = x.new_empty((len(x), len(taps.blocks), x.shape[1]), device=waiting_on)
 
-        def run(index: int, block: Branch) -> None:
+        def compute(block: Branch) -> None:
             for piece, members in pieces:
-                piece += _self_attention(block, index, piece, members, rope.head_size, backend)
-                piece += _feed_forward(block, piece, backend)
-            for span, rows in zip(spans, torch.split(x, lengths), strict=True):
+                compiled.add(piece, _self_attention(block, piece, members, rope.head_size, backend))
+                compiled.add(piece, _feed_forward(block, piece, backend))
+
+        through, rows_of_spans = Replaying(compute, len(x), backend), torch.split(x, lengths)
+
+        def run(index: int, block: Branch) -> None:
+            for span in spans:
+                runs[span].begin_block(index)
+            through(block)
+            for span, rows in zip(spans, rows_of_spans, strict=True):
                 runs[span].end_block(index)
                 for at, features in span.deepstack:
                     if index < len(features):
@@ -117,7 +125,7 @@ def _members(rows: Sequence[tuple[Run, int]]) -> Iterator[_Rows]:
 
 
 def _self_attention(
-    block: Branch, index: int, x: Tensor, members: Sequence[_Rows], head_size: int, backend: Backend
+    block: Branch, x: Tensor, members: Sequence[_Rows], head_size: int, backend: Backend
 ) -> Tensor:
     x, layers = block.input_layernorm(x, backend), block.self_attn
 
@@ -130,18 +138,22 @@ def _self_attention(
         queries = heads("q", x)
         # Nothing looks at padding, so it needs no keys and no values.
         if looked_at := [x[each.place] for each in members if not each.is_padding]:
-            rows = x if len(looked_at) == len(members) else torch.cat(looked_at)
+            rows = x if len(looked_at) == len(members) else _joined(looked_at)
             lengths = list(map(len, looked_at))
             keys, values = (iter(torch.split(heads(name, rows), lengths)) for name in "kv")
     for run, first, place, is_padding in members:
         if first == 0:
-            run.begin_block(index)
+            run.take_earlier()
         if not is_padding:
             run.add(first, next(keys), next(values))
         for number, some in enumerate(torch.split(queries[place], QUERY_ROWS)):
-            some.copy_(run.attend(first + number * QUERY_ROWS, some))
+            compiled.copy(some, run.attend(first + number * QUERY_ROWS, some))
     result: Tensor = layers.o_proj(queries.flatten(1), backend)
     return result
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 def _feed_forward(block: Branch, x: Tensor, backend: Backend) -> Tensor:

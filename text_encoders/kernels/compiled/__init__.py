@@ -7,17 +7,24 @@ widen weights without leaving the first-level cache. Importing this package need
 
 from .attention import attend
 from .availability import why_not
+from .elementwise import add, copy, scale
 from .operands import sharing
 from .products import Matrix, multiply, suits, takes
+from .recording import Operands, Recording
 from .rowwise import gate, rms_norm, rope
 
 __all__ = [
     "Matrix",
+    "Operands",
+    "Recording",
+    "add",
     "attend",
+    "copy",
     "gate",
     "multiply",
     "rms_norm",
     "rope",
+    "scale",
     "sharing",
     "suits",
     "takes",

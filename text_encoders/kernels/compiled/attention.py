@@ -4,7 +4,6 @@ The kernel is here for its bits, not its speed: a row's result does not depend o
 stand beside it, so a prompt gives the same bits alone and as the beginning of a longer one.
 """
 
-import ctypes
 import math
 
 import torch
@@ -13,6 +12,7 @@ from torch import Tensor
 from ... import buffers
 from .. import hardware
 from .availability import why_not
+from .elementwise import copy, filled, scale
 from .launch import launch
 from .layout import COLUMN_MULTIPLE, GROUP_ROWS, Arithmetic, AttentionJob
 from .operands import pack
@@ -27,11 +27,13 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tenso
     arithmetic = Arithmetic(torch.float32, hardware.vector_lanes())
     workers = torch.get_num_threads()
     padded = math.ceil(seen / arithmetic.panel_tokens) * arithmetic.panel_tokens
-    scaled = torch.mul(keys[0].transpose(0, 1), size**-0.5, out=buffers.empty(seen, heads, size))
+    scaled = scale(keys[0].transpose(0, 1), size**-0.5)
     padded_mask = buffers.empty(mask.shape[1], rows, padded)
-    padded_mask[..., :seen], padded_mask[..., seen:] = mask[0], -math.inf
+    copy(padded_mask[..., :seen], mask[0])
+    if padded > seen:
+        copy(padded_mask[..., seen:], filled(padded - seen, -math.inf))
     values = values if values.stride(3) == 1 else buffers.contiguous(values)
-    out, counter = buffers.like(queries), ctypes.c_int64()
+    out = buffers.like(queries)
     job = AttentionJob(
         queries=buffers.contiguous(queries),
         packed_keys=pack(scaled.flatten(1), padded, arithmetic),
@@ -39,7 +41,6 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tenso
         mask=padded_mask,
         out=out,
         scratch=buffers.empty(workers, GROUP_ROWS, padded),
-        counter=ctypes.addressof(counter),
         heads=heads,
         mask_heads=mask.shape[1],
         rows=rows,

@@ -21,7 +21,7 @@ def write_attention(code: Code, arithmetic: Arithmetic) -> None:
         return [row + (column + at) * WORD for row in rows for at in across]
 
     groups = (job.rows + (GROUP_ROWS - 1)) // GROUP_ROWS
-    with code.each_unclaimed(job.counter, job.heads * groups) as task:
+    with code.each_unclaimed(job.heads * groups) as task:
         head, first = task // groups, task % groups * GROUP_ROWS
         # Past the end, the group repeats the last row.
         rows = [(first + row).at_most(job.rows - 1) for row in range(GROUP_ROWS)]

@@ -92,7 +92,7 @@ Operand = Value | float
 
 
 class Code:
-    """`void name(begin, end, job)`, as torch's `parallel_for` calls it. `job` holds int64s."""
+    """`void name(begin, end, job)`, as torch's `parallel_for` calls it, with `job_numbers`."""
 
     def __init__(self, module: Any, name: str) -> None:
         self._function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64] * 3), name)
@@ -101,6 +101,7 @@ class Code:
 
     def job(self, kind: type[Job]) -> Job:
         count = len(dataclasses.fields(kind))  # type: ignore[arg-type]
+        self._counter = self._job + 8 * count
         return kind(*((self._job + 8 * index).load(I64) for index in range(count)))
 
     def constant(self, numbers: float | Sequence[float], type_: Any) -> Value:
@@ -153,10 +154,10 @@ class Code:
         self._builder.position_at_end(after)
 
     @contextlib.contextmanager
-    def each_unclaimed(self, counter: Value, count: Value) -> Iterator[Value]:
+    def each_unclaimed(self, count: Value) -> Iterator[Value]:
         """Numbers below `count` that no other thread has taken, so that no core waits."""
         claim = self._new_block()
-        pointer = self.emit("inttoptr", counter, I64.as_pointer())
+        pointer = self.emit("inttoptr", self._counter, I64.as_pointer())
         number = self.emit("atomic_rmw", "add", pointer, I64(1), "monotonic")
         with self.when(number.below(count)):
             yield number

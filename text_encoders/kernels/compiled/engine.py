@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import struct
 import sys
 import threading
 from collections.abc import Callable
@@ -18,17 +17,19 @@ from .code import Code
 from .layout import Arithmetic
 from .measure_kernel import write_measure
 from .product_kernel import write_product
-from .rowwise_kernels import write_gate, write_norm, write_rope
-from .token_kernels import write_pack, write_quantize, write_rotate, write_round
+from .rowwise_kernels import write_combine, write_gate, write_norm, write_rope
+from .token_kernels import write_pack, write_quads, write_quantize, write_rotate, write_round
 from .vector_kernel import write_vector_product
 
 _WRITERS: dict[str, Callable[..., None]] = {
     "attention": write_attention,
+    "combine": write_combine,
     "gate": write_gate,
     "measure": write_measure,
     "norm": write_norm,
     "pack": write_pack,
     "product": write_product,
+    "quads": write_quads,
     "quantize": write_quantize,
     "rope": write_rope,
     "rotate": write_rotate,
@@ -72,10 +73,9 @@ class Kernel:
             self._engine.finalize_object()
             self._address = self._engine.get_function_address("kernel")
 
-    def run(self, steps: int, job: object) -> None:
-        """Share `range(steps)` among the threads."""
-        numbers = [n if type(n) is int else n.data_ptr() for n in vars(job).values()]
-        if _parallel_for()(0, steps, 1, self._address, struct.pack(f"{len(numbers)}q", *numbers)):
+    def run(self, steps: int, job: int) -> None:
+        """Share `range(steps)` among the threads. `job` is the address of its numbers."""
+        if _parallel_for()(0, steps, 1, self._address, job):
             raise RuntimeError("torch could not run a kernel on its threads.")
 
 

@@ -3,12 +3,15 @@
 import functools
 from types import ModuleType
 
-from .layout import Arithmetic
+from .layout import Arithmetic, job_numbers
+from .recording import note_launch
 
 
 def launch(name: str, arithmetic: Arithmetic, steps: int, job: object, *options: object) -> None:
     """Share `range(steps)` among the threads. Each set of `options` is compiled once."""
-    _engine().kernel(name, arithmetic, *options).run(steps, job)
+    kernel, numbers = _engine().kernel(name, arithmetic, *options), job_numbers(job)
+    note_launch(kernel, steps, job)
+    kernel.run(steps, numbers.buffer_info()[0])
 
 
 @functools.cache

@@ -4,6 +4,7 @@ A word is 32 bits of a row: one fp32, two bf16, two int16 or four int8. A vector
 of `lanes` tokens, so a token's sums are added in one order, whatever stands beside it.
 """
 
+from array import array
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
@@ -57,6 +58,11 @@ class Arithmetic(NamedTuple):
         return 24 if self.lanes == 16 else 4
 
 
+def job_numbers(job: object) -> "array[int]":
+    """A job's fields, and after them the counter by which workers share its tasks."""
+    return array("q", [*(n if type(n) is int else n.data_ptr() for n in vars(job).values()), 0])
+
+
 @dataclass
 class RotateJob(Generic[Number]):
     source: Number  # fp32 [tokens, columns]
@@ -96,6 +102,14 @@ class PackJob(Generic[Number]):
 
 
 @dataclass
+class QuadsJob(Generic[Number]):
+    source: Number  # fp32 [tokens, columns]
+    quads: Number  # as in `VectorJob.tokens`
+    tokens: Number
+    columns: Number
+
+
+@dataclass
 class ProductJob(Generic[Number]):
     weights: Number  # [rows, columns] as stored
     packed: Number
@@ -105,7 +119,6 @@ class ProductJob(Generic[Number]):
     token_scales: Number  # fp32 [padded tokens]
     row_scales: Number  # fp32 [rows]
     scratch: Number  # WORKER_BYTES for each worker
-    counter: Number  # an int64 of 0, by which workers share the tasks
     bounds: Number  # int64 [row tasks + 1]: the rows at which tasks begin
     row_tasks: Number
     rows: Number
@@ -123,8 +136,8 @@ class VectorJob(Generic[Number]):
     weights: Number  # [rows, columns] as stored
     tokens: Number  # words [columns / per word / QUAD, tokens, QUAD]
     out: Number  # fp32 [tokens, rows]
+    row_scales: Number  # fp32 [rows]
     scratch: Number  # as for a product, of which each worker uses VECTOR_BYTES
-    counter: Number
     bounds: Number
     row_tasks: Number
     rows: Number
@@ -140,7 +153,6 @@ class AttentionJob(Generic[Number]):
     mask: Number  # fp32 [mask heads, rows, padded keys]
     out: Number  # like the queries
     scratch: Number  # fp32 [workers, GROUP_ROWS, padded keys]
-    counter: Number
     heads: Number
     mask_heads: Number
     rows: Number
@@ -169,6 +181,21 @@ class RopeJob(Generic[Number]):
     size: Number
     row_stride: Number
     head_stride: Number
+
+
+@dataclass
+class CombineJob(Generic[Number]):
+    out: Number  # this and the next two are fp32 [planes, rows, columns], with the strides below
+    left: Number
+    right: Number
+    rows: Number
+    columns: Number
+    out_plane: Number
+    out_row: Number
+    left_plane: Number
+    left_row: Number
+    right_plane: Number
+    right_row: Number
 
 
 @dataclass

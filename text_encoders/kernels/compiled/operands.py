@@ -10,13 +10,14 @@ from torch import Tensor
 
 from ... import buffers
 from .. import hardware
+from .elementwise import filled
 from .launch import launch
 from .layout import (
-    QUAD,
     WORKER_BYTES,
     Arithmetic,
     MeasureJob,
     PackJob,
+    QuadsJob,
     QuantizeJob,
     RotateJob,
     RoundJob,
@@ -32,17 +33,18 @@ class Tokens:
         self.workers = torch.get_num_threads()
         self.scratch = buffers.empty(self.workers, WORKER_BYTES, dtype=torch.uint8)  # for products
         self.padded = self.in_panels = count + -count % arithmetic.lanes
-        # For each padded token, the int32 from which its sums begin, and their fp32 factor.
-        self.starts, self.scales = _zeros_and_ones(self.padded)
+        # For each padded token, the word from which its sums begin, and their fp32 factor.
+        self.starts, self.scales = filled(self.padded, 0), filled(self.padded, 1)
         if rotation and dtype != torch.int8:
             source, x = x, buffers.like(x)
             launch("rotate", arithmetic, count, RotateJob(source, x, columns), rotation)
         self.values = x
         if dtype.is_floating_point:
             return
-        self.values, self.scales = buffers.empty(count, columns, dtype=dtype), self.scales.clone()
+        self.values = buffers.empty(count, columns, dtype=dtype)
+        self.scales = buffers.like(self.scales)
         if dtype == torch.int8:
-            self.starts = self.starts.clone()
+            self.starts = buffers.like(self.starts)
             job = QuantizeJob(x, self.values, self.scales, self.starts, columns)
             launch("quantize", arithmetic, count, job, rotation)
         else:
@@ -60,8 +62,11 @@ class Tokens:
     @functools.cached_property
     def quads(self) -> Tensor:
         """As the vector kernel reads them."""
-        quads = self.values.view(self.count, -1, QUAD * self._arithmetic.per_word).transpose(0, 1)
-        return buffers.empty(*quads.shape, dtype=self._arithmetic.dtype).copy_(quads)
+        (count, columns), arithmetic = self.values.shape, self._arithmetic
+        quads = buffers.empty(count, columns, dtype=arithmetic.dtype)
+        steps = columns // arithmetic.per_word // arithmetic.lanes
+        launch("quads", arithmetic, steps, QuadsJob(self.values, quads, count, columns))
+        return quads
 
 
 _Forms = dict[tuple[Arithmetic, int], Tokens]
@@ -103,9 +108,3 @@ def int16_steps(data: Tensor, columns: int, element: str, block_scales: Tensor |
     arithmetic = Arithmetic(torch.int16, hardware.vector_lanes())
     launch("measure", arithmetic, len(data), job, element)
     return steps
-
-
-@functools.lru_cache(maxsize=64)
-def _zeros_and_ones(count: int) -> tuple[Tensor, Tensor]:
-    ones = torch.ones(count, dtype=torch.float32, device=buffers.CPU)
-    return torch.zeros_like(ones, dtype=torch.int32), ones

@@ -54,7 +54,7 @@ class _Product:
     def write(self) -> None:
         code, job = self._code, self._job
         tasks = (job.padded_tokens + (TASK_TOKENS - 1)) // TASK_TOKENS * job.row_tasks
-        with code.each_unclaimed(job.counter, tasks) as task:
+        with code.each_unclaimed(tasks) as task:
             bound = job.bounds + task % job.row_tasks * 8
             row, token = bound.load(I64), task // job.row_tasks * TASK_TOKENS
             rows = (bound + 8).load(I64) - row
@@ -164,7 +164,10 @@ class _Product:
         floats = vector(F32, lanes)
         cast = "bitcast" if self._arithmetic.dtype.is_floating_point else "sitofp"
         with code.loop(0, tokens, lanes) as start, code.loop(0, rows, lanes) as done:
+            # The padding's scales are unwritten, and a subnormal among them would be slow.
+            numbers = code.constant(list(range(lanes)), vector(I64, lanes)) + (token + start)
             token_scales = (job.token_scales + (token + start) * WORD).load(floats)
+            token_scales = numbers.below(job.tokens).choose(token_scales, 0)
             row_scales = (job.row_scales + (row + done) * WORD).load(floats)
             sums = [
                 (self._sums + ((done + lane) * tokens + start) * WORD).load(self._words)

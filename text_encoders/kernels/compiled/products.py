@@ -1,6 +1,5 @@
 """Products of tensors through the compiled kernels."""
 
-import ctypes
 import functools
 import math
 
@@ -15,6 +14,7 @@ from .availability import why_not
 from .launch import launch
 from .layout import Arithmetic, ProductJob, VectorJob
 from .operands import int16_steps, tokens_of
+from .recording import Operands
 
 _SLICE_BYTES = 1 << 18  # of packed tokens, which are to stay in the second-level cache
 _LARGEST_BLOCK = 256  # values in a block of any format
@@ -88,13 +88,16 @@ class Matrix:
             scale = self._row_steps * scale
         scale = torch.as_tensor(scale, dtype=torch.float32, device=buffers.CPU)
         self._row_scales = scale.expand(rows).contiguous()
+        read = data, self._block_scales, self._row_steps, self._row_scales
+        tensors = [each for each in read if isinstance(each, Tensor)]
+        self.operands = Operands(tensors, element, rotation, self._arithmetic)
 
     def multiply(self, x: Tensor) -> Tensor:
         """[tokens, in] -> fp32 [tokens, out]. A token's bits depend on no other, nor on threads."""
         rows, arithmetic = self._rows, self._arithmetic
         if not (x.is_cpu and x.shape[1:] == (self._columns,) and x.numel()):
             raise ValueError(f"Cannot multiply {tuple(x.shape)} by {rows, self._columns}.")
-        tokens, counter = tokens_of(x, arithmetic, self._rotation), ctypes.c_int64()
+        tokens = tokens_of(x, arithmetic, self._rotation)
         count, padded, workers = tokens.count, tokens.padded, tokens.workers
         bounds, out = task_bounds(rows, workers), buffers.empty(count, rows)
         shared: dict[str, Tensor | int] = {
@@ -102,7 +105,7 @@ class Matrix:
             "block_scales": self._block_scales,
             "rows": rows,
             "columns": self._columns,
-            "counter": ctypes.addressof(counter),
+            "row_scales": self._row_scales,
             "bounds": bounds,
             "row_tasks": bounds.numel() - 1,
             "scratch": tokens.scratch,
@@ -111,14 +114,13 @@ class Matrix:
         if _suits_vector_kernel(count, padded, rows * self._columns, arithmetic):
             vector = VectorJob(tokens=tokens.quads, **shared)
             launch("vector product", arithmetic, workers, vector, self._element, count)
-            return out.mul_(self._row_scales)
+            return out
 
         job = ProductJob(
             packed=tokens.panels,
             unpacked=tokens.values,
             starts=tokens.starts,
             token_scales=tokens.scales,
-            row_scales=self._row_scales,
             row_steps=self._row_steps,
             tokens=count,
             packed_tokens=tokens.in_panels,

@@ -2,12 +2,18 @@
 
 import math
 import operator
+from collections.abc import Callable
 
 from .code import F32, Code, Value, vector
-from .layout import WORD, Arithmetic, GateJob, NormJob, RopeJob
+from .layout import WORD, Arithmetic, CombineJob, GateJob, NormJob, RopeJob
 from .vectors import folded, power_of_two
 
 _GELU_FACTOR, _GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715  # of its tanh form
+_OPERATIONS: dict[str, Callable[[Value, Value], Value]] = {
+    "add": operator.add,
+    "copy": lambda left, _: left,
+    "multiply": operator.mul,
+}
 
 
 def write_norm(code: Code, arithmetic: Arithmetic, epsilon: float) -> None:
@@ -50,6 +56,23 @@ def write_gate(code: Code, arithmetic: Arithmetic, activation: str) -> None:
         x = (job.gates + at).load(floats)
         inner = x if activation == "silu" else (x + x * x * x * _GELU_CUBIC) * _GELU_FACTOR
         (job.gates + at).store(x * _sigmoid(inner) * (job.values + at).load(floats))
+
+
+def write_combine(code: Code, arithmetic: Arithmetic, operation: str) -> None:
+    job, combine = code.job(CombineJob), _OPERATIONS[operation]
+    whole = job.columns - job.columns % arithmetic.lanes
+    with code.loop(code.begin, code.end) as step:
+        plane, row = step // job.rows, step % job.rows
+        out = job.out + (plane * job.out_plane + row * job.out_row) * WORD
+        left = job.left + (plane * job.left_plane + row * job.left_row) * WORD
+        right = job.right + (plane * job.right_plane + row * job.right_row) * WORD
+        for start, stop, lanes in (
+            (code.value(0), whole, arithmetic.lanes),
+            (whole, job.columns, 1),
+        ):
+            with code.when(start.below(stop)), code.loop(start, stop, lanes) as column:
+                sides = ((each + column * WORD).load(vector(F32, lanes)) for each in (left, right))
+                (out + column * WORD).store(combine(*sides))
 
 
 def _sigmoid(x: Value) -> Value:

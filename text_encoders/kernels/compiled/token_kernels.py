@@ -8,10 +8,12 @@ import torch
 from .code import F32, I8, I32, Code, Value, vector
 from .layout import (
     INT8_OFFSET,
+    QUAD,
     ROTATION_GROUP,
     WORD,
     Arithmetic,
     PackJob,
+    QuadsJob,
     QuantizeJob,
     RotateJob,
     RoundJob,
@@ -27,7 +29,6 @@ def write_pack(code: Code, arithmetic: Arithmetic) -> None:
     """Each step of the range is a vector's worth of words, of all tokens."""
     job, lanes, panel = code.job(PackJob), arithmetic.lanes, arithmetic.panel_tokens
     words = job.columns // arithmetic.per_word
-    parts = 2 if arithmetic.dtype == torch.bfloat16 else 1  # source words in a packed one
     with code.loop(0, job.padded_tokens, lanes) as token:
         first = token - token % panel
         width = (job.padded_tokens - first).at_most(panel)
@@ -35,15 +36,22 @@ def write_pack(code: Code, arithmetic: Arithmetic) -> None:
         # The padding repeats the last token.
         rows = [(token + lane).at_most(job.tokens - 1) * words for lane in range(lanes)]
         with code.loop(code.begin * lanes, code.end * lanes, lanes) as word:
-            square: list[Value] = []
-            for row in rows:
-                source = job.source + (row + word) * (parts * WORD)
-                runs = [
-                    (source + at * lanes * WORD).load(vector(F32, lanes)) for at in range(parts)
-                ]
-                square += bf16_pairs(runs) if parts == 2 else runs
+            square = [_words(job.source, row + word, arithmetic) for row in rows]
             for offset, column in enumerate(transposed(square)):
                 (target + (word + offset) * width * WORD).store(column)
+
+
+def write_quads(code: Code, arithmetic: Arithmetic) -> None:
+    """The same for the vector kernel."""
+    job, lanes = code.job(QuadsJob), arithmetic.lanes
+    with (
+        code.loop(code.begin * lanes, code.end * lanes, lanes) as word,
+        code.loop(0, job.tokens) as token,
+    ):
+        words = _words(job.source, token * job.columns // arithmetic.per_word + word, arithmetic)
+        for at in range(0, lanes, QUAD):
+            target = job.quads + (job.tokens * (word + at) + token * QUAD) * WORD
+            target.store(words.shuffle(words, range(at, at + QUAD)))
 
 
 def write_rotate(code: Code, arithmetic: Arithmetic, rotation: int) -> None:
@@ -100,6 +108,15 @@ def write_quantize(code: Code, arithmetic: Arithmetic, rotation: int) -> None:
                 (job.levels + group + at).store(levels.cast("trunc", I8))
                 total[0] += levels
         (job.starts + token * WORD).store(folded(total[0], operator.add) * -INT8_OFFSET)
+
+
+def _words(source: Value, first: Value, arithmetic: Arithmetic) -> Value:
+    """A vector of words, from the `first` on. Each of bf16's is made of two in the source."""
+    floats = vector(F32, arithmetic.lanes)
+    if arithmetic.dtype != torch.bfloat16:
+        return (source + first * WORD).load(floats)
+    runs = [(source + (first * 2 + at) * WORD).load(floats) for at in (0, arithmetic.lanes)]
+    return bf16_pairs(runs)[0]
 
 
 def _convrot(runs: list[Value], size: int) -> list[Value]:

@@ -7,7 +7,7 @@ token has the same bits in either.
 
 import math
 
-from .code import I32, I64, Code, Value, vector
+from .code import F32, I32, I64, Code, Value, vector
 from .layout import (
     QUAD,
     VECTOR_BYTES,
@@ -30,7 +30,7 @@ def write_vector_product(code: Code, arithmetic: Arithmetic, element: str, token
     # The stored bytes of one word of all the rows, by which the next rows are fetched meanwhile.
     stored = math.ceil(VECTOR_ROWS * per_word * rows.format.size / rows.format.values)
     places = [(down, token) for down in range(0, VECTOR_ROWS, lanes) for token in range(tokens)]
-    with code.each_unclaimed(job.counter, job.row_tasks) as task:
+    with code.each_unclaimed(job.row_tasks) as task:
         start, stop = ((job.bounds + task * 8 + at).load(I64) for at in (0, 8))
         with code.loop(start, stop, VECTOR_ROWS) as first:
             sums = [code.value(0, words)] * len(places)
@@ -45,7 +45,9 @@ def write_vector_product(code: Code, arithmetic: Arithmetic, element: str, token
                     quads = job.tokens + (done + word) * (tokens * WORD)
                     _add_quads(sums, widened + word * WORD, quads, arithmetic)
             for (down, token), total in zip(places, sums, strict=True):
-                (job.out + (job.rows * token + first + down) * WORD).store(total)
+                scales = (job.row_scales + (first + down) * WORD).load(vector(F32, lanes))
+                out = job.out + (job.rows * token + first + down) * WORD
+                out.store(total.cast("bitcast", F32) * scales)
 
 
 def _add_quads(sums: list[Value], corner: Value, quads: Value, arithmetic: Arithmetic) -> None:
