@@ -394,6 +394,20 @@ def test_gates(activation, lanes, monkeypatch):
     torch.testing.assert_close(found, expected.float(), rtol=1e-6, atol=1e-7, equal_nan=True)
 
 
+@pytest.mark.parametrize("columns", [1, 7, 16, 35])
+def test_copies_sums_and_multiples_have_the_bits_of_torch(columns, lanes, monkeypatch):
+    x, row, room = random(5, 3, columns).transpose(0, 1), random(columns), fenced(3, 6, columns + 1)
+    expected = x.clone(), x + row, x * row, x * 0.3
+    monkeypatch.delattr(torch, "mul")
+    for name in ("copy_", "add_"):
+        monkeypatch.setattr(torch.Tensor, name, None)
+    out = room[:, 1:, 1:]
+    found = compiled.copy(out, x).clone(), compiled.add(out, row)
+    found += compiled.scale(x, row), compiled.scale(x, 0.3)
+    assert all(map(torch.equal, found, expected))
+    assert room[:, 0].isnan().all() and room[..., 0].isnan().all()
+
+
 def test_rows_that_no_kernel_takes_are_left_to_torch():
     for x in (random(4, 20), random(32, 32).t()):
         ones = torch.ones(x.shape[1])
@@ -401,6 +415,8 @@ def test_rows_that_no_kernel_takes_are_left_to_torch():
         torch.testing.assert_close(compiled.rms_norm(x, ones, 1e-6), expected)
         expected = torch.nn.functional.silu(x) * x
         torch.testing.assert_close(compiled.gate(x.clone(), x, "silu"), expected)
+        assert torch.equal(compiled.add(x.clone(), compiled.scale(x, 3)), x + x * 3)
+        assert torch.equal(compiled.copy(x.double(), x * 2), x.double() * 2)
 
 
 @pytest.mark.parametrize(("rows", "seen", "size"), [(1, 1, 64), (7, 35, 128), (100, 129, 64)])

@@ -137,9 +137,9 @@ def _self_attention(
     with compiled.sharing(x):
         queries = heads("q", x)
         # Nothing looks at padding, so it needs no keys and no values.
-        if looked_at := [x[each.place] for each in members if not each.is_padding]:
-            rows = x if len(looked_at) == len(members) else _joined(looked_at)
-            lengths = list(map(len, looked_at))
+        if looked_at := [each.place for each in members if not each.is_padding]:
+            rows = x if len(looked_at) == len(members) else _gathered(x, looked_at)
+            lengths = [place.stop - place.start for place in looked_at]
             keys, values = (iter(torch.split(heads(name, rows), lengths)) for name in "kv")
     for run, first, place, is_padding in members:
         if first == 0:
@@ -152,8 +152,11 @@ def _self_attention(
     return result
 
 
-def _joined(parts: list[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts)
+def _gathered(x: Tensor, places: Sequence[slice]) -> Tensor:
+    """A view where it can be, as for one prompt: a block with a copy cannot be replayed."""
+    if all(before.stop == after.start for before, after in itertools.pairwise(places)):
+        return x[places[0].start : places[-1].stop]
+    return torch.cat([x[place] for place in places])
 
 
 def _feed_forward(block: Branch, x: Tensor, backend: Backend) -> Tensor:
