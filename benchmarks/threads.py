@@ -1,6 +1,5 @@
 """How much of an encode can be shared among threads, from timing it on one."""
 
-import contextlib
 import math
 import time
 from collections.abc import Callable
@@ -15,8 +14,6 @@ from . import prompts
 from .measuring import seconds_of
 
 _GRAIN = 32768  # torch gives each thread at least this many elements of a tensor
-# The calls of torch that go through a whole tensor in a block. Any other counts as serial.
-_SHARED_METHODS = "__iadd__", "add_", "copy_", "mul_", "zero_"
 
 
 def shares(
@@ -54,10 +51,9 @@ def _timed_encode(encoder: TextEncoder, threads: int) -> tuple[float, list[tuple
 
     encoder.engine.beginnings.recent.clear()
     prompt, kernel = prompts.usual(), timed(engine._parallel_for(), lambda _: threads)
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(engine, "_parallel_for", lambda: kernel))
-        for owner, name in ((torch, "mul"), *((torch.Tensor, each) for each in _SHARED_METHODS)):
-            stack.enter_context(
-                mock.patch.object(owner, name, timed(getattr(owner, name), by_size))
-            )
+    # Torch copies each block's keys and values. Any other call of it counts as serial.
+    with (
+        mock.patch.object(engine, "_parallel_for", lambda: kernel),
+        mock.patch.object(torch.Tensor, "copy_", timed(torch.Tensor.copy_, by_size)),
+    ):
         return seconds_of(lambda: encoder.encode([prompt])), pieces

@@ -48,6 +48,9 @@ def compile_seconds() -> float:
             stored = StoredTensor(x.to(storage), tuple(x.shape))
             TiledMatrix(stored, product_dtype(precision)).multiply(x)
         compiled.attend(*[x[None, None]] * 4)
+        compiled.rope(x[:, None], x[:, None], torch.ones(64, 1, 32), torch.empty(64, 1, 64))
+        for activation in ("silu", "gelu"):
+            compiled.add(x, compiled.gate(compiled.rms_norm(x, x[0], 1e-6), x, activation))
 
     return seconds_of(use_each_kernel)
 

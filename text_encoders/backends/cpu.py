@@ -18,8 +18,10 @@ class CpuBackend(BaseBackend):
         return compiled.attend(queries, keys, values, mask)
 
     def operands(self, weight: StoredTensor) -> compiled.Operands | None:
+        if self.obstacle(weight):
+            return None
         if len(weight.shape) == 2:
-            return None if self.obstacle(weight) else self.matrix(weight).operands
+            return self.matrix(weight).operands
         return self.residence.derived((weight, "operands"), lambda: self._vector_operands(weight))
 
     def matrix(self, weight: StoredTensor) -> TiledMatrix | Int8Matrix:

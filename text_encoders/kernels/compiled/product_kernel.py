@@ -1,7 +1,8 @@
 """The kernel that multiplies stored weights by packed tokens.
 
 A task is some rows by some tokens. It goes through the columns a slice at a time, and through each
-slice a group of rows at a time: the group is widened, then multiplied while the next is fetched.
+slice a group of rows at a time: the group is widened if need be, then multiplied while the next is
+fetched.
 """
 
 import math
@@ -27,8 +28,9 @@ _UNROLL = 2
 
 
 class _Turn(NamedTuple):
-    """One widened group's share of a task."""
+    """One group's share of a task."""
 
+    rows: list[Value]  # the address of each one's words
     done: Value  # the task's rows before this group
     token: Value  # the task's first
     tokens: Value  # with their padding
@@ -64,28 +66,32 @@ class _Product:
                 code.loop(0, rows, GROUP_ROWS) as done,
             ):
                 columns = (job.columns - column).at_most(job.slice_columns)
-                self._widen(row + done, column, columns)
+                group = self._widened(row + done, column, columns)
                 goes_down = (done + GROUP_ROWS).below(rows)
                 upcoming = self._rows.address(
                     goes_down.choose(row + done + GROUP_ROWS, row),
                     goes_down.choose(column, column + columns),
                 )
-                turn = _Turn(done, token, tokens, column, columns, upcoming)
+                turn = _Turn(group, done, token, tokens, column, columns, upcoming)
                 with code.when(token.below(job.packed_tokens)):
                     self._multiply_group(turn)
                 if not self._arithmetic.dtype.is_floating_point:
                     self._multiply_singly(turn)
             self._store(row, rows, token, tokens)
 
-    def _widen(self, row: Value, column: Value, columns: Value) -> None:
-        """Fill the group. Past the end of the matrix it repeats the last row."""
+    def _widened(self, row: Value, column: Value, columns: Value) -> list[Value]:
+        """Where a group's words are. Past the end of the matrix it repeats the last row."""
+        last, offsets = self._job.rows - 1, range(GROUP_ROWS)
+        if self._rows.are_words:
+            return [self._rows.address((row + at).at_most(last), column) for at in offsets]
         with self._code.loop(0, GROUP_ROWS) as offset:
-            source = (row + offset).at_most(self._job.rows - 1)
-            self._rows.widen(source, column, columns, self._group + offset * GROUP_STRIDE)
+            target = self._group + offset * GROUP_STRIDE
+            self._rows.widen((row + offset).at_most(last), column, columns, target)
+        return [self._group + at * GROUP_STRIDE for at in offsets]
 
     def _multiply_group(self, turn: _Turn) -> None:
         code, job, arithmetic = self._code, self._job, self._arithmetic
-        done, token, tokens, column, columns, upcoming = turn
+        done, token, tokens, column = turn.done, turn.token, turn.tokens, turn.column
         lanes, per_word, panel = arithmetic.lanes, arithmetic.per_word, arithmetic.panel_tokens
         in_panels = (job.packed_tokens - token).at_most(tokens)
         with code.loop(0, in_panels, panel) as start:
@@ -103,22 +109,22 @@ class _Product:
                         (r, v * lanes * WORD) for r in range(GROUP_ROWS) for v in range(vectors)
                     ]
                     sums = [(source + source_stride * r + at).load(self._words) for r, at in places]
-                    self._accumulate(sums, packed, columns // per_word, upcoming)
+                    self._accumulate(sums, packed, turn)
                     for (r, at), total in zip(places, sums, strict=True):
                         (kept + stride * r + at).store(total)
 
-    def _accumulate(self, sums: list[Value], packed: Value, words: Value, upcoming: Value) -> None:
+    def _accumulate(self, sums: list[Value], packed: Value, turn: _Turn) -> None:
         """The innermost loop. `sums` [group's rows, vectors] stays in registers."""
         code, arithmetic = self._code, self._arithmetic
         width = len(sums) // GROUP_ROWS * arithmetic.lanes * WORD
-        with code.loop(0, words // _LINE_WORDS, carried=sums) as line:
+        with code.loop(0, turn.columns // arithmetic.per_word // _LINE_WORDS, carried=sums) as line:
             for row in range(GROUP_ROWS):
-                self._prefetch(upcoming, row, line)
+                self._prefetch(turn.upcoming, row, line)
             first = line * _LINE_WORDS
             with code.loop(first, first + _LINE_WORDS, _UNROLL, sums) as word:
-                panel, group = packed + word * width, self._group + word * WORD
+                panel = packed + word * width
                 for step in range(_UNROLL):
-                    rows = [group + (at * GROUP_STRIDE + step * WORD) for at in range(GROUP_ROWS)]
+                    rows = [row + word * WORD + step * WORD for row in turn.rows]
                     add_products(sums, rows, panel + step * width, arithmetic)
 
     def _multiply_singly(self, turn: _Turn) -> None:
@@ -127,7 +133,7 @@ class _Product:
         That spends no lane on padding, and integer sums have the same bits in any order.
         """
         code, job, arithmetic = self._code, self._job, self._arithmetic
-        done, token, tokens, column, columns, upcoming = turn
+        rows, done, token, tokens, column, columns, upcoming = turn
         stop = (token + tokens).at_most(job.tokens)
         with code.when(job.packed_tokens.below(stop)), code.loop(job.packed_tokens, stop) as single:
             levels = job.unpacked + (single * job.columns + column) * arithmetic.dtype.itemsize
@@ -142,10 +148,8 @@ class _Product:
                 for at in range(0, LINE, arithmetic.lanes * WORD):
                     words = (levels + line * LINE + at).load(self._words)
                     for row, total in enumerate(sums):
-                        weights = self._group + line * LINE + (row * GROUP_STRIDE + at)
-                        sums[row] = multiply_add(
-                            total, weights.load(self._words), words, arithmetic
-                        )
+                        weights = (rows[row] + line * LINE + at).load(self._words)
+                        sums[row] = multiply_add(total, weights, words, arithmetic)
             for row, total in enumerate(sums):
                 kept = self._sums + ((done + row) * tokens + single - token) * WORD
                 source = column.equals(0).choose(job.starts + single * WORD, kept)

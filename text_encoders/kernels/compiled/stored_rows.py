@@ -16,6 +16,8 @@ _TILE_BYTES = nvfp4.TILE_ROWS * nvfp4.TILE_BLOCKS
 _UNSIGNED = Format(LINE, LINE, lambda block: [block.load(vector(I8, LINE)) + INT8_OFFSET])
 _PAIRED = Format(LINE // 2, LINE, lambda block: [block.load(vector(I32, LINE // 4))])
 
+_AS_WORDS = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+
 
 class StoredRows:
     def __init__(
@@ -26,6 +28,7 @@ class StoredRows:
     ) -> None:
         self._job, self._element = job, element
         self.format, self._rounds_to = FORMATS[element], arithmetic.dtype
+        self.are_words = _AS_WORDS.get(element) == arithmetic.dtype  # and so need no widening
         if arithmetic.dtype == torch.int8:
             self.format = _UNSIGNED
         elif arithmetic.dtype == torch.bfloat16 and element == "bfloat16":
