@@ -67,19 +67,18 @@ def test_exact_equals_transformers(load, file_of, target):
     ("target", "blocks", "padded_to", "computed"),
     [("flux2_klein", 27, 512, 512), ("flux3_klein", 32, 80, 11)],
 )
-def test_only_what_is_read_is_computed(
-    load, file_of, monkeypatch, target, blocks, padded_to, computed
-):
+def test_only_what_is_read_is_computed(load, file_of, target, blocks, padded_to, computed):
     """Neither later blocks, nor the keys of padding, nor padded rows that are all equal."""
     encoder = load(qwen=file_of(TARGETS[target][0]), byt5=None, target=target)
     names = {stored: name for name, stored in encoder.qwen_weights.matrices.items()}
-    rows, forward = {}, Linear.forward
+    rows = {}
 
-    def counting(self, x, backend):
-        rows[names[self.stored]] = rows.get(names[self.stored], 0) + len(x)
-        return forward(self, x, backend)
+    def count(layer, given):
+        rows[names[layer.stored]] = rows.get(names[layer.stored], 0) + len(given[0])
 
-    monkeypatch.setattr(Linear, "forward", counting)
+    for layer in encoder.engine.lineup.text.modules():
+        if isinstance(layer, Linear):
+            layer.register_forward_pre_hook(count)
     [result] = encoder.encode(["A cat"])
     assert result.text.shape[1] == padded_to
     assert len(rows) == 7 * blocks
