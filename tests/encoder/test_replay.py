@@ -9,7 +9,7 @@ import torch
 
 from glyph_encoder.devtools import quantised_standins, standins
 from glyph_encoder.text_encoders import buffers, families
-from glyph_encoder.text_encoders.kernels import compiled
+from glyph_encoder.text_encoders.kernels import compiled, hardware
 from glyph_encoder.text_encoders.models import replay
 
 pytestmark = [
@@ -25,6 +25,7 @@ QWEN3 = standins.narrow(families.QWEN3VL_4B, width=256)
 @pytest.fixture
 def compare(monkeypatch):
     """Runs something without replays and with them, and gives the number of replays."""
+    monkeypatch.setattr(hardware, "cpu_has_amx", lambda: False)  # which leaves products to torch
     count, real = [], compiled.Recording.replay
     monkeypatch.setattr(compiled.Recording, "replay", lambda *a: count.append(real(*a)))
 
