@@ -52,10 +52,6 @@ def deep_byt5(tmp_path_factory):
     return standins.write_byt5(tmp_path_factory.mktemp("byt5") / "byt5.safetensors", size)
 
 
-def state_of(size):
-    return {recipe.key: recipe.make(0) for recipe in standins.qwen_recipes(size)}
-
-
 @pytest.mark.parametrize("storage", ["bf16", "fp8_scaled", "Q4_K"])
 def test_hunyuan_image(load, compare, deep_byt5, tmp_path, storage):
     qwen = standins.write_qwen(tmp_path / "qwen", QWEN, storage)
@@ -71,7 +67,7 @@ def test_hunyuan_image(load, compare, deep_byt5, tmp_path, storage):
 @pytest.mark.parametrize("storage", ["int8_convrot", "nvfp4_awq"])
 def test_qwen3_with_taps_and_padding(load, compare, tmp_path, storage):
     size = dataclasses.replace(QWEN3, feed_forward=256, vision=None)
-    state = state_of(size)
+    state = standins.qwen_state(size)
     safetensors.torch.save_file(quantised_standins.quantised_state(state, storage), tmp_path / "q")
     for precision in ("balanced", "fast"):
         encoder = load(qwen=tmp_path / "q", byt5=None, target="flux3_klein", precision=precision)
@@ -79,7 +75,7 @@ def test_qwen3_with_taps_and_padding(load, compare, tmp_path, storage):
 
 
 def test_blocks_of_different_formats_have_recordings_of_their_own(load, compare, tmp_path):
-    state = state_of(dataclasses.replace(QWEN, blocks=12))
+    state = standins.qwen_state(dataclasses.replace(QWEN, blocks=12))
     types = [torch.float32, torch.bfloat16, torch.float16, torch.float8_e5m2]
     for block in range(12):
         key = f"model.layers.{block}.mlp.down_proj.weight"

@@ -64,10 +64,7 @@ class Layer(nn.Module):
 class Linear(Layer):
     def forward(self, x: Tensor, backend: Backend) -> Tensor:
         """[..., in] -> [..., out]"""
-        if x.ndim == 2:
-            out = backend.multiply(self.stored, x)
-        else:
-            out = backend.multiply(self.stored, x.flatten(0, -2)).reshape(*x.shape[:-1], -1)
+        out = backend.multiply(self.stored, x.flatten(0, -2)).reshape(*x.shape[:-1], -1)
         bias = self.stored_bias
         return out if bias is None else compiled.add(out, backend.values(bias, x.device))
 

@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from ... import buffers
-from .. import hardware
 from .availability import why_not
-from .launch import launch
-from .layout import Arithmetic, CombineJob
+from .launch import launch_rows
+from .layout import CombineJob
 
 
 def copy(out: Tensor, source: Tensor) -> Tensor:
@@ -47,6 +46,5 @@ def _combined(operation: str, out: Tensor, left: Tensor, right: Tensor) -> bool:
             return False
         strides += outer
     job = CombineJob(out, left, right, *shape[1:], *strides)
-    arithmetic = Arithmetic(torch.float32, hardware.vector_lanes())
-    launch("combine", arithmetic, shape[0] * shape[1], job, operation)
+    launch_rows("combine", shape[0] * shape[1], job, operation)
     return True

@@ -3,6 +3,9 @@
 import functools
 from types import ModuleType
 
+import torch
+
+from .. import hardware
 from .layout import Arithmetic, job_numbers
 from .recording import note_launch
 
@@ -10,8 +13,13 @@ from .recording import note_launch
 def launch(name: str, arithmetic: Arithmetic, steps: int, job: object, *options: object) -> None:
     """Share `range(steps)` among the threads. Each set of `options` is compiled once."""
     kernel, numbers = _engine().kernel(name, arithmetic, *options), job_numbers(job)
-    note_launch(kernel, steps, job)
+    note_launch(kernel, steps, job, numbers)
     kernel.run(steps, numbers.buffer_info()[0])
+
+
+def launch_rows(name: str, rows: int, job: object, *options: object) -> None:
+    """The same for a kernel that goes through rows of fp32."""
+    launch(name, Arithmetic(torch.float32, hardware.vector_lanes()), rows, job, *options)
 
 
 @functools.cache

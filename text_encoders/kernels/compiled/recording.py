@@ -13,7 +13,6 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ... import buffers
-from .layout import job_numbers
 
 if TYPE_CHECKING:
     from .engine import Kernel
@@ -71,7 +70,7 @@ class Recording:
         for kernel, steps, offset in self._launches:
             kernel.run(steps, first + offset)
 
-    def add(self, kernel: "Kernel", steps: int, job: object) -> None:
+    def add(self, kernel: "Kernel", steps: int, job: object, numbers: Sequence[int]) -> None:
         self._launches.append((kernel, steps, len(self._numbers) * self._numbers.itemsize))
         for place, field in enumerate(vars(job).values(), len(self._numbers)):
             if not isinstance(field, Tensor):
@@ -80,15 +79,15 @@ class Recording:
                 self._operands.append((place, whose))
             elif not buffers.is_recycled(field):  # holding one of those would stop its reuse
                 self._memory.append(field)
-        self._numbers += job_numbers(job)
+        self._numbers.extend(numbers)
 
 
 _current: ContextVar[Recording | None] = ContextVar("recording", default=None)
 
 
-def note_launch(kernel: "Kernel", steps: int, job: object) -> None:
+def note_launch(kernel: "Kernel", steps: int, job: object, numbers: Sequence[int]) -> None:
     if (recording := _current.get()) is not None:
-        recording.add(kernel, steps, job)
+        recording.add(kernel, steps, job, numbers)
 
 
 class _Watch(TorchFunctionMode):

@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from ... import buffers
-from .. import hardware
 from .availability import why_not
-from .launch import launch
-from .layout import ROW_MULTIPLE, Arithmetic, GateJob, NormJob, RopeJob
+from .launch import launch_rows
+from .layout import ROW_MULTIPLE, GateJob, NormJob, RopeJob
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -22,7 +21,7 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         return torch.nn.functional.rms_norm(x, weight.shape, weight, epsilon)
     out, columns = buffers.like(x), x.shape[-1]
     if _suits(x, weight) and weight.shape == (columns,):
-        _run("norm", x.numel() // columns, NormJob(x, weight, out, columns), epsilon)
+        launch_rows("norm", x.numel() // columns, NormJob(x, weight, out, columns), epsilon)
         return out
     scale = torch.rsqrt(torch.mul(x, x, out=out).mean(dim=-1, keepdim=True) + epsilon)
     return torch.mul(x, scale, out=out).mul_(weight)
@@ -36,7 +35,8 @@ def rope(heads: Tensor, cos: Tensor, sin: Tensor, out: Tensor) -> None:
         and (cos.shape, sin.shape) == ((rows, 1, size), (rows, 1, size // 2))
         and (out.shape, out.dtype, out.is_cpu, last_stride) == (heads.shape, heads.dtype, True, 1)
     ):
-        _run("rope", rows, RopeJob(heads, cos, sin, out, count, size, row_stride, head_stride))
+        job = RopeJob(heads, cos, sin, out, count, size, row_stride, head_stride)
+        launch_rows("rope", rows, job)
         return
     torch.mul(heads, cos, out=out)
     (low, high), (new_low, new_high) = heads.chunk(2, dim=-1), out.chunk(2, dim=-1)
@@ -48,7 +48,7 @@ def gate(gates: Tensor, values: Tensor, activation: Literal["silu", "gelu"]) -> 
     """`activation(gates) * values`, written over `gates`. GELU has its tanh form."""
     if _suits(gates, values) and gates.shape == values.shape:
         columns = gates.shape[-1]
-        _run("gate", gates.numel() // columns, GateJob(gates, values, columns), activation)
+        launch_rows("gate", gates.numel() // columns, GateJob(gates, values, columns), activation)
         return gates
     if activation == "silu":
         torch.ops.aten.silu_(gates)
@@ -63,7 +63,3 @@ def _suits(*tensors: Tensor) -> bool:
         if not (is_plain and each.numel() and each.shape[-1] % ROW_MULTIPLE == 0):
             return False
     return why_not() is None
-
-
-def _run(name: str, rows: int, job: object, *options: object) -> None:
-    launch(name, Arithmetic(torch.float32, hardware.vector_lanes()), rows, job, *options)
