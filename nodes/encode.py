@@ -1,14 +1,17 @@
 """Nodes that encode or inspect prompts."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
+from comfy.model_management import throw_exception_if_processing_interrupted
 from comfy_api.latest import io
 
 from ..text_encoders.errors import PromptError
 from ..text_encoders.prompt import report, tokenize
+from ..text_encoders.prompt.filled import FilledPrompt
 from ..text_encoders.prompt.reports import page_data
-from .batch import prompts_of, tokenize_each
+from .batch import is_list_input, lettering_for, prompts_of, tokenize_each
 from .inputs import (
     CATEGORY,
     choices_input,
@@ -22,6 +25,8 @@ from .inputs import (
 
 # These reach the page, and scripts that read a run's history.
 _STATUS, _READING = "glyph_status", "glyph_reading"
+_BUILT_IN = "Encoded by ComfyUI's own encoder."
+_LETTERING_UNUSED = "Its `lettering` was not used: that needs the CLIP of Glyph CLIP Loader."
 
 
 class GlyphTextEncode(io.ComfyNode):
@@ -99,16 +104,24 @@ class GlyphTextEncodeBatch(io.ComfyNode):
             search_aliases=["prompt list", "batch prompts", "many prompts", "multiple prompts"],
             is_input_list=True,
             inputs=[
-                clip_input(),
+                io.Clip.Input("clip", tooltip="The CLIP from any loader."),
                 prompt_input("One prompt a line, or a list of prompts from another node."),
                 io.Boolean.Input(
                     "split_lines",
                     default=True,
                     optional=True,
-                    tooltip="Read a single text as one prompt a line. Turn it off for a list that "
-                    "may hold only one prompt.",
+                    tooltip="Read a single text as one prompt a line. The items of a list always "
+                    "stay whole.",
+                ),
+                io.String.Input(
+                    "lettering",
+                    optional=True,
+                    force_input=True,
+                    tooltip="Each prompt's lettering, as from Glyph Prompts From Table. It "
+                    "replaces the prompt's quotes, unless it is blank.",
                 ),
             ],
+            hidden=[io.Hidden.dynprompt, io.Hidden.unique_id],
             outputs=[
                 io.Conditioning.Output(
                     is_output_list=True, tooltip="One conditioning for each prompt, in order."
@@ -124,21 +137,40 @@ class GlyphTextEncodeBatch(io.ComfyNode):
 
     @classmethod
     def execute(
-        cls, clip: list[Any], text: list[Any], split_lines: Sequence[bool] = (True,)
+        cls,
+        clip: list[Any],
+        text: list[Any],
+        split_lines: Sequence[bool] = (True,),
+        lettering: Sequence[str] = ("",),
     ) -> io.NodeOutput:
-        prompts = prompts_of(text, split_lines[0])
+        is_list = cls.hidden and is_list_input(cls.hidden.dynprompt, cls.hidden.unique_id, "text")
+        prompts = prompts_of(text, split_lines[0] and not is_list)
         if not prompts:
             raise PromptError("There is no prompt to encode. Write one on each line.")
-        results = []
-        for each in map(our_clip, clip):
-            results += each.encode_together(list(tokenize_each(prompts, each.tokenize)))
-        numbered = list(enumerate(prompts, 1)) * len(clip)
-        reports = (
-            f"Prompt {number}: {prompt}\n{encoding.report()}"
-            for (number, prompt), (_, encoding) in zip(numbered, results, strict=True)
-        )
-        conditionings = [conditioning for conditioning, _ in results]
+        given = [given_lettering(each, False) for each in lettering_for(prompts, lettering)]
+        rows = list(zip(prompts, given, strict=True))
+        conditionings, reports = [], []
+        for each in clip:
+            for place, (conditioning, described) in enumerate(_encode_rows(each, rows)):
+                conditionings.append(conditioning)
+                reports.append(f"Prompt {place + 1}: {prompts[place]}\n{described}")
         return io.NodeOutput(conditionings, prompts * len(clip), "\n\n".join(reports))
+
+
+def _encode_rows(clip: Any, rows: list[tuple[str, str | None]]) -> list[tuple[Any, str]]:
+    """The conditioning and report of each prompt, which comes with its lettering."""
+    if hasattr(clip, "encode_together"):
+        tokens = list(tokenize_each(rows, lambda row: clip.tokenize(row[0], lettering=row[1])))
+        return [(each, encoding.report()) for each, encoding in clip.encode_together(tokens)]
+    results = []
+    for number, (prompt, lettering) in enumerate(rows, 1):
+        throw_exception_if_processing_interrupted()
+        described = _BUILT_IN
+        if lettering or (isinstance(prompt, FilledPrompt) and prompt.given):
+            logging.warning("Glyph Text Encode (Batch), prompt %d: %s", number, _LETTERING_UNUSED)
+            described += f" {_LETTERING_UNUSED}"
+        results.append((clip.encode_from_tokens_scheduled(clip.tokenize(prompt)), described))
+    return results
 
 
 class GlyphInspectPrompt(io.ComfyNode):

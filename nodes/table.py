@@ -14,7 +14,7 @@ _read = Watch(change_mark)
 class GlyphPromptsFromTable(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        def column(name: str, tooltip: str) -> io.Input:
+        def advanced(name: str, tooltip: str) -> io.Input:
             return io.String.Input(name, default="", optional=True, advanced=True, tooltip=tooltip)
 
         return io.Schema(
@@ -29,7 +29,8 @@ class GlyphPromptsFromTable(io.ComfyNode):
                     "file",
                     options=[_PASTED, *list_files(folders()["input"], SUFFIXES)],
                     optional=True,
-                    tooltip="A file in the input folder. Press R to refresh the list.",
+                    tooltip="A file in the input folder. Upload one with the button, or drop it "
+                    "on the node.",
                 ),
                 io.String.Input(
                     "text",
@@ -50,9 +51,9 @@ class GlyphPromptsFromTable(io.ComfyNode):
                     tooltip="A name in braces is filled from the column of that name. Leave it "
                     "empty if the table holds whole prompts.",
                 ),
-                column("column", "The prompt's column, if its name is not a usual one."),
-                column("lettering_column", "A column whose text replaces the prompt's quotes."),
-                column("name_column", "The column that names the files. By default it is id."),
+                advanced("column", "The prompt's column, if its name is not a usual one."),
+                advanced("lettering_column", "A column whose text replaces the prompt's quotes."),
+                advanced("name_column", "The column that names the files. By default it is id."),
                 io.Combo.Input(
                     "quoting",
                     options=list(QUOTINGS),
@@ -60,6 +61,8 @@ class GlyphPromptsFromTable(io.ComfyNode):
                     advanced=True,
                     tooltip="Marks around a whole cell: csv removes them, and none keeps them.",
                 ),
+                advanced("sheet", "The workbook's sheet to read, by its name."),
+                advanced("encoding", "The encoding of a text file, such as cp1252, gbk or cp932."),
             ],
             outputs=[
                 io.String.Output(
@@ -73,6 +76,12 @@ class GlyphPromptsFromTable(io.ComfyNode):
                     tooltip="A safe and distinct name for each, for filename_prefix.",
                 ),
                 io.String.Output(display_name="report", tooltip="The row count and any notices."),
+                io.String.Output(
+                    display_name="lettering",
+                    is_output_list=True,
+                    tooltip="For an encode node's lettering, if another node rewrites the prompts. "
+                    "It is blank where the prompt's quotes are enough.",
+                ),
             ],
         )
 
@@ -98,6 +107,8 @@ class GlyphPromptsFromTable(io.ComfyNode):
         lettering_column: str = "",
         name_column: str = "",
         quoting: str = "auto",
+        sheet: str = "",
+        encoding: str = "",
     ) -> io.NodeOutput:
         from .table_rows import read_rows  # Here, to keep ComfyUI's start quick.
 
@@ -109,5 +120,7 @@ class GlyphPromptsFromTable(io.ComfyNode):
             lettering_column=lettering_column,
             id_column=name_column,
             quoting=quoting,
+            sheet=sheet,
+            encoding=encoding,
         )
         return io.NodeOutput(*outputs)

@@ -11,6 +11,8 @@ from ..corpus.ids import readable_name
 from ..corpus.sources import BadRow, Event, Notice, Row, SourceOptions, read_pasted, read_source
 from ..text_encoders.prompt import printable
 from ..text_encoders.prompt.filled import FilledPrompt
+from ..text_encoders.prompt.quotes import lettering_in, read_quotes
+from ..text_encoders.prompt.text import clean
 
 # ComfyUI holds every prompt's conditioning and picture at once.
 MAX_ROWS = 10_000
@@ -21,15 +23,15 @@ _INPUTS_FOR_FLAGS = {
     "with --id-column": "in `name_column`",
     "with --lettering-column": "in `lettering_column`",
     "pass --quoting": "set `quoting` to",
-    "pass --encoding": "save the file as UTF-8",
-    "see --encoding": "save the file as UTF-8",
+    "with --encoding": "in `encoding`",
+    "with --sheet": "in `sheet`",
     "pass --no-header": "add one",
     "Pass --format text if each line is one prompt, or --format pipe if the prompt is the last "
     "cell": "Add a header, such as id|prompt, or save it as .txt with one prompt a line",
 }
 
 
-def read_rows(source: Path | str, **inputs: Any) -> tuple[list[FilledPrompt], list[str], str]:
+def read_rows(source: Path | str, **inputs: Any) -> tuple[list[str], list[str], str, list[str]]:
     """`source` is a file or pasted text, and `inputs` are `SourceOptions`, blank where unset."""
     try:
         options = SourceOptions(
@@ -46,7 +48,16 @@ def read_rows(source: Path | str, **inputs: Any) -> tuple[list[FilledPrompt], li
     report = _in_node_terms("\n".join([f"Prompts: {len(rows):,}", *notices]))
     if notices:
         logging.warning("Glyph Prompts From Table: %s", printable(report))
-    return [FilledPrompt.whole(row.prompt) for row in rows], _names(rows), report
+    prompts = [row.prompt for row in rows]
+    return prompts, _names(rows), report, [_lettering(prompt) for prompt in prompts]
+
+
+def _lettering(prompt: str) -> str:
+    """What would be lost if a node made a plain string of the prompt."""
+    if not isinstance(prompt, FilledPrompt):
+        return ""
+    found = prompt.lettering(lambda text: lettering_in(read_quotes(clean(text)).quotes))
+    return found if isinstance(found, str) else "\n".join(found or ())
 
 
 def _collect(events: Iterable[Event]) -> tuple[list[Row], list[str]]:

@@ -38,6 +38,7 @@ class SourceOptions:
     quoting: str = "auto"
     template: str | None = None
     lettering_column: str | None = None
+    sheet: str | None = None
 
     def __post_init__(self) -> None:
         if self.template and not self.fields:

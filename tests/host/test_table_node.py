@@ -39,6 +39,47 @@ def test_one_row_of_two_lines_is_one_prompt(server, graph):
     assert shown(server, graph, ["batch", 1]) == ["Two\nlines"]
 
 
+@pytest.mark.parametrize(
+    ("kind", "inputs", "text_input"),
+    [
+        ("StringConcatenate", {"string_b": "", "delimiter": " "}, "string_a"),
+        ("StringReplace", {"find": "Two", "replace": "2"}, "string"),
+        ("StringTrim", {"mode": "Both"}, "string"),
+    ],
+)
+def test_a_rewritten_row_stays_one_prompt_with_its_lettering(
+    server, graph, kind, inputs, text_input
+):
+    text = 'prompt,words\n"Two\nlines, ""NO""",YES\n'
+    graph["table"] = node("GlyphPromptsFromTable", text=text, lettering_column="words")
+    graph["edit"] = node(kind, **inputs, **{text_input: ["table", 0]})
+    graph["batch"]["inputs"]["text"] = graph["each"]["inputs"]["text"] = ["edit", 0]
+    assert len(shown(server, graph, ["batch", 1])) == 1
+    graph["batch"]["inputs"]["lettering"] = graph["each"]["inputs"]["lettering"] = ["table", 3]
+    assert 'Text "YES". ' in shown(server, graph, ["batch", 2])[0]
+    assert shown(server, graph, ["each", 3]) == ["YES"]
+
+
+def test_the_lettering_output_holds_what_the_quotes_would_get_wrong():
+    outputs = GlyphPromptsFromTable.execute(text='name\nJam\nThe "Big" One" x\n', template=TEMPLATE)
+    assert outputs[3] == ["", 'The "Big" One" x\nSALE']
+
+
+def test_a_text_is_still_split_beside_an_unused_table(server, graph):
+    graph["text"] = node("StringTrim", string="A cat\nA dog", mode="Both")
+    graph["switch"] = node(
+        "ComfySwitchNode", switch=True, on_true=["text", 0], on_false=["table", 0]
+    )
+    graph["batch"]["inputs"]["text"] = ["switch", 0]
+    assert shown(server, graph, ["batch", 1]) == ["A cat", "A dog"]
+
+
+def test_lettering_for_another_number_of_prompts_is_refused(server, graph):
+    graph["batch"]["inputs"] |= {"text": "a\nb\nc", "lettering": ["table", 3]}
+    run = server.run({**graph, "show": node("PreviewAny", source=["batch", 1])})
+    assert "3 prompts and `lettering` has 2" in run.error
+
+
 def test_a_file_names_the_pictures_and_is_read_again_when_it_changes(server):
     path = server.base_dir / "input" / "labels.csv"
     graph = {

@@ -21,10 +21,8 @@ class FilledPrompt(str):
     given: str | None  # lettering that replaces the quotes
 
     @classmethod
-    def whole(cls, text: str, lettering: str | None = None) -> "FilledPrompt":
+    def whole(cls, text: str, lettering: str) -> "FilledPrompt":
         """A prompt that no template made."""
-        if isinstance(text, FilledPrompt):
-            return text
         return PromptTemplate("{}").fill({"": text}, "", lettering)
 
     def lettering(self, read: Callable[[str], list[str]]) -> str | list[str] | None:
