@@ -9,6 +9,7 @@ from .locations import NO_CHROMIUM, find_chromium
 from .server import Server
 
 PATIENCE_MS = 60_000
+TOAST = "[data-testid=toast], .p-toast-message"  # in newer pages, and in older
 _OFFLINE = [
     "--disable-background-networking",
     "--disable-component-update",

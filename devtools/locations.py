@@ -12,6 +12,11 @@ PINNED_COMFYUI = {
     "0.18.2": ("1.4.0", "63c1a71faacc2b3f50e0eb812f530fe05e722fc46a46d96ec78d97a6eaca0e83"),
 }
 DEFAULT_COMFYUI = "0.30.0"
+# The page is a package of its own, which moves faster. Its version: the wheel's SHA-256.
+PINNED_FRONTENDS = {
+    "1.62.3": "0f275b9b3bebee339c0b43f8f4faa1f97ec7d546370e91a08e5a4b4cc7826a4b",
+}
+NEWEST_FRONTEND = next(iter(PINNED_FRONTENDS))
 NO_CHROMIUM = (
     "The browser tests need Chromium. Install it (on Debian: sudo apt-get install chromium), "
     "or set CHROMIUM to the path of Chrome or Edge."
@@ -33,6 +38,12 @@ def cache_folder() -> Path:
 
 def pinned_comfyui(version: str = DEFAULT_COMFYUI) -> Path:
     return cache_folder() / f"ComfyUI-{version}"
+
+
+def pinned_frontend(version: str | None = None) -> Path:
+    """Unless a version is given: the one that COMFYUI_FRONTEND names, or else the newest."""
+    version = version or os.environ.get("COMFYUI_FRONTEND") or NEWEST_FRONTEND
+    return cache_folder() / f"frontend-{version}"
 
 
 def chosen_comfyui() -> Path | None:

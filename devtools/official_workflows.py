@@ -28,17 +28,16 @@ STOCK_LOADERS = ("CLIPLoader", "DualCLIPLoader")
 _FILE_NAME = re.compile(r"[\w. ()-]+\.[a-z][a-z\d]{1,10}")
 _THERE_AND_BACK = """async (workflow) => {
     const { command, toast } = app.extensionManager;
+    const [told, add] = [[], toast.add];
+    toast.add = ({ summary, detail }) => told.push([summary, ...detail.split("\\n\\n")]);
     const graph = async () => (await app.graphToPrompt()).output;
     await app.loadGraphData(workflow, true, false, app.extensionManager.workflow.activeWorkflow);
     const before = await graph();
     await command.execute("GlyphEncoder.SwitchToGlyph");
     const after = await graph();
-    await new Promise(requestAnimationFrame);
-    const told = [...[...document.querySelectorAll(".p-toast-message-text")].at(-1).children]
-        .flatMap((part) => part.textContent.split("\\n\\n"));
     await command.execute("GlyphEncoder.SwitchToStock");
-    toast.removeAll();
-    return { before, after, back: await graph(), told };
+    toast.add = add;
+    return { before, after, back: await graph(), told: told[0] };
 }"""
 
 

@@ -18,7 +18,7 @@ from typing import Any
 
 from .host import host_flags
 from .links import link_pack
-from .locations import comfyui_dir
+from .locations import comfyui_dir, pinned_frontend
 
 Graph = Mapping[str, Mapping[str, Any]]  # ComfyUI's API format: id -> {class_type, inputs}.
 
@@ -121,6 +121,7 @@ def start_server(
     port = _free_port()
     command = [sys.executable, "-B", "-u", "-X", "utf8", str(comfyui_dir() / "main.py")]
     command += ["--listen", "127.0.0.1", "--port", str(port), *host_flags(base_dir), *flags]
+    command += ["--front-end-root", str(pinned_frontend())]
     # Without PYTHONPATH the pack is found as a user's is, under its folder's name alone.
     variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     with tempfile.NamedTemporaryFile(

@@ -5,30 +5,45 @@ import { app } from "../../scripts/app.js";
 
 const GAP = 50; // below a node: room for the title and the badge of the next
 
-/** `changeLive` edits the graph as it is, and then `swaps` are made. One undo reverts it all. */
-export async function edit(changeLive, swaps) {
+/**
+ * `changeLive` edits the graph as it is, and then `swaps` are made. One undo reverts it all. If
+ * `faultOf` then finds something wrong, the workflow is put back as it was, and that is returned.
+ */
+export async function edit(changeLive, swaps, faultOf) {
   const tracker = app.extensionManager.workflow.activeWorkflow.changeTracker;
+  const saved = () => JSON.parse(JSON.stringify(app.rootGraph.serialize()));
+  const load = async (workflow) => {
+    await tracker.updateState([workflow], []); // as undo does: same tab, same view
+    // Some stock nodes settle their types in the next frame, which would make a second step.
+    await nextFrame();
+    await nextFrame();
+  };
   app.canvas.emitBeforeChange();
   app.canvas.emitAfterChange(); // What the user did last is a step of its own.
-  const before = tracker.activeState;
+  const [before, original] = [tracker.activeState, saved()];
   app.canvas.emitBeforeChange();
+  let fault;
   try {
     changeLive();
-    const workflow = JSON.parse(JSON.stringify(app.rootGraph.serialize()));
+    const workflow = saved();
     const graphs = [workflow, ...(workflow.definitions?.subgraphs ?? [])];
     for (const swap of swaps) {
       const graph = swap.node.graph === app.rootGraph ? workflow : graphs.find(sameId(swap.node.graph));
       replace(graph, swap);
-      renamePromoted(graphs, graph, swap);
+      renameWidgets(graphs, graph, swap);
     }
-    await tracker.updateState([workflow], []); // Loads it as undo does: same tab, same view.
-    // Some stock nodes settle their types in the next frame, which would make a second step.
-    await nextFrame();
-    await nextFrame();
+    await load(workflow);
+    fault = faultOf();
+  } catch (error) {
+    fault = String(error);
+  }
+  try {
+    if (fault) await load(original);
   } finally {
     tracker.activeState = before;
     app.canvas.emitAfterChange();
   }
+  return fault;
 }
 
 const nextFrame = () => new Promise(requestAnimationFrame);
@@ -48,6 +63,7 @@ function replace(graph, { node, type, carried, values }) {
   outputs[0].links = old.outputs[0].links;
   if (old.properties?.models) properties.models = old.properties.models; // the download links
   const widgets = made.widgets?.filter((widget) => widget.serialize !== false) ?? [];
+  const named = Object.fromEntries(widgets.map(({ name, value }) => [name, values[name] ?? value]));
   const [width, height] = made.computeSize();
   if (!old.flags?.collapsed) makeRoom(graph, old, height);
   Object.assign(old, {
@@ -56,16 +72,24 @@ function replace(graph, { node, type, carried, values }) {
     outputs,
     properties,
     size: [Math.max(old.size[0], width), Math.max(old.size[1], height)],
-    widgets_values: widgets.map(({ name, value }) => values[name] ?? value),
+    widgets_values: Object.values(named),
+    widgets_values_named: named, // which newer pages read instead
   });
 }
 
-/** Older pages promote a widget by its name, with no link. */
-function renamePromoted(graphs, graph, { node, carried }) {
+/** App mode's inputs, and the widgets that older pages promote, go by name with no link. */
+function renameWidgets(graphs, graph, { node, carried }) {
+  const renamed = (old) => Object.keys(carried).find((name) => carried[name] === old) ?? old;
   const hosts = graphs.flatMap(({ nodes }) => nodes).filter(({ type }) => type === graph.id);
   for (const promoted of hosts.flatMap(({ properties }) => properties?.proxyWidgets ?? [])) {
-    const renamed = Object.keys(carried).find((name) => carried[name] === promoted[1]);
-    if (promoted[0] === String(node.id) && renamed) promoted[1] = renamed;
+    if (promoted[0] === String(node.id)) promoted[1] = renamed(promoted[1]);
+  }
+  for (const input of graphs[0].extra?.linearData?.inputs ?? []) {
+    // The node is named as "graph:node:widget", or in older workflows as "graph:node" or "node".
+    const parts = String(input[0]).split(":");
+    if (parts[Math.min(1, parts.length - 1)] !== String(node.id)) continue;
+    input[1] = renamed(input[1]);
+    if (parts.length === 3) input[0] = parts.with(2, renamed(parts[2])).join(":");
   }
 }
 

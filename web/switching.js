@@ -22,7 +22,9 @@ async function switchNodes(nodes, nothingFound) {
   const lines = steps.map(lineOf);
   if (taken.length) {
     const changeLive = () => taken.forEach((step) => step.prepare());
-    await edit(changeLive, taken.filter(({ type }) => type));
+    const swaps = taken.filter(({ type }) => type);
+    const fault = await edit(changeLive, swaps, () => swaps.flatMap(faultsOf).join("\n"));
+    if (fault) return tell("error", say("undone"), [fault]);
   }
   const clean = steps.every(({ reason, losses }) => !reason && !losses.length);
   tell(clean ? "success" : "warn", say("switched", { done: taken.length, all: steps.length }), lines);
@@ -68,7 +70,10 @@ async function stepFor(node) {
   }
   losses.push(...viewers.map(({ title }) => say("viewer_removed", { title })));
 
-  const kept = Object.entries(carried).map(([name, old]) => [name, places[0].value(old)]);
+  const uses = places.map((place, use) => {
+    const kept = Object.entries(carried).map(([name, old]) => [name, place.value(old)]);
+    return { id: place.id, values: { ...Object.fromEntries(kept), ...plans[use].values } };
+  });
   const prepare = () => {
     for (const [widget, value] of outside) widget.value = value;
     for (const viewer of viewers) viewer.graph?.remove(viewer);
@@ -78,7 +83,18 @@ async function stepFor(node) {
       if (isLinked(node, name) && !Object.values(carried).includes(name)) node.disconnectInput(slot);
     });
   };
-  return { node, type, carried, values: { ...Object.fromEntries(kept), ...values }, losses, prepare };
+  return { node, type, carried, values: uses[0].values, uses, losses, prepare };
+}
+
+/** Reads a new node back. The page decides how a workflow is loaded, and each release may differ. */
+function faultsOf({ type, uses }) {
+  return uses.flatMap(({ id, values }) => {
+    const place = Place.find(id);
+    if (place?.node.type !== type) return say("wrong_node", { id, type });
+    return Object.entries(values)
+      .filter(([input, wanted]) => wanted !== undefined && place.value(input) !== wanted)
+      .map(([input, wanted]) => say("wrong_value", { id, input, wanted, found: place.value(input) }));
+  });
 }
 
 function isLinked(node, name) {

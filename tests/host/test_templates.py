@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 
 import pytest
 from PIL import Image
@@ -103,6 +104,12 @@ def test_every_model_file_has_a_download_link(workflow, schemas):
         for model in models:
             assert model["url"].startswith("https://huggingface.co/Comfy-Org/")
             assert model["url"].endswith(f"/{model['directory']}/{model['name']}")
+
+
+@each_template
+def test_nothing_is_null_but_a_link(path):
+    """The page refuses to paste a node that has, for example, a null `slot_index`."""
+    assert set(re.findall(r'"(\w+)": null', path.read_text(encoding="utf-8"))) <= {"link", "links"}
 
 
 @each_template

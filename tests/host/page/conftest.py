@@ -87,12 +87,12 @@ class User:
         return self.page.locator("#watched")
 
     def toast(self):
-        return self.page.locator(".p-toast-message").last
+        return self.page.locator(browser.TOAST).last
 
     def tidy(self):
         body = """
             const { toast, workflow } = app.extensionManager;
-            toast.removeAll();
+            (toast.dismissAll ?? toast.removeAll)();
             for (const tab of [...workflow.openWorkflows])
                 if (!workflow.isActive(tab)) await workflow.closeWorkflow(tab);
         """

@@ -51,6 +51,15 @@ def test_a_template_opens_whole(page, user, name):
     expect(page.get_by_text("target and rules are assumed")).to_have_count(0)
 
 
+def test_the_nodes_of_a_template_can_be_pasted(page, user):
+    user.open_template(POSTER)
+    count = user.script("app.canvas.selectItems(app.graph.nodes); return app.graph.nodes.length")
+    page.locator("#graph-canvas").focus()
+    page.keyboard.press("Control+c")
+    page.keyboard.press("Control+v")
+    page.wait_for_function("(count) => app.graph.nodes.length === count", arg=2 * count)
+
+
 @both_canvases
 def test_typing_shows_the_lettering_as_text_and_saves_none_of_it(page, user, vue):
     user.open_template(POSTER)

@@ -60,6 +60,48 @@ def test_promoted_widgets_stay_and_other_loaders_are_left_with_a_reason(user):
     assert user.graph() == before
 
 
+def test_a_switch_that_the_page_spoils_is_undone_and_says_so(user):
+    user.build("CLIPLoader", "CLIPTextEncode", links=[(0, 1, "clip")])
+    user.set("CLIPLoader", clip_name="qwen_3_4b.safetensors", type="lumina2")
+    before = user.graph()
+    steps = "return app.extensionManager.workflow.activeWorkflow.changeTracker.undoQueue.length"
+    steps_before = user.script(steps)
+    body = """
+        const { prototype } = LiteGraph.getNodeType("GlyphCLIPLoader");
+        const own = prototype.onConfigure;
+        prototype.onConfigure = function () { this.widgets[2].value = "krea2"; };
+        await app.extensionManager.command.execute(values);
+        prototype.onConfigure = own;
+    """
+    user.script(body, TO_GLYPH)
+    expect(user.toast()).to_contain_text("was undone")
+    expect(user.toast()).to_contain_text("became krea2 instead of z_image")
+    assert (user.graph(), user.script(steps)) == (before, steps_before)
+
+
+def test_app_mode_keeps_its_file_picker(user):
+    user.build("CLIPLoader", "CLIPTextEncode", links=[(0, 1, "clip")])
+    user.set("CLIPLoader", clip_name="qwen_3_4b.safetensors", type="lumina2")
+    body = """
+        const workflow = JSON.parse(JSON.stringify(app.graph.serialize()));
+        const { id, widgets } = find("CLIPLoader");
+        const inputs = [[widgets[0].widgetId, "clip_name"], [id, "type"]];
+        workflow.extra.linearData = { inputs, outputs: [] };
+        const tab = app.extensionManager.workflow.activeWorkflow;
+        await app.loadGraphData(workflow, true, false, tab);
+    """
+    user.script(body)
+    offered = """
+        const pinia = document.querySelector("#vue-app").__vue_app__.config.globalProperties.$pinia;
+        return pinia._s.get("appMode").selectedInputs
+            .map(([id]) => app.graph.nodes[0].widgets.find((each) => each.widgetId === id)?.value);
+    """
+    user.command(TO_GLYPH)
+    assert user.script(offered) == ["qwen_3_4b.safetensors", "z_image"]
+    user.command(TO_STOCK)
+    assert user.script(offered) == ["qwen_3_4b.safetensors", "lumina2"]
+
+
 def test_the_reverse_runs_without_the_pack_and_names_what_is_lost(user, server):
     user.open_template("HunyuanImage 2.1 poster")
     body = """
