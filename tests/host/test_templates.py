@@ -52,6 +52,8 @@ def widget_values(node, schema):
     """Values are saved by position. A newer host's extra ones come last, and are left over."""
     saved, values = iter(node.get("widgets_values", [])), {}
     for name, (kind, options) in inputs_of(schema).items():
+        if options.get("forceInput"):
+            continue
         if choices_of(kind, options) is not None or kind in WIDGET_TYPES:
             values[name] = next(saved)
             if options.get("control_after_generate"):
