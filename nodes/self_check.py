@@ -1,5 +1,6 @@
 """The node with which users check what cannot be tested without their card."""
 
+import math
 from typing import Any
 
 from comfy_api.latest import io
@@ -27,6 +28,11 @@ class GlyphSelfCheck(io.ComfyNode):
             ],
             is_output_node=True,
         )
+
+    @classmethod
+    def fingerprint_inputs(cls, **_: object) -> float:
+        """Equal to nothing, so each run checks again: the card's state is not among the inputs."""
+        return math.nan
 
     @classmethod
     def execute(cls, clip: Any) -> io.NodeOutput:

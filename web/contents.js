@@ -13,7 +13,7 @@ export const KINDS = {
   GlyphInspectPrompt: { height: 140, blocks: promptBlocks },
   GlyphTextEncodeBatch: { height: 140, blocks: promptBlocks },
   GlyphCLIPLoader: { height: 120, blocks: loaderBlocks },
-  GlyphSelfCheck: { height: 140, blocks: resultBlocks },
+  GlyphSelfCheck: { height: 140, blocks: (place) => resultBlocks(place, true) },
   GlyphSaveConditioning: { height: 50, blocks: resultBlocks },
 };
 
@@ -77,9 +77,9 @@ function loaderBlocks(place) {
   });
 }
 
-function resultBlocks(place) {
+function resultBlocks(place, copyable = false) {
   const [text, error] = [lastRun().outputs[place.id]?.text?.join("\n"), errorOf(place)];
-  return [text || error ? { text, error } : { hint: "no_result", idle: true }];
+  return [text || error ? { text, error, copyable } : { hint: "no_result", idle: true }];
 }
 
 /** Why the last run stopped at this node, until one of its inputs is changed. */

@@ -5,14 +5,14 @@ import { say, worded } from "./words.js";
 const MAX_ENTRIES = 50; // of those that are sent, and again of those left out
 
 /** One block of `contents.js` as elements. */
-export function rowsOf({ title, name, error, reading, toggle, list, text, hint, encode }) {
+export function rowsOf({ title, name, error, reading, toggle, list, text, copyable, hint, encode }) {
   return [
     title && element("title", title),
     name && element("name", name),
     error && element("error", error),
     reading && [letteringRow(reading, toggle), element("counts", counts(reading)), notices(reading)],
     list && listRows(list),
-    text && element("result", text),
+    text && resultRows(text, copyable),
     hint && element("hint", say(hint)),
     encode && statusRow(encode),
   ]
@@ -32,6 +32,18 @@ function listRows({ count, readings, unshown_notices }) {
     rows,
     unshown_notices && element("notice", say("more_notices", { count: unshown_notices })),
   ];
+}
+
+function resultRows(text, copyable) {
+  const result = element("result", text);
+  if (!copyable) return result;
+  const button = element("action", say("copy"), "button");
+  button.onclick = () => {
+    // navigator.clipboard is missing when the page comes from another computer over plain HTTP.
+    getSelection().selectAllChildren(result);
+    if (document.execCommand("copy")) button.textContent = say("copied");
+  };
+  return [button, result];
 }
 
 function notices({ coded_notices }) {

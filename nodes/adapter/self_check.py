@@ -1,14 +1,17 @@
 """One fixed prompt in each placement, beside `exact` on the CPU.
 
-People paste the report in public. So it quotes no notice and no error, which can name a file.
+People paste the report in public. So it quotes no notice, and takes paths out of an error.
 """
 
 import contextlib
 import logging
 import platform
+import re
+import traceback
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import comfy.model_management as management
 import comfyui_version
@@ -31,6 +34,8 @@ _PROMPT = (
 # By the type of the products: several times the errors in docs/speed.md.
 _TOLERANCES = {"fp32": 1e-3, "bf16": 0.03, "int16": 0.03, "int8": 0.15}
 _ON_GPU = ("gpu_streamed", "auto", "gpu")  # the last may evict other models, which `auto` minds
+# From where a path begins to the end of the line, since it may hold spaces; or a file's name.
+_PRIVATE = re.compile(r"\S*[/\\].*|\S+\.(?:safetensors|gguf|ckpt|pth?|bin)\b")
 
 
 @dataclass
@@ -38,7 +43,13 @@ class _Trial:
     option: str
     encodings: list[Encoding] = field(default_factory=list)  # the first, and on a GPU a second
     vram: int | None = None
-    failure: str = ""  # the type of an exception
+    failure: str = ""  # the cause
+
+    @property
+    def lacked_vram(self) -> bool:
+        """It stepped down as an encode does, which is no fault."""
+        places = {each.placement.mode for each in self.encodings if each.placement}
+        return bool(places - ({"gpu", "gpu_streamed"} if self.option == "auto" else {self.option}))
 
 
 def check(clip: GlyphCLIP, version: str) -> str:
@@ -59,9 +70,14 @@ def check(clip: GlyphCLIP, version: str) -> str:
     elif gpu == CPU or not is_readable:
         why = "ComfyUI uses no GPU" if gpu == CPU else "this GPU cannot read this file's format"
         verdict = f"PASSED on the CPU. Nothing else was checked, since {why}."
+    elif cramped := [trial.option for trial in trials if trial.lacked_vram]:
+        verdict = (
+            "PASSED. Every result agrees with exact on the CPU. The card has too little free VRAM "
+            f"for {' and '.join(cramped)}, which stepped down as shown below."
+        )
     else:
         verdict = "PASSED. Every placement agrees with exact on the CPU."
-    return "\n".join([*lines, "", f"Verdict: {verdict}"])
+    return "\n".join([f"Verdict: {verdict}", "", *lines])
 
 
 class _MeasuringHost(ComfyHost):
@@ -101,10 +117,19 @@ def _try(clip: GlyphCLIP, option: str, precision: str, device: torch.device) -> 
                 trial.vram = max(trial.vram or 0, host.vram_used + paged)
     except Exception as error:  # a cancel is no Exception
         _log.exception("Glyph Encoder: the self-check failed with device %s.", option)
-        trial.failure = type(error).__name__
+        trial.failure = _cause(error, [model.weights.name for model in lineup.models])
     finally:
         _leave_gpu(host, lineup.residences)
     return trial
+
+
+def _cause(error: Exception, file_names: Sequence[str]) -> str:
+    message = str(error).strip().partition("\n")[0]
+    for name in file_names:
+        message = message.replace(name, "the encoder's file")
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    where = f"{Path(frame.filename).name}, line {frame.lineno}"
+    return f"{type(error).__name__} ({where}): {_PRIVATE.sub('[path]', message).rstrip('.')}"
 
 
 def _leave_gpu(host: ComfyHost, residences: Sequence[Residence]) -> None:
@@ -136,7 +161,7 @@ def _setting(clip: GlyphCLIP, gpu: torch.device, version: str) -> Iterator[str]:
 
 def _described(trial: _Trial, exact: _Trial) -> Iterator[str]:
     if trial.failure:
-        yield f"{trial.option}: stopped with {trial.failure}"
+        yield f"{trial.option}: stopped. ComfyUI's log has the whole error."
         return
     last = trial.encodings[-1]
     assert last.placement is not None
@@ -155,16 +180,13 @@ def _problems(trials: Sequence[_Trial], exact: _Trial) -> Iterator[str]:
     on_gpu = []
     for trial in trials:
         if trial.failure:
-            yield f"{trial.option} stopped with an error, which is in ComfyUI's log."
+            yield f"{trial.option} stopped with {trial.failure}."
             continue
-        limit = max(at for kind, at in _TOLERANCES.items() if kind in trial.encodings[0].arithmetic)
+        arithmetic = " ".join(each.arithmetic for each in trial.encodings)
+        limit = max(at for kind, at in _TOLERANCES.items() if kind in arithmetic)
         if not exact.failure and not _error(trial, exact) <= limit:
             yield f"{trial.option} is further than {limit:g} from exact."
-        if trial.option != "cpu":
-            if all(each.placement and each.placement.mode != "cpu" for each in trial.encodings):
-                on_gpu += trial.encodings
-            else:
-                yield f"{trial.option} ran out of VRAM, and used the CPU."
+        on_gpu += [e for e in trial.encodings if e.placement and e.placement.mode != "cpu"]
     # Only a copy that is not waited for could make them differ.
     if any(_distance(each, on_gpu[0]) for each in on_gpu[1:]):
         yield "The runs on the GPU did not all give the same bits."

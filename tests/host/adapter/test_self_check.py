@@ -23,7 +23,7 @@ def test_it_reports_each_placement_and_nothing_private(ours, card, base_dir, tmp
     errors = [float(each) for each in re.findall("Error from exact: (.*)", report)]
     assert len(errors) == 4 and all(1e-4 < each < 0.01 for each in errors[1:])
     assert re.findall("Peak VRAM: (.*) GB", report)[-1] == "0.01"
-    assert "fake" in report and "Verdict: PASSED. Every" in report
+    assert "fake" in report and report.startswith("Verdict: PASSED. Every placement")
     assert not any(private in report for private in (base_dir.name, "like_7b", "safetensors"))
     assert not list(tmp_path.rglob("*.safetensors")) and card.used == 0
 
@@ -34,11 +34,34 @@ def test_it_fails_on_wrong_products(ours, card, monkeypatch):
     assert "FAILED. gpu_streamed is further than 0.001" in check(ours("bf16", byt5=None))
 
 
-def test_it_fails_on_a_missing_wait_without_quoting_the_error(ours, card, monkeypatch):
+def test_it_fails_on_a_missing_wait_and_names_no_file(ours, card, monkeypatch):
     monkeypatch.setattr(Stream, "wait_stream", lambda *_: None)
     report = check(ours("bf16", byt5=None))
-    assert "FAILED. gpu_streamed stopped with an error, which is in ComfyUI's log. Please" in report
+    assert re.match(
+        r"Verdict: FAILED. gpu_streamed stopped with \w+ \(\w+\.py, line \d+\): \w", report
+    )
     assert "like_7b" not in report
+
+
+@pytest.mark.parametrize(
+    "private",
+    [r"C:\Users\Ann Secret\a.dll", "'/home/ann/my secret/x'", "~/secret", "secret.safetensors"],
+)
+def test_a_failure_gives_its_cause_without_a_path(ours, card, monkeypatch, private):
+    def fail(*_):
+        raise RuntimeError(f"no kernel image is available in {private}\nsecret advice")
+
+    monkeypatch.setattr(gpu, "_product", fail)
+    report = check(ours("bf16", byt5=None))
+    assert "no kernel image is available in [path]." in report.splitlines()[0]
+    assert "secret" not in report.lower()
+
+
+@pytest.mark.parametrize("size", [1_500_000, 6_000_000])
+def test_a_small_card_is_no_failure(ours, card, size):
+    card.size = size
+    verdict = check(ours("bf16", byt5=None)).splitlines()[0]
+    assert verdict.startswith("Verdict: PASSED") and re.search("too little.*gpu, which", verdict)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")

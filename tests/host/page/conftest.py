@@ -65,15 +65,20 @@ class User:
         self.script(body, {"node": node, "values": values})
 
     def run(self):
+        """Returns the ids of the nodes that ComfyUI skipped."""
         body = """
+            let skipped;
+            const note = ({ detail }) => (skipped = detail.nodes);
+            app.api.addEventListener("execution_cached", note, { once: true });
             const over = new Promise((resolve) => {
                 for (const end of ["success", "error"])
                     app.api.addEventListener(`execution_${end}`, resolve, { once: true });
             });
             if (!(await app.queuePrompt(0))) throw Error(JSON.stringify(app.lastNodeErrors));
             await over;
+            return skipped;
         """
-        self.script(body)
+        return self.script(body)
 
     def graph(self):
         return self.script("return (await app.graphToPrompt()).output")

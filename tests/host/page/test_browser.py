@@ -281,3 +281,17 @@ def test_labels_notices_and_status_come_in_chinese(page, user, qwen_file):
             expect(panel).to_be_visible()
     finally:
         user.choose_language("en")
+
+
+def test_the_self_check_runs_each_time_and_its_report_can_be_copied(page, user, qwen_file):
+    user.build("GlyphCLIPLoader", "GlyphSelfCheck")
+    user.set("GlyphCLIPLoader", qwen_name=qwen_file.name, byt5_name="none", precision="exact")
+    user.run()
+    assert user.run() == [str(user.script("return find('GlyphCLIPLoader').id"))]
+    panel = user.panel("GlyphSelfCheck")
+    expect(panel.locator(".glyph-result")).to_have_text(re.compile("^Verdict: PASSED"))
+    page.context.grant_permissions(["clipboard-read"])
+    panel.get_by_role("button", name="Copy").click()
+    copied = user.script("return await navigator.clipboard.readText()")
+    assert copied.splitlines() == panel.locator(".glyph-result").text_content().splitlines()
+    user.script("getSelection().empty()")
