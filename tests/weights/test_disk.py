@@ -63,11 +63,11 @@ def test_misaligned_tensors(kit, tmp_path, misalignment):
 
 def rewrite(path):
     """Other values of the same size, with the old modification time put back."""
-    before = path.stat()
+    before, content = path.stat(), path.read_bytes()
     while path.stat().st_ctime_ns == before.st_ctime_ns:  # the file system's clock is coarse
         with path.open("r+b") as stream:
             stream.seek(before.st_size // 3)
-            stream.write(b"\1\2\3\4")
+            stream.write(content[before.st_size // 3 :][::-1])
         os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 

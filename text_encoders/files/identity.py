@@ -1,15 +1,16 @@
 """What tells one version of a file from another, short of reading all of it."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ..errors import UnusableFile, WeightFileError
+from .lease import leased, writer_waits
 
 _HEAD_BYTES = 256 * 1024  # the published headers take about 90 kB
-_SAMPLES, _SAMPLE_BYTES = 8, 4096
+_SAMPLES, _SAMPLE_BYTES = 16, 4096
 
 
 @dataclass(frozen=True)
@@ -20,25 +21,66 @@ class Stamp:
     size: int
     # Inode, modification time and change time. Copying tools can restore only the second.
     version: tuple[int, int, int]
+    access: tuple[int, ...] = field(default=(), compare=False, repr=False)  # mode, owners, links
+    sample: bytes = field(default=b"", compare=False, repr=False)
+    """A digest of the header and of some values, if the stamp is `sampled`."""
+    _harmless: set[int] = field(default_factory=set, init=False, compare=False, repr=False)
 
     @classmethod
     def of(cls, path: Path) -> "Stamp":
         facts = path.stat()
-        return cls(path, facts.st_size, (facts.st_ino, facts.st_mtime_ns, facts.st_ctime_ns))
+        version = facts.st_ino, facts.st_mtime_ns, facts.st_ctime_ns
+        access = facts.st_mode, facts.st_uid, facts.st_gid, facts.st_nlink
+        return cls(path, facts.st_size, version, access)
 
-    def change(self) -> str | None:
-        """What has happened to the file since, if anything."""
+    def sampled(self) -> "Stamp":
+        with self.path.open("rb") as stream:
+            digest = hashlib.sha256(stream.read(_HEAD_BYTES))
+            for sample in range(1, _SAMPLES + 1):
+                stream.seek(max(0, self.size * sample // _SAMPLES - _SAMPLE_BYTES))
+                digest.update(stream.read(_SAMPLE_BYTES))
+        return replace(self, sample=digest.digest())
+
+    def change(self, strict: bool = True) -> str | None:
+        """What has happened to the file since, if anything. If `strict`, even `chmod` counts."""
+        if writer_waits(self.path):
+            return "was opened for writing by another program"
         try:
-            return None if Stamp.of(self.path) == self else "changed on disk"
+            now = Stamp.of(self.path)
+            is_same = now == self or (not strict and self._has_the_content_of(now))
         except OSError:
             return "was moved or deleted"
+        return None if is_same else "changed on disk"
 
     def check_unchanged(self) -> None:
-        if event := self.change():
+        if event := self.change(strict=False):
             raise WeightFileError(
                 f"{self.path.name} {event} after it was loaded. Reload the encoder: in ComfyUI, "
                 "run the workflow again."
             )
+
+    def _has_the_content_of(self, now: "Stamp") -> bool:
+        """`chmod` and a new link move only the change time. So can `cp -p`, hence the samples."""
+        if (now.size, now.version[:2]) != (
+            self.size,
+            self.version[:2],
+        ) or now.access == self.access:
+            return False
+        if now.version[2] not in self._harmless and now.sampled().sample == self.sample:
+            self._harmless.add(now.version[2])
+        return now.version[2] in self._harmless
+
+
+@contextmanager
+def unchanged(stamps: Sequence[Stamp]) -> Iterator[None]:
+    """Keep writers waiting while mapped files are read, and check the files before and after."""
+    with ExitStack() as stack:
+        for stamp in stamps:
+            stack.enter_context(leased(stamp.path))
+            stamp.check_unchanged()
+        yield
+        for stamp in stamps:
+            stamp.check_unchanged()
 
 
 @contextmanager
@@ -54,13 +96,6 @@ def reading(path: Path) -> Iterator[None]:
 
 
 def identify(label: str, stamps: Iterable[Stamp]) -> str:
-    """A digest that changes with the files, from their stamps, headers and a few samples."""
-    digest = hashlib.sha256(label.encode())
-    for stamp in stamps:
-        digest.update(repr((stamp.size, stamp.version)).encode())
-        with reading(stamp.path), stamp.path.open("rb") as stream:
-            digest.update(stream.read(_HEAD_BYTES))
-            for sample in range(1, _SAMPLES + 1):
-                stream.seek(max(0, stamp.size * sample // _SAMPLES - _SAMPLE_BYTES))
-                digest.update(stream.read(_SAMPLE_BYTES))
-    return digest.hexdigest()
+    """A digest that changes with the files, from their sampled stamps."""
+    facts = [(stamp.size, stamp.version, stamp.sample) for stamp in stamps]
+    return hashlib.sha256(repr((label, facts)).encode()).hexdigest()

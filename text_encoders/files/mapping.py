@@ -25,10 +25,11 @@ class WeightFile:
 
     def __init__(self, path: Path, use_mmap: bool) -> None:
         with reading(path):
-            self.stamp = Stamp.of(path)
-            self._key = (path.resolve(), self.stamp.size, self.stamp.version)
-        if not path.is_file():
-            raise UnusableFile(f"{path} is not a regular file.")
+            stamp = Stamp.of(path)
+            if not path.is_file():
+                raise UnusableFile(f"{path} is not a regular file.")
+            self.stamp = stamp.sampled()
+            self._key = (path.resolve(), stamp.size, stamp.version)
         self.path, self.name, self.size = path, path.name, self.stamp.size
         self.use_mmap = use_mmap
         self._mapping: mmap.mmap | None = None
