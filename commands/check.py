@@ -12,7 +12,7 @@ def register(add_parser: AddParser) -> None:
     parser = add_parser(
         "check",
         help="say what encoder files are, or what is wrong with them",
-        description="Say what encoder files are, or what is wrong with them, from their headers. "
+        description="Say what encoder files are, or what is wrong with them. "
         "The exit status is 1 if any of them cannot be used, or if two are not a pair.",
     )
     parser.add_argument("files", nargs="+", metavar="FILE", help="a file, shard, index or folder")

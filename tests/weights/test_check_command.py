@@ -51,7 +51,7 @@ def test_gguf_and_its_projector_by_wildcard(kit, tmp_path, check):
     assert status == 0
     assert out.startswith("mmproj.gguf is a vision projector")
     assert "Stored as: Q4_K" in out
-    assert "Images: yes, through a projector" in out
+    assert "Images: yes, through the projector mmproj.gguf" in out
 
 
 def test_a_format_for_comfyui_alone(kit, tmp_path, check):

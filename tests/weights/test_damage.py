@@ -157,6 +157,7 @@ def test_random_tensors_in_a_sound_container(kit, tmp_path):
     packed = open_encoders([write_qwen(tmp_path / "packed", size, "Q8_0")])[0].tensors
     state, key = kit.marked(state), "model.layers.0.mlp.up_proj.weight"
     state |= saved_entries(key, packed[key])
+    del state[f"{key}_scale"]
     shapes = [(), (0,), (1,), (3,), (34,), (32,), (32, 34), (32, 32), (0, 32), (1, 1, 1)]
     dtypes = [torch.float32, torch.uint8, torch.bool, torch.complex64, torch.float8_e5m2]
     formats = ["nvfp4", "float8_e5m2", "glyph_ggml_blocks_1", "new", 3]

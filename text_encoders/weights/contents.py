@@ -1,7 +1,8 @@
 """A table of a file's tensors, the same for every format, made without reading their values."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,6 +21,9 @@ class Listing:
     dtype: torch.dtype
     load: Callable[[], Tensor]
     ggml_type: str | None = None
+    path: Path | None = None
+    span: range = range(0)
+    """Where its bytes are in the file at `path`, if they lie there as they are."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,7 @@ class Contents:
     # ComfyUI's settings for each quantised layer, when they are in the header and not in tensors.
     layer_markers: dict[str, Any] = field(default_factory=dict)
     gguf_architecture: str | None = None
+    gguf_rope_base: float | None = None
 
 
 def entries_of(state: Mapping[Any, Any]) -> dict[str, Listing]:
@@ -41,12 +46,12 @@ def entries_of(state: Mapping[Any, Any]) -> dict[str, Listing]:
     }
 
 
-def check_spans(file: WeightFile, spans: Iterable[tuple[int, int, str]]) -> None:
-    """Refuse tensors, given as (start, length, key), that overlap or end beyond the file."""
+def check_spans(file: WeightFile, entries: Mapping[str, Listing]) -> None:
+    """Refuse tensors that overlap or end beyond the file."""
     end = 0
-    for start, length, key in sorted(spans):
-        if start < end and length:
+    for start, stop, key in sorted((e.span.start, e.span.stop, key) for key, e in entries.items()):
+        if start < min(end, stop):
             raise damaged(file.name, f"its header makes {key} overlap another tensor")
-        end = max(end, start + length)
+        end = max(end, stop)
     if end > file.size:
         raise cut_off(file.name, file.size, end)

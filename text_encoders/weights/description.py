@@ -8,9 +8,10 @@ from ..families import FAMILIES, GLYPH_BYT5, QWEN25_VL
 from .file_sets import file_sets, read_file_set
 from .loading import AnyPath, EncoderWeights, absolute, choose_pair, find_encoders, load
 from .problems import OtherModel, refusal, refusing
+from .projectors import projector_width
 from .recognition import Recognised, targets_for, titles_of
 from .stored import StoredTensor
-from .vision import load_projector, open_tower, projector_width
+from .vision import load_projector, open_tower
 
 
 def describe(path: AnyPath) -> str:
@@ -79,8 +80,7 @@ def _amount(size: int) -> str:
 
 def _image_support(qwen: EncoderWeights) -> str:
     try:
-        open_tower(qwen)
+        tower = open_tower(qwen)
     except WeightFileError as error:
         return f"no, text only. {str(error).splitlines()[0]}"
-    in_file = any(key.startswith("visual.") for key in qwen.unbuilt)
-    return "yes" if in_file else "yes, through a projector in the same folder"
+    return "yes" if tower.stamps == qwen.stamps else f"yes, through the projector {tower.name}"

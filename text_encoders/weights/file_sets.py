@@ -64,6 +64,7 @@ def read_file_set(files: FileSet, use_mmap: bool) -> Contents:
         tuple(stamp for shard in shards for stamp in shard.stamps),
         {layer: marker for shard in shards for layer, marker in shard.layer_markers.items()},
         shards[0].gguf_architecture,
+        shards[0].gguf_rope_base,
     )
 
 

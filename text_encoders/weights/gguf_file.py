@@ -23,6 +23,9 @@ from .problems import cut_off, damaged
 _LONGEST_HEADER = 64 * 1024**2  # Qwen's takes 6 MB
 _MOST_RECORDS = 65536
 _MOST_DIMENSIONS = 5  # GGML has four; some converters keep a video patch embedding's five
+_DEEPEST_ARRAY = 8
+# ComfyUI-GGUF's converter reshapes a matrix to rows of 256 for the K-quants, and notes its shape.
+_ORIGINAL_SHAPE = "comfy.gguf.orig_shape."
 _CHUNK = 256 * 1024
 _LENGTH = struct.Struct("<Q")
 _PLAIN_DTYPES = {
@@ -58,16 +61,22 @@ def read_gguf(file: WeightFile) -> Contents:
     is_t5 = any(name.startswith(GLYPH_BYT5.architecture.gguf_stem) for name, *_ in records)
     # Qwen3's names include Qwen2.5's.
     layers = (GLYPH_BYT5 if is_t5 else QWEN3_4B).architecture.gguf_names()
-    entries, spans = {}, []
+    entries = {}
     for name, shape, type_number, offset in records:
         if offset % alignment:
             raise damaged(file.name, f"its header puts {name} at an unaligned offset")
-        entry, length = _entry(file, gguf, name, shape, type_number, data_start + offset)
-        entries[rename(name, layers)] = entry
-        spans.append((data_start + offset, length, name))
-    check_spans(file, spans)
+        original = settings.get(_ORIGINAL_SHAPE + name)
+        entries[name] = _entry(file, gguf, name, shape, original, type_number, data_start + offset)
+    check_spans(file, entries)
     architecture = str(settings.get(gguf.Keys.General.ARCHITECTURE) or "")
-    return Contents(file.name, entries, (file.stamp,), gguf_architecture=architecture)
+    base = settings.get(gguf.Keys.Rope.FREQ_BASE.format(arch=architecture))
+    return Contents(
+        file.name,
+        {rename(name, layers): entry for name, entry in entries.items()},
+        (file.stamp,),
+        gguf_architecture=architecture,
+        gguf_rope_base=base if isinstance(base, int | float) else None,
+    )
 
 
 def rename(name: str, layers: dict[str, str]) -> str:
@@ -94,10 +103,10 @@ def _entry(
     gguf: ModuleType,
     name: str,
     shape: tuple[int, ...],
+    original_shape: object,
     type_number: int,
     start: int,
-) -> tuple[Listing, int]:
-    """A tensor's entry, and its length in bytes."""
+) -> Listing:
     if type_number not in gguf.GGML_QUANT_SIZES:
         raise UnusableFile(
             f"{file.name} stores {name} as GGML type {type_number}, which the installed gguf "
@@ -105,14 +114,24 @@ def _entry(
         )
     type_name = gguf.GGMLQuantizationType(type_number).name
     block_values, block_bytes = gguf.GGML_QUANT_SIZES[type_number]
-    if not shape or not all(shape) or shape[-1] % block_values:
+    dtype, count = _PLAIN_DTYPES.get(type_name), math.prod(shape)
+    is_whole = dtype or (shape and count and shape[-1] % block_values == 0)
+    if not is_whole or math.prod(filter(None, shape)) >= 2**62:
         raise damaged(file.name, f"{name} cannot have the shape {list(shape)} as {type_name}")
-    rows, row_bytes = math.prod(shape[:-1]), shape[-1] // block_values * block_bytes
-    length = rows * row_bytes
-    if dtype := _PLAIN_DTYPES.get(type_name):
-        return Listing(shape, dtype, partial(file.tensor, start, length, dtype, shape)), length
-    load = partial(file.tensor, start, length, torch.uint8, (rows, row_bytes))
-    return Listing(shape, torch.uint8, load, type_name), length
+    length, rows = count // block_values * block_bytes, math.prod(shape[:-1])
+    if isinstance(original_shape, tuple) and original_shape:
+        are_lengths = all(type(each) is int and each > 0 for each in original_shape)
+        if not are_lengths or math.prod(original_shape) != count:
+            raise damaged(file.name, f"its header gives {name} two shapes of different sizes")
+        shape = original_shape
+        if shape[-1] % block_values == 0:
+            rows = math.prod(shape[:-1])
+    span = range(start, start + length)
+    if dtype:
+        load = partial(file.tensor, start, length, dtype, shape)
+        return Listing(shape, dtype, load, None, file.path, span)
+    load = partial(file.tensor, start, length, torch.uint8, (rows, length // rows))
+    return Listing(shape, torch.uint8, load, type_name, file.path, span)
 
 
 class _Header:
@@ -131,15 +150,24 @@ class _Header:
         return self._bytes[start : self.position].decode(errors="replace")
 
     def value(self) -> object:
-        """A setting's value, or None for an array, as none is needed."""
+        """A setting's value, or None for an array that cannot be a shape."""
         (value_type,) = self.unpack("<I")
         if value_type == self._types.STRING:
             return self.string()
         if value_type != self._types.ARRAY:
             return self.unpack(self._scalar_layout(value_type))[0]
+        return self._array()
+
+    def _array(self, depth: int = 0) -> tuple[Any, ...] | None:
         item_type, count = self.unpack("<IQ")
         if item_type == self._types.STRING:
             self._skip_strings(count)
+        elif item_type == self._types.ARRAY and depth < _DEEPEST_ARRAY:
+            self._read_to(self.position + 12 * count)  # each has a type and a length
+            for _ in range(count):
+                self._array(depth + 1)
+        elif count <= _MOST_DIMENSIONS:
+            return tuple(self.unpack(self._scalar_layout(item_type))[0] for _ in range(count))
         else:
             self._advance(count * struct.calcsize(self._scalar_layout(item_type)))
         return None

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,12 +13,12 @@ from torch import Tensor
 from ..architectures import Architecture, Size
 from ..errors import UnusableFile
 from ..families import FAMILIES, GLYPH_BYT5, Family
-from ..files.identity import Stamp, identify
+from ..files.identity import Stamp, identify, unchanged
 from ..prompt import Target, get_target
 from .contents import Contents, entries_of
 from .file_sets import file_sets, read_file_set
-from .problems import OtherModel, damaged, refusal, refusing
-from .quantisation import USE_ANOTHER
+from .gaps import check_filled
+from .problems import USE_ANOTHER, OtherModel, damaged, refusal, refusing
 from .recognition import Recognised, recognise, targets_for
 from .residence import Residence
 from .stored import StoredTensor
@@ -67,8 +68,15 @@ class EncoderWeights:
                 diagnosis = f"{self.name} stores {key} as {stored.storage}, {reason}. {USE_ANOTHER}"
                 raise refusal(UnusableFile(diagnosis, self.family))
 
+    def reading(self) -> AbstractContextManager[None]:
+        """Hold this while `tensors` are read, so that a program that overwrites the file waits.
+
+        It waits for 45 s at most, so call `check_unchanged` often, and stop when that raises.
+        """
+        return unchanged(self.stamps)
+
     def check_unchanged(self) -> None:
-        """The tensors of a rewritten file change under their readers. Call before and after use."""
+        """Raise if a file has changed, or a writer waits for `reading`. It costs one `stat`."""
         for stamp in self.stamps:
             stamp.check_unchanged()
 
@@ -126,7 +134,9 @@ def find_encoders(path: AnyPath, target: Target | None, mmap: bool) -> list[Reco
     sources, others = [], []
     for files in file_sets(absolute(path)):
         try:
-            sources.append(recognise(read_file_set(files, mmap), target))
+            contents = read_file_set(files, mmap)
+            with unchanged(contents.stamps):
+                sources.append(recognise(contents, target))
         except OtherModel as other:
             others.append(other.with_traceback(None))
     if not sources:
@@ -146,24 +156,25 @@ def find_encoders(path: AnyPath, target: Target | None, mmap: bool) -> list[Reco
 def load(encoder: Recognised, mmap: bool) -> EncoderWeights:
     name, stamps = encoder.contents.name, encoder.contents.stamps
     needed = encoder.family.architecture.shapes(encoder.size)
-    tensors = {key: encoder.weights[key].load(shape) for key, shape in needed.items()}
+    with unchanged(stamps):
+        check_filled(encoder.contents, encoder.weights, encoder.family)
+        tensors = {key: encoder.weights[key].load(shape) for key, shape in needed.items()}
+        unbuilt = {key: each.load() for key, each in encoder.weights.items() if key not in needed}
     for key, stored in tensors.items():
         if stored.scale is not None and (bad := stored.scale[~stored.scale.isfinite()]).numel():
             raise damaged(name, f"the scale of {key} is {bad[0].item()}", encoder.family)
-    weights = EncoderWeights(
+    return EncoderWeights(
         family=encoder.family,
         architecture=encoder.family.architecture,
         size=encoder.size,
         name=name,
         tensors=tensors,
-        unbuilt={key: each.load() for key, each in encoder.weights.items() if key not in needed},
+        unbuilt=unbuilt,
         notices=encoder.notices,
         identity=identify(encoder.family.name, stamps) if stamps else None,
         stamps=stamps,
         mmap=mmap,
     )
-    weights.check_unchanged()
-    return weights
 
 
 def choose_pair(sources: list[list[Recognised]]) -> tuple[Recognised, Recognised | None]:

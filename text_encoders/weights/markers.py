@@ -10,40 +10,62 @@ import torch
 from ..errors import UnusableFile
 from .contents import Listing
 from .gguf_blocks import block_size, packed_shape
-from .problems import damaged
+from .problems import damaged, unknown_marker
 from .rotation import GROUP_SIZES
 
 Marker = dict[str, Any]
 
-_LONGEST_MARKER = 4096
+_LONGEST_MARKER = 65536
+# All that ComfyUI-INT8-Fast writes. Its tensors are those of `int8_tensorwise`.
+_INT8_SETTINGS = {"convrot", "convrot_groupsize", "per_row"}
 
 
-def read_marker(name: str, layer: str, entry: Listing | None, settings: object) -> Marker | None:
+def read_marker(
+    name: str, layer: str, entry: Listing | None, settings: object, dtype: torch.dtype
+) -> Marker | None:
     """From the `settings` in the file's header if there are any, or else from the tensor."""
     if settings is None and entry is not None:
-        if entry.dtype != torch.uint8 or math.prod(entry.shape) > _LONGEST_MARKER:
-            raise _malformed(name, layer)
-        try:
-            settings = json.loads(bytes(entry.load().flatten().tolist()))
-        except (ValueError, RecursionError) as error:
-            raise _malformed(name, layer) from error
+        settings = _parse(name, layer, entry)
     elif settings is None:
         return None
-    if not isinstance(settings, dict) or not isinstance(settings.get("format"), str):
-        raise _malformed(name, layer)
-    return settings
+    elif isinstance(settings, str):  # the header's short form
+        settings = {"format": settings}
+    if isinstance(settings, dict):
+        if isinstance(settings.get("format"), str):
+            return settings
+        if dtype == torch.int8 and settings.keys() <= _INT8_SETTINGS:
+            return {"format": "int8_tensorwise", **settings}
+    raise unknown_marker(name, layer, settings)
+
+
+def _parse(name: str, layer: str, entry: Listing) -> object:
+    if entry.dtype not in (torch.uint8, torch.int8) or math.prod(entry.shape) > _LONGEST_MARKER:
+        raise unknown_marker(name, layer, f"{entry.dtype} {list(entry.shape)}")
+    content = entry.load().flatten().view(torch.uint8).numpy().tobytes()
+    text = content.decode(errors="replace").rstrip("\0")
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        if content.endswith(b"\0") or content.startswith(b"\0"):
+            raise UnusableFile(
+                f"{name} is an incomplete download: it has zeros where the quantisation marker of "
+                f"{layer} belongs. Let the download finish, or download it again."
+            ) from error
+        if "\ufffd" in text or not "".join(text.split()).isprintable():
+            raise _malformed(name, layer) from error
+        raise unknown_marker(name, layer, text) from error
 
 
 def rotation_of(marker: Marker | None) -> int | None:
-    """The size of an int8 weight's rotated groups: 0 if there are none, None if it is unknown."""
-    if marker is None or marker["format"] != "int8_tensorwise":
+    """The size of a weight's rotated groups: 0 if there are none, None if it cannot be undone."""
+    if marker is None:
         return 0
     nested = marker.get("params")
     settings = (nested if isinstance(nested, dict) else {}) | marker
     if not settings.get("convrot"):
         return 0
     size = settings.get("convrot_groupsize", 256)
-    return int(size) if size in GROUP_SIZES else None
+    return int(size) if size in GROUP_SIZES and marker["format"] == "int8_tensorwise" else None
 
 
 def saved_blocks(name: str, layer: str, entry: Listing, marker: Marker) -> Listing:

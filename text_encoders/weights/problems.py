@@ -8,6 +8,8 @@ from ..errors import UnusableFile, WeightFileError
 from ..families import GLYPH_BYT5, Family
 from ..prompt import Target, get_target
 
+USE_ANOTHER = "Use a bf16, fp16, fp8 or GGUF file."
+
 
 class OtherModel(UnusableFile):
     """A sound file that holds no encoder that can be used."""
@@ -15,6 +17,13 @@ class OtherModel(UnusableFile):
 
 def damaged(name: str, detail: str, needed: Family | None = None) -> UnusableFile:
     return UnusableFile(f"{name} is damaged: {detail}. Download it again.", needed)
+
+
+def unknown_marker(name: str, place: str, marker: object) -> UnusableFile:
+    return UnusableFile(
+        f"{name} is quantised in a way that is not supported: {place} has the unknown marker "
+        f"{marker!r:.120}. {USE_ANOTHER}"
+    )
 
 
 def cut_off(name: str, size: int, promised: int | None = None) -> UnusableFile:

@@ -8,11 +8,19 @@ from typing import Any
 
 import torch
 
+from ..errors import UnusableFile
 from . import nvfp4
 from .contents import Listing, entries_of
 from .gguf_blocks import block_size
 from .markers import Marker, read_marker, rotation_of, saved_blocks
-from .stored import FP8_FORMATS, GGML_BLOCKS_FORMAT, StoredTensor, comfy_state, marker_tensor
+from .stored import (
+    FP8_FORMATS,
+    GGML_BLOCKS_FORMAT,
+    StoredTensor,
+    comfy_state,
+    marker_tensor,
+    with_whole_rows,
+)
 
 _FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16, *FP8_FORMATS.values())
 _OLD_SUFFIXES = {"scale_weight": "weight_scale", "scale_input": "input_scale"}
@@ -21,17 +29,6 @@ _SCALES = ("weight_scale", "weight_scale_2", "pre_quant_scale")
 _OUR_FORMATS = {**FP8_FORMATS, "int8_tensorwise": torch.int8, "nvfp4": torch.uint8}
 _VALUES_PER_BYTE = {"nvfp4": 2, "convrot_w4a4": 2, "mxfp8": 1, "int8_tensorwise": 1}
 _PADDING = 32  # ComfyUI pads block-scaled matrices to a multiple of 16 or 32
-# Key endings that give away another tool's quantisation.
-_FOREIGN_SCHEMES = {
-    ".qweight": "AWQ or GPTQ",
-    ".weight.absmax": "bitsandbytes",
-    ".SCB": "bitsandbytes",
-    ".weight_packed": "compressed-tensors",
-    ".weight_scale_inv": "block-scaled fp8",
-    ".weight._data": "Quanto",
-    ".biases": "MLX",
-}
-USE_ANOTHER = "Use a bf16, fp16, fp8 or GGUF file."
 
 
 @dataclass(frozen=True)
@@ -55,6 +52,11 @@ class Weight:
     @property
     def format(self) -> str:
         return self.marker["format"] if self.marker else ""
+
+    @property
+    def is_known(self) -> bool:
+        """Whether it is known here which tensors the format has, and in which shapes."""
+        return self.format in ("", *_OUR_FORMATS, *_VALUES_PER_BYTE)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -82,16 +84,16 @@ class Weight:
             return None
         if (ggml_type := self.entry.ggml_type) and not block_size(ggml_type):
             return f"as GGUF type {ggml_type}, which the gguf package cannot expand"
-        if ggml_type:
-            return None
         dtype, shape = self.entry.dtype, self.shape
         if self.marker and self.format not in FP8_FORMATS:
             if dtype != _OUR_FORMATS[self.format] or len(shape) != 2:
                 return f"as {dtype} of the shape {list(shape)}, which {self.format} cannot be"
-            if (group := rotation_of(self.marker)) is None or shape[1] % (group or 1):
-                return "rotated in groups of a size that cannot be undone"
-        elif dtype not in _FLOATS and not (dtype == torch.int8 and "weight_scale" in self.scales):
+        elif not (
+            ggml_type or dtype in _FLOATS or (dtype == torch.int8 and "weight_scale" in self.scales)
+        ):
             return f"as {dtype}, with no marker that says how to expand it"
+        if (group := rotation_of(self.marker)) is None or (group and shape[1] % group):
+            return "rotated in groups that cannot be undone"
         if self.format == "nvfp4" and (lacking := self.lacking_scales()):
             return f"without its {lacking[0]}"
         for suffix, scale in self.scales.items():
@@ -101,13 +103,14 @@ class Weight:
 
     def lacking_scales(self) -> list[str]:
         """Nothing can be said to be missing from a format that is unknown here."""
-        if self.format not in _OUR_FORMATS and self.format not in _VALUES_PER_BYTE:
+        if not (self.marker and self.is_known):
             return []
         required = _SCALES[:2] if self.format == "nvfp4" else _SCALES[:1]
         return [suffix for suffix in required if suffix not in self.scales]
 
     def load(self, shape: tuple[int, ...] | None = None) -> StoredTensor:
-        data, shape = self.entry.load(), shape or self.shape
+        """Given the `shape` that a model needs, it is also made ready to be multiplied."""
+        data, is_needed, shape = self.entry.load(), shape is not None, shape or self.shape
         parts = {suffix: scale.load() for suffix, scale in self.scales.items()}
         obstacle = self.obstacle()  # a tensor that is not needed is kept, whatever it is
         if self.host_only or (obstacle and self.marker):
@@ -129,7 +132,7 @@ class Weight:
         )
         if len(shape) == 1 and (ggml_type or scale is not None) and not obstacle:
             return StoredTensor(stored.expand(), shape)  # the models take vectors as plain tensors
-        return stored
+        return with_whole_rows(stored) if is_needed else stored
 
     def takes(self, suffix: str, scale: Listing) -> bool:
         """Whether a scale of this name and shape can be applied here."""
@@ -145,12 +148,6 @@ class Weight:
         if suffix == "pre_quant_scale":
             return scale.shape[-1:] == (count,) and 0 <= columns - count < (16 if is_nvfp4 else 1)
         return suffix == "weight_scale_2" and is_nvfp4 and count == 1
-
-
-def foreign_scheme(entries: Mapping[str, Listing]) -> str | None:
-    endings = tuple(_FOREIGN_SCHEMES)
-    key = next((key for key in entries if key.endswith(endings)), "")
-    return next((name for ending, name in _FOREIGN_SCHEMES.items() if key.endswith(ending)), None)
 
 
 def join_weights(
@@ -172,10 +169,12 @@ def join_weights(
             del weights[f"{layer}.{suffix}"]
         others = {_OLD_SUFFIXES.get(suffix, suffix): each for suffix, each in layers[layer].items()}
         marker = read_marker(
-            name, layer, others.pop("comfy_quant", None), header_markers.get(layer)
+            name, layer, others.pop("comfy_quant", None), header_markers.get(layer), entry.dtype
         )
         if marker and marker["format"] == GGML_BLOCKS_FORMAT:
             weight = Weight(saved_blocks(name, layer, entry, marker))
+        elif marker and marker["format"].startswith(GGML_BLOCKS_FORMAT.rpartition("_")[0]):
+            raise UnusableFile(f"{name} was saved by a later Glyph Encoder. Update Glyph Encoder.")
         else:
             weight = _interpret(entry, others, marker)
         weights[f"{layer}.weight"] = weight
@@ -193,6 +192,8 @@ def _interpret(entry: Listing, others: dict[str, Listing], marker: Marker | None
     if marker is None:
         return Weight(entry, scales)
     for_the_host = Weight(entry, others, marker, host_only=True)
+    if for_the_host.is_known:  # ComfyUI would pass over any other tensor in silence
+        for_the_host = replace(for_the_host, scales=scales)
     if marker["format"] not in _OUR_FORMATS:
         return for_the_host
     # The dtype outranks the marker, because ComfyUI labels all of the older files e4m3fn.
@@ -202,4 +203,5 @@ def _interpret(entry: Listing, others: dict[str, Listing], marker: Marker | None
     ours = Weight(entry, scales, marker)
     # ComfyUI multiplies fp8 by any scale that torch can broadcast.
     fits = all(ours.takes(*each) for each in scales.items())
-    return ours if fits or marker["format"] not in FP8_FORMATS else for_the_host
+    is_broadcast = marker["format"] in FP8_FORMATS and rotation_of(marker) == 0
+    return for_the_host if is_broadcast and not fits else ours

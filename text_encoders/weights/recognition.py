@@ -11,9 +11,10 @@ from . import sizes
 from .contents import Contents
 from .layouts import Kind, Layout, find_layouts
 from .other_models import holds_diffusion_model, identify_layout, name_stranger
-from .problems import OtherModel
-from .quantisation import USE_ANOTHER, Weight, foreign_scheme, join_weights
+from .problems import USE_ANOTHER, OtherModel
+from .quantisation import Weight, join_weights
 from .stored import FP8_FORMATS
+from .strays import stray_fault
 
 
 @dataclass(frozen=True)
@@ -82,10 +83,6 @@ def _validate(
     contents: Contents, layout: Layout, family: Family, fits: tuple[Family, ...]
 ) -> Recognised:
     name = contents.name
-    if scheme := foreign_scheme(layout.entries):
-        raise UnusableFile(
-            f"{name} is quantised with {scheme}, which is not supported. {USE_ANOTHER}", family
-        )
     weights = join_weights(name, layout.entries, layout.header_markers)
     architecture = family.architecture
     size = sizes.measure(architecture, {key: weight.shape for key, weight in weights.items()})
@@ -99,6 +96,13 @@ def _validate(
             f"{name} is built like {family.title}, but not at the published size ({differences}). "
             "The published diffusion models were not trained with it."
         )
+    stated = contents.gguf_rope_base
+    if family.rope and stated and stated != family.rope.base:
+        notices.append(
+            f"{name} states a RoPE base of {stated:,.0f}, so it is not the {family.title} that the "
+            f"diffusion models were trained with. It runs with {family.rope.base:,.0f}, as in "
+            "ComfyUI."
+        )
     return Recognised(family, fits, contents, size, weights, notices)
 
 
@@ -110,7 +114,9 @@ def check_complete(
     weights: Mapping[str, Weight],
     all_scaled: bool = False,
 ) -> None:
-    """Refuse unless every needed tensor is there, in its shape and in a known format."""
+    """Refuse unless every needed tensor is there, in its shape and format, and no other is."""
+    if fault := stray_fault(architecture, size, weights):
+        raise UnusableFile(f"{name} {fault}. {USE_ANOTHER}", family)
     needed = architecture.shapes(size)
     missing = [key for key in needed if key not in weights]
     for part in architecture.parts(size["blocks"]):
@@ -128,13 +134,21 @@ def check_complete(
             "download it again.",
             family,
         )
-    for key, shape in needed.items():
+    for key in needed:
         if obstacle := weights[key].obstacle():
             raise UnusableFile(f"{name} stores {key} {obstacle}. {USE_ANOTHER}", family)
-        if not weights[key].fits(shape):
+    for key, shape in needed.items():
+        if weights[key].fits(shape):
+            continue
+        # An unknown format may fold its matrices, which misleads `measure` about all the others.
+        if unknown := next((each.format for each in weights.values() if not each.is_known), None):
             raise UnusableFile(
-                f"{name} is inconsistent: {key} has the shape "
-                f"{list(weights[key].shape)}, where the other tensors call for {list(shape)}. "
-                "Download it again.",
+                f"{name} is quantised with {unknown[:40]}, which is not supported. {USE_ANOTHER}",
                 family,
             )
+        raise UnusableFile(
+            f"{name} is inconsistent: {key} has the shape {list(weights[key].shape)}, where the "
+            f"other tensors call for {list(shape)}. It was converted or merged that way, so use "
+            "another file.",
+            family,
+        )

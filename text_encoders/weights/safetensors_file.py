@@ -10,7 +10,7 @@ import torch
 from ..files.header import DTYPES, METADATA, read_header
 from ..files.mapping import WeightFile
 from .contents import Contents, Listing, check_spans
-from .problems import cut_off, damaged
+from .problems import cut_off, damaged, unknown_marker
 
 _MOST_DIMENSIONS = 8
 
@@ -24,13 +24,13 @@ def read_safetensors(file: WeightFile) -> Contents:
         except ValueError as error:
             raise damaged(file.name, str(error)) from error
     metadata = header.pop(METADATA, None)
-    entries, spans = {}, []
+    entries = {}
     for key, record in header.items():
         dtype, shape, offset, length = _read_record(file, key, record)
         start = data_start + offset
-        entries[key] = Listing(shape, dtype, partial(file.tensor, start, length, dtype, shape))
-        spans.append((start, length, key))
-    check_spans(file, spans)
+        load = partial(file.tensor, start, length, dtype, shape)
+        entries[key] = Listing(shape, dtype, load, None, file.path, range(start, start + length))
+    check_spans(file, entries)
     return Contents(file.name, entries, (file.stamp,), _layer_markers(file, metadata))
 
 
@@ -59,7 +59,8 @@ def _read_record(
 def _layer_markers(file: WeightFile, metadata: object) -> dict[str, Any]:
     if not isinstance(metadata, dict) or "_quantization_metadata" not in metadata:
         return {}
+    text = metadata["_quantization_metadata"]
     try:
-        return dict(json.loads(metadata["_quantization_metadata"])["layers"])
+        return dict(json.loads(text)["layers"])
     except (ValueError, TypeError, KeyError, RecursionError) as error:
-        raise damaged(file.name, "its header's _quantization_metadata is malformed") from error
+        raise unknown_marker(file.name, "its header", text) from error

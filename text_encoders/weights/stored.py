@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..errors import WeightFileError
 from . import nvfp4
-from .gguf_blocks import dequantize
+from .gguf_blocks import block_size, dequantize
 from .rotation import rotate
 
 # ComfyUI's names for the formats that are one fp8 matrix and one scale.
@@ -125,6 +125,14 @@ class StoredTensor:
         return {name: part for name in names if (part := getattr(self, name)) is not None}
 
 
+def with_whole_rows(stored: StoredTensor) -> StoredTensor:
+    """Expanded, if a converter reshaped the matrix so that its GGUF blocks run on across rows."""
+    block = block_size(stored.ggml_type) if stored.ggml_type else None
+    if block and stored.shape[-1] % block[0]:
+        return StoredTensor(stored.expand(), stored.shape)
+    return stored
+
+
 def marker_tensor(settings: object) -> Tensor:
     """A layer's `comfy_quant` entry: JSON as bytes."""
     return torch.tensor(list(json.dumps(settings).encode()), dtype=torch.uint8)
@@ -155,10 +163,10 @@ def saved_entries(key: str, stored: StoredTensor) -> dict[str, Tensor]:
     ComfyUI's own loader reads all of them but GGUF blocks. Those are kept as they are, because
     only fp32 holds their values exactly, and Qwen would then take 30 GB of memory to save.
     """
-    layer = key.removesuffix("weight")
+    layer, stored = key.removesuffix("weight"), with_whole_rows(stored)
     if (state := comfy_state(stored)) and not _comfyui_would_misread(key, stored):
         return {layer + suffix: tensor for suffix, tensor in state.items()}
-    if stored.ggml_type and key.endswith(".weight"):
+    if stored.ggml_type and stored.scale is None and key.endswith(".weight"):
         settings = {"format": GGML_BLOCKS_FORMAT, "type": stored.ggml_type, "shape": stored.shape}
         return {key: stored.data, f"{layer}comfy_quant": marker_tensor(settings)}
     if stored.scale is not None or stored.ggml_type:

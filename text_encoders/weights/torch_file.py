@@ -59,15 +59,29 @@ def _check_archive(file: WeightFile) -> None:
         raise UnusableFile(f"{file.name} is big-endian. Use a safetensors file.")
 
 
+def _check_checksums(file: WeightFile, ending: str = "") -> None:
+    """Of the archive's members whose names end so. PyTorch itself does not look at them."""
+    with file.open() as stream, zipfile.ZipFile(stream) as archive:
+        for member in archive.infolist():
+            if member.CRC and member.filename.endswith(ending):  # `torch.save` can leave it out
+                try:
+                    with archive.open(member) as content:
+                        while content.read(2**20):
+                            pass
+                except Exception as error:  # each way of packing has errors of its own
+                    raise damaged(file.name, "a part of it does not match its checksum") from error
+
+
 def _unpickle(file: WeightFile, device: str) -> dict[str, Tensor]:
     # From a stream, because torch trusts a path's suffix more than the file's content.
     with file.open() as stream:
         try:
             state = torch.load(stream, map_location=device, weights_only=True)
         except pickle.UnpicklingError as error:
+            _check_checksums(file, "data.pkl")
             raise UnusableFile(
-                f"{file.name} is damaged, or holds Python objects besides tensors. Unpickling "
-                "those could run code, so it was not loaded. Use a safetensors file."
+                f"{file.name} holds Python objects besides tensors. Unpickling those could run "
+                "code, so it was not loaded. Use a safetensors file."
             ) from error
         except Exception as error:  # torch reports damage with a dozen different types
             raise damaged(file.name, "PyTorch cannot read it, so it may be cut off") from error
@@ -87,6 +101,7 @@ def _unwrap(state: object) -> Mapping[Any, Any]:
 
 
 def _read_values(file: WeightFile) -> dict[str, Tensor]:
+    _check_checksums(file)
     state, seen = _unpickle(file, "cpu"), set()
     file.stamp.check_unchanged()
     for key, tensor in state.items():
