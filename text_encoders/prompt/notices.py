@@ -3,18 +3,20 @@
 import re
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from . import byt5, qwen
-from .expectations import Target
 from .rules import Rules
 from .text import count_of
+
+if TYPE_CHECKING:
+    from .expectations import Target
 
 
 class Notice(str):
     """English text that keeps its code and values, from which the page words it in Chinese.
 
-    A value is a string, a number or another notice. The Chinese is in web/words/zh.js, by code.
+    A value is a string, a number or another notice. The Chinese is in web/words/zh.json.
 
     >>> Notice("too_long", "It has {count:,} tokens.", count=1200)
     'It has 1,200 tokens.'
@@ -156,7 +158,7 @@ def about_quotes(prompt: str, unpaired: Sequence[int], rules: Rules) -> list[str
     return found
 
 
-def about_ignored_lettering(target: Target) -> str:
+def about_ignored_lettering(target: "Target") -> str:
     text = "{target} has no ByT5 input, so the lettering is ignored. Put it in the prompt."
     return Notice("lettering_ignored", text, target=target.title)
 
