@@ -34,7 +34,8 @@ function innerBlocks(host) {
     const all = KINDS[place.node.comfyClass].blocks(place);
     const isNew = ({ about }) => !previewed.some(({ id }) => id === about);
     const blocks = all.filter((block) => !block.idle && (!block.about || isNew(block)));
-    return blocks.length ? [{ title: place.node.title }, ...blocks] : [];
+    const title = [place.node.title, place.value("target")].filter(Boolean).join(" · ");
+    return blocks.length ? [{ title }, ...blocks] : [];
   });
 }
 

@@ -6,6 +6,7 @@ import { words } from "./words.js";
 
 const MARGIN = 10; // which the classic canvas leaves on each side of a widget
 const TALLEST = 300; // Beyond this it scrolls, until the node is made taller.
+const NARROWEST = 300; // of a subgraph's node that has a panel
 
 export class Panel {
   needed = 0; // the height that shows everything, margins included
@@ -18,8 +19,8 @@ export class Panel {
     this.box.append(this.content);
     this.widget = node.addDOMWidget("glyph_preview", "glyph_preview", this.box, {
       serialize: false, // Keeps it out of the queued prompt,
-      getMinHeight: () => this.height,
-      getMaxHeight: () => Math.max(least, this.needed),
+      getMinHeight: () => this.heights()[0],
+      getMaxHeight: () => this.heights()[1],
       hideInPanel: true,
     });
     this.widget.serialize = false; // and this out of the saved workflow.
@@ -31,12 +32,21 @@ export class Panel {
     const onSerialize = node.onSerialize;
     node.onSerialize = (saved) => {
       onSerialize?.call(node, saved);
-      if (this.fitting || saved.size[1] === this.fittedHeight) saved.size[1] = this.ownHeight;
+      saved.size = this.ownSize(saved.size);
     };
+  }
+
+  ownSize([width, height]) {
+    return [width, this.fitting || height === this.fittedHeight ? this.ownHeight : height];
   }
 
   get height() {
     return Math.max(this.least, Math.min(this.needed, TALLEST));
+  }
+
+  /** The least and the most that it takes of the node. */
+  heights() {
+    return [this.height, Math.max(this.least, this.needed)];
   }
 
   get hasGrown() {
@@ -48,6 +58,7 @@ export class Panel {
     if (state !== this.state || words() !== this.words) {
       Object.assign(this, { state, words: words() });
       this.content.replaceChildren(...blocks.flatMap(rowsOf));
+      app.canvas.setDirty(true, true); // Only a new frame shows a box that was hidden.
     }
     this.place();
     if (this.fitting) Object.assign(this, { fitting: false, fittedHeight: this.node.size[1] });
@@ -79,18 +90,43 @@ export class Panel {
   }
 }
 
-/** A subgraph's node lays out no widget but those that it promotes, so this one hangs below it. */
-export class HangingPanel extends Panel {
+/** A subgraph's node was sized without a panel, so it grows by as much as this one takes. */
+export class SubgraphPanel extends Panel {
+  added = [0, 0]; // to the node's width and height
+
   constructor(node) {
+    const size = [...node.size];
     super(node, 0);
-    this.box.classList.add("glyph-hanging");
+    node.setSize(size);
+    this.box.classList.add("glyph-of-subgraph");
+    // Older pages lay out only the widgets that a subgraph promotes, so there it hangs below.
+    this.hangs = !node.getLayoutWidgets().includes(this.widget);
+    this.box.classList.toggle("glyph-hanging", this.hangs);
   }
 
-  fit() {}
+  heights() {
+    const height = this.added?.[1] ?? 0; // The page may ask while `super` is still running.
+    return [height, height];
+  }
+
+  ownSize(size) {
+    return this.added.map((added, axis) => size[axis] - added);
+  }
+
+  fit() {
+    const [width, height] = this.ownSize(this.node.size);
+    const wider = Math.max(this.added[0], NARROWEST - width);
+    const added = this.box.hidden ? [0, 0] : [wider, this.hangs ? 0 : this.height];
+    if (String(added) === String(this.added)) return;
+    this.added = added;
+    this.node.setSize([width + added[0], height + added[1]]);
+  }
 
   place() {
     const { box, node, widget } = this;
     box.hidden = widget.hidden = !this.content.hasChildNodes() || Boolean(node.collapsed);
+    this.fit();
+    if (!this.hangs) return super.place();
     Object.assign(widget, { y: node.size[1] - MARGIN / 2, computedHeight: this.height });
     const shown = this.shownNode();
     if (shown && box.parentNode !== shown) shown.append(box);
@@ -98,6 +134,6 @@ export class HangingPanel extends Panel {
 
   /** Nodes 2.0 would go on showing it on the next node with this id. */
   remove() {
-    if (LiteGraph.vueNodesMode) this.box.remove();
+    if (LiteGraph.vueNodesMode && this.hangs) this.box.remove();
   }
 }

@@ -3,7 +3,7 @@
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { blocksOf, KINDS } from "./contents.js";
-import { HangingPanel, Panel } from "./panel.js";
+import { Panel, SubgraphPanel } from "./panel.js";
 import { watchRuns } from "./runs.js";
 import { belongsToPack, Place } from "./upstream.js";
 import { words } from "./words.js";
@@ -14,7 +14,7 @@ const PROMPT_HEIGHT = 100;
 const TOAST_MS = 20_000;
 
 const panels = new WeakMap();
-let hanging = []; // the panels of the subgraph nodes at the last tick
+let ofSubgraphs = []; // the panels of the subgraph nodes at the last tick
 let refusals = []; // whose cause has been told
 
 // Looking is cheap, and no one event covers typing, rewiring, undo and edits further upstream.
@@ -23,11 +23,11 @@ function tick() {
   const nodes = app.canvas.graph?.nodes ?? [];
   for (const node of nodes.filter((each) => each.subgraph || panels.has(each))) {
     const blocks = blocksOf(node);
-    if (blocks.length && !panels.has(node)) panels.set(node, new HangingPanel(node));
+    if (blocks.length && !panels.has(node)) panels.set(node, new SubgraphPanel(node));
     panels.get(node)?.show(blocks);
   }
-  for (const panel of hanging) if (!nodes.includes(panel.node)) panel.remove();
-  hanging = nodes.filter((node) => node.subgraph && panels.has(node)).map((node) => panels.get(node));
+  for (const panel of ofSubgraphs) if (!nodes.includes(panel.node)) panel.remove();
+  ofSubgraphs = nodes.filter((node) => node.subgraph && panels.has(node)).map((node) => panels.get(node));
 }
 
 /** ComfyUI's own message says only that the run failed, and keeps the cause in its details. */

@@ -252,14 +252,14 @@ def test_a_promoted_prompt_is_previewed_on_each_use_of_its_subgraph(page, user):
         second.widgets[0].value = 'A sign "TWO"';
     """
     user.script(body)
-    entries = page.locator(".glyph-hanging .glyph-entry")
+    entries = page.locator(".glyph-of-subgraph .glyph-entry")
     expect(entries).to_have_count(2)
     assert sorted(entries.all_inner_texts()) == ["ONE", "TWO"]
     page.get_by_role("button", name="ONE", exact=True).click()
-    expect(page.locator(".glyph-hanging .glyph-left-out s")).to_have_text(["ONE"])
+    expect(page.locator(".glyph-of-subgraph .glyph-left-out s")).to_have_text(["ONE"])
     user.command("Comfy.Undo")
-    expect(page.locator(".glyph-hanging .glyph-left-out")).to_have_count(0)
-    expect(page.locator(".glyph-hanging:visible")).to_have_count(2)
+    expect(page.locator(".glyph-of-subgraph .glyph-left-out")).to_have_count(0)
+    expect(page.locator(".glyph-of-subgraph:visible")).to_have_count(2)
 
 
 def test_labels_notices_and_status_come_in_chinese(page, user, qwen_file):

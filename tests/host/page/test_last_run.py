@@ -67,7 +67,7 @@ def test_the_loader_shows_what_a_stock_node_encoded_and_a_wrong_file(
     expect(panel).to_contain_text("After a run")
     user.script("app.graph.convertToSubgraph(new Set([find(values)]))", LOADER)
     user.run()
-    outside = user.page.locator(".glyph-hanging")
+    outside = user.page.locator(".glyph-of-subgraph")
     expect(outside.locator(".glyph-entry")).to_have_text([f"STOCK {vue}"])
     expect(outside.locator(".glyph-notice")).to_contain_text("no ByT5 model is loaded")
     expect(outside).to_contain_text(re.compile("Device: .*Time: .*Cache: miss"))
