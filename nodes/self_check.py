@@ -1,6 +1,6 @@
 """The node with which users check what cannot be tested without their card."""
 
-import math
+import time
 from typing import Any
 
 from comfy_api.latest import io
@@ -30,9 +30,9 @@ class GlyphSelfCheck(io.ComfyNode):
         )
 
     @classmethod
-    def fingerprint_inputs(cls, **_: object) -> float:
-        """Equal to nothing, so each run checks again: the card's state is not among the inputs."""
-        return math.nan
+    def fingerprint_inputs(cls, **_: object) -> int:
+        """Each run checks again: the card's state is not among the inputs."""
+        return time.time_ns()
 
     @classmethod
     def execute(cls, clip: Any) -> io.NodeOutput:
