@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from ..text_encoders.errors import GlyphEncoderError
+from ..text_encoders.errors import GlyphEncoderError, PromptError
 from ..text_encoders.prompt import Tokens, tokenize, without_byt5
+from ..text_encoders.prompt.notices import Notice
 from ..text_encoders.prompt.reports import Readings, page_data
-from .batch import prompts_of, tokenize_each
+from .batch import prompts_of
 from .inputs import given_lettering
 
 MAX_BATCH = 1_000  # prompts that are read while someone types
@@ -36,8 +37,14 @@ def read(request: dict[str, Any]) -> dict[str, Any]:
         return page_data(tokens_of(asked["text"]))
     readings = Readings()
     prompts = prompts_of([asked["text"]], asked["split_lines"])
-    for tokens in tokenize_each(prompts[:MAX_BATCH], tokens_of):
-        readings.add(tokens)
+    for number, prompt in enumerate(prompts[:MAX_BATCH], 1):
+        try:
+            readings.add(tokens_of(prompt))
+        except PromptError as error:
+            text = "Prompt {number}: {error}"
+            raise PromptError(
+                Notice("in_prompt", text, number=number, error=error.args[0])
+            ) from None
     return {**readings.data(), "count": len(prompts)}
 
 

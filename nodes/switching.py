@@ -47,12 +47,22 @@ def _from_stock_loader(values: Values) -> Replacement | str:
     fits = {name: targets_for(values[name]) for name in inputs}
     qwen, *others = sorted(inputs, key=lambda name: not fits[name])
     files = [values[name] for name in (qwen, *others)]
+    wanted = next((each for each in TARGETS.values() if values["type"] in each.loader_types), None)
     if not fits[qwen]:
+        # Without the advice that follows it: the workflow may be for a model that we lack.
+        if wanted and (fault := fault_of(files, wanted.name)):
+            return fault.partition("\n")[0]
         text = "It loads no encoder that Glyph Encoder can use: {files}."
         return Notice("other_encoder", text, files=", ".join(files))
 
     targets = [TARGETS[name] for name in fits[qwen]]
     target = next((each for each in targets if values["type"] in each.loader_types), None)
+    if target is None and wanted:
+        text = "The type {type} needs {encoder}, which {file} is not."
+        needed = " or ".join(family.title for family in wanted.families)
+        return fault_of(files[:1], wanted.name) or Notice(
+            "type_needs", text, type=values["type"], encoder=needed, file=files[0]
+        )
     if target is None:
         return Notice(
             "other_type",

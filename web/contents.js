@@ -50,7 +50,7 @@ function promptBlocks(place) {
     const toggle = (quote) => choose(place, quote, false);
     return [{ ...shown, toggle, hint: "linked", encode, error: errorOf(place) }];
   }
-  const { error, unreachable, ...answer } = ask(place, "preview", question.request);
+  const { coded_error: error, unreachable, ...answer } = ask(place, "preview", question.request);
   return [
     {
       list: answer.readings && answer,

@@ -9,7 +9,7 @@ export function rowsOf({ title, name, error, reading, toggle, list, text, copyab
   return [
     title && element("title", title),
     name && element("name", name),
-    error && element("error", error),
+    error && element("error", worded(error)),
     reading && [letteringRow(reading, toggle), element("counts", counts(reading)), notices(reading)],
     list && listRows(list),
     text && resultRows(text, copyable),

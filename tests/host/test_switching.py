@@ -32,6 +32,7 @@ def to_stock(target, qwen_name="qwen.safetensors", **values):
         ("lumina2", ["gemma_2_2b_fp16"], "other_encoder"),
         ("flux3", ["qwen3.5_9b_flux3_prompt_upsampler_w4a8"], "other_encoder"),
         ("ideogram4", ["qwen3vl_8b_fp8_scaled"], "other_type"),
+        ("hunyuan_image", ["qwen_3_4b"], "type_needs"),
         ("kandinsky5", ["qwen_2.5_vl_7b", "clip_l"], "other_type"),
         ("hunyuan_image", ["qwen_2.5_vl_7b", "clip_l"], "not_byt5"),
     ],
@@ -46,7 +47,10 @@ def test_a_file_that_is_there_goes_by_its_content(text_encoders_dir, qwen_file):
     standins.write_qwen(misnamed, standins.narrow(families.QWEN3_4B))
     try:
         assert from_stock("lumina2", misnamed.name) == "z_image"
-        assert from_stock("longcat_image", misnamed.name)["code"] == "other_type"
+        assert "Qwen2.5-VL-7B is needed" in from_stock("hunyuan_image", misnamed.name)
+        assert from_stock("ovis", misnamed.name)["code"] == "other_type"
+        misnamed.write_bytes(misnamed.read_bytes()[:-100])
+        assert "was cut off" in from_stock("lumina2", misnamed.name)
     finally:
         misnamed.unlink()
     assert from_stock("qwen_image", qwen_file.name) == "qwen_image"
@@ -60,7 +64,7 @@ def test_every_official_loader_gets_a_target_that_leads_back_to_it_or_a_reason()
         for loader in official_workflows.loaders_of(workflow):
             *files, type_ = loader["widgets_values"][: 2 + (loader["type"] == "DualCLIPLoader")]
             if isinstance(target := from_stock(type_, *files), dict):
-                assert target["code"] in ("other_encoder", "other_type")
+                assert target["code"] in ("other_encoder", "other_type", "type_needs")
                 continue
             back = to_stock(target, files[0], byt5_name=[*files, "none"][1])
             assert (back["type"], back["values"]["type"]) == (loader["type"], type_)
