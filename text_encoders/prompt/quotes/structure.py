@@ -1,7 +1,8 @@
 """Find JSON and HTML attributes, whose quotation marks are syntax.
 
 The JSON that people paste is often not valid, so this reads on past trailing commas, comments,
-Python's or a word processor's marks, inner marks without a backslash, and a missing end.
+Python's or a word processor's marks, inner marks without a backslash, a missing end, and
+lines that were copied without their braces.
 """
 
 import contextlib
@@ -12,7 +13,19 @@ from typing import NamedTuple
 
 _KEYS_KEPT = 4  # of the path to a value, so that deep nesting costs no more than flat
 
-_OBJECT_START = re.compile(r"""\{\s*["'“][^"'“”\n{}]{1,80}["'”]\s*[:：]""")
+_OBJECT_START = r"""\{\s*["'“][^"'“”\n{}]{1,80}["'”]\s*[:：]"""
+_KEY = r'["“](?P<key>[^"“”\n{}]{1,80})["”] ?: *'
+_BARE_VALUE = (
+    r'(?:(?P<opener>[{\[])|(?:["“](?P<text>(?:(?!["”] ?:).)*?)(?<!\\)["”]'
+    r"|-?\d+(?:\.\d+)?|true|false|null)(?=[ \t]*(?:,|\.?$)))"
+)
+_MEMBER = re.compile(rf"\s*(?:,\s*)?{_KEY}{_BARE_VALUE}", re.MULTILINE)
+# A menu has "Tea": "$2" too. JSON's keys are in lower case, or else its lines end in a comma.
+_FIRST_MEMBER = (
+    r'(?:^[ \t]{0,40}|(?<=[.,:;] )(?=.[a-z]))(?=["“](?:[^A-Z]|.{1,400},[ \t]*$))'
+    rf"{_KEY}{_BARE_VALUE}"
+)
+_START = re.compile(rf"{_OBJECT_START}|{_FIRST_MEMBER}", re.MULTILINE)
 # A mark ends a string only where JSON could go on from there.
 _AFTER_STRING = (
     r"""\s*(?:[:：}\]]|[,，]\s*(?:["'“{}\[\]/\d-]|true\b|false\b|null\b|\Z)|//|\Z)|[ \t]*\n"""
@@ -46,8 +59,9 @@ class Stretch(NamedTuple):
 def find_structure(prompt: str) -> list[Stretch]:
     """In reading order, and never overlapping."""
     stretches, done = [], 0
-    while start := _OBJECT_START.search(prompt, done):
-        stretches += [*_attributes(prompt, done, start.start()), _object(prompt, start.start())]
+    while start := _START.search(prompt, done):
+        read = _members if start["key"] else _object
+        stretches += [*_attributes(prompt, done, start.start()), read(prompt, start.start())]
         done = stretches[-1].end
     return [*stretches, *_attributes(prompt, done, len(prompt))]
 
@@ -61,10 +75,25 @@ def masked(prompt: str, stretches: list[Stretch]) -> str:
     return "".join([*pieces, prompt[done:]])
 
 
-def _object(prompt: str, start: int) -> Stretch:
+def _members(prompt: str, start: int) -> Stretch:
+    """An object without its braces, which ends where prose goes on."""
+    values: list[Value] = []
+    end, kind = start, ""
+    while member := _MEMBER.match(prompt, end):
+        end, keys = member.end(), (member["key"],)
+        if member["opener"]:
+            _, end, inner = _object(prompt, member.start("opener"), keys)
+            values += inner
+        elif member["text"] is not None:
+            values.append(Value(_ESCAPE.sub(_unescaped, member["text"]), keys, kind))
+            kind = values[-1].text if keys == ("type",) else kind
+    return Stretch(start, end, values)
+
+
+def _object(prompt: str, start: int, path: tuple[str, ...] = ()) -> Stretch:
     values: list[Value] = []
     opened: list[tuple[tuple[str, ...], str]] = []  # the path and kind of each object or array
-    path, kind = tuple[str, ...](), ""  # of the next value
+    kind = ""  # of the next value, as `path` is
     for token in _TOKEN.finditer(prompt, start):
         if token.lastindex:
             text = _ESCAPE.sub(_unescaped, token[token.lastindex])
