@@ -1,7 +1,6 @@
 """`glyph-encoder encode`: turn a prompt collection into a folder of conditioning files."""
 
 import argparse
-import codecs
 import sys
 from contextlib import closing
 from functools import partial
@@ -51,7 +50,7 @@ def register(add_parser: AddParser) -> None:
     add("--out", type=Path, metavar="DIR", help="the folder to write")
     add("--dry-run", action="store_true", help="only show notices and statistics; needs no weights")
     add("--list", action="store_true", help="print the manifest's lines")
-    add("--prune", action="store_true", help="delete the files of rows that are no longer listed")
+    add("--prune", action="store_true", help="delete the files and exports of unlisted rows")
     add("--export", choices=TRAINERS, help="also write this trainer's cache")
     _add_encoder_flags(parser)
     _add_source_flags(parser)
@@ -74,9 +73,10 @@ def _add_source_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("reading the source").add_argument
     add("--format", choices=FORMATS, default="auto", help="default: by suffix and content")
     add("--column", "--field", metavar="NAME", help="the prompt's column or JSON field")
-    add("--id-column", "--id-field", metavar="NAME", help="the id's column or JSON field")
+    add("--id-column", metavar="NAME", help="the id's column or JSON field")
     add("--no-header", action="store_true", help="the table has none; columns are 1, 2, ...")
-    add("--encoding", type=_encoding, help="of the text, such as cp1251 (default: guessed)")
+    add("--sheet", metavar="NAME", help="the workbook's sheet to read")
+    add("--encoding", help="of the text, such as cp1251 (default: found from the file)")
     add("--quoting", choices=QUOTINGS, default="auto", help="whether marks around a cell are CSV's")
     add("--template", help="a prompt with {column}, {caption} or a class's {label} to fill in")
     add("--lettering-column", metavar="NAME", help="the column that replaces a prompt's quotes")
@@ -127,11 +127,11 @@ def run(arguments: argparse.Namespace) -> int:
             _read(arguments, plan, partial(settings.tokenize, has_byt5=has_byt5), report)
         else:
             _encode(arguments, settings, plan, report)
-        if trainer:
+        if trainer and arguments.dry_run:
             from ..corpus.export import Export
 
             export = Export(trainer, arguments.target, arguments.out or Path(), report)
-            export.run(None if arguments.dry_run else arguments.out, plan.entries(), len(plan))
+            export.run(None, plan.entries(), len(plan))
         if arguments.list:
             sys.stdout.writelines(f"{line}\n" for line in plan.lines())
         print(report.summary(plan.entries()), file=sys.stderr if arguments.list else sys.stdout)
@@ -163,6 +163,7 @@ def _read(arguments: argparse.Namespace, plan: Plan, tokenize: Tokenizer, report
         quoting=arguments.quoting,
         template=arguments.template,
         lettering_column=arguments.lettering_column,
+        sheet=arguments.sheet,
     )
     excluded = own_paths(arguments.out) if arguments.out else []
     plan.read(read_source(arguments.source, options, excluded), tokenize)
@@ -202,11 +203,3 @@ def _share(text: str) -> float:
     if not 0 <= share <= 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a share, such as 0.05 or 5%")
     return share
-
-
-def _encoding(name: str) -> str:
-    try:
-        "a".encode(name)  # unlike a look-up, this also refuses codecs such as base64
-    except LookupError:
-        raise argparse.ArgumentTypeError(f"unknown encoding {name!r}; try cp1252") from None
-    return codecs.lookup(name).name

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import unicodedata
 
 NOT_IN_WINDOWS_NAMES = re.compile(r'[<>:"|?*\x00-\x1f]')
 
@@ -25,15 +26,21 @@ def file_stem(row_id: str) -> str:
     """A name that is safe on every system, and depends on nothing but the id."""
     if _PLAIN_ID.fullmatch(row_id) and not _WINDOWS_DEVICE.fullmatch(row_id):
         return row_id
-    readable = re.sub(r"[^\w-]+", "_", row_id)[-_MAX_STEM_CHARACTERS:].strip("_-")
+    readable = _letters(row_id)[-_MAX_STEM_CHARACTERS:].strip("_-")
     # No plain id has a plus sign, so the two kinds of name never meet.
     return f"{readable or 'id'}+{short_hash(row_id)}"
 
 
 def readable_name(text: str) -> str:
     """A safe name for people to read. Unlike `file_stem`, two texts may share one."""
-    name = re.sub(r"[^\w-]+", "_", text[:200]).strip("_-")[:_MAX_STEM_CHARACTERS].rstrip("_-")
+    name = _letters(text[:200]).strip("_-")[:_MAX_STEM_CHARACTERS].rstrip("_-")
     return f"{name}_" if _WINDOWS_DEVICE.fullmatch(name.lower()) else name or "prompt"
+
+
+def _letters(text: str) -> str:
+    """With `_` for all else. `\\w` lacks the marks that Hindi and Thai write their vowels with."""
+    marks = "".join(each for each in set(text) if unicodedata.category(each) in ("Mn", "Mc"))
+    return re.sub(rf"[^\w{marks}-]+", "_", text)
 
 
 def choose_split(key: str, validation_share: float, seed: int) -> str:

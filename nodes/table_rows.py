@@ -1,7 +1,7 @@
 """A table's rows as the prompts, names and report of Glyph Prompts From Table."""
 
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -76,11 +76,26 @@ def _collect(events: Iterable[Event]) -> tuple[list[Row], list[str]]:
         if len(rows) > MAX_ROWS:
             raise SourceError(f"The table has over {MAX_ROWS:,} prompts. Split it.")
     if faults:
-        raise SourceError("\n".join(["Repair or delete these rows.", *faults]))
+        raise SourceError("\n".join(["These rows cannot be used.", *faults]))
     if not rows:
         raise SourceError("There are no prompts. Choose a file, or paste a table into `text`.")
+    notices[:0] = _repeated_ids(rows)
     unshown = len(notices) - _MESSAGES_SHOWN
     return rows, notices[:_MESSAGES_SHOWN] + [f"More notices: {unshown:,}"] * (unshown > 0)
+
+
+def _repeated_ids(rows: list[Row]) -> list[str]:
+    places = defaultdict(list)
+    for row in rows:
+        if row.id:
+            places[row.id].append(row.where)
+    repeats = [f"{id_!r} ({at[0]}, and {at[1]})" for id_, at in places.items() if len(at) > 1]
+    if not repeats:
+        return []
+    more = f" and {len(repeats) - _MESSAGES_SHOWN:,} more" * (len(repeats) > _MESSAGES_SHOWN)
+    return [
+        f"Repeated ids, whose names got a number: {', '.join(repeats[:_MESSAGES_SHOWN])}{more}."
+    ]
 
 
 def _names(rows: list[Row]) -> list[str]:

@@ -2,6 +2,7 @@
 
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
+import { say } from "./words.js";
 
 // Those of corpus/formats.py.
 const SUFFIXES = ".csv,.tsv,.tab,.psv,.jsonl,.ndjson,.json,.xlsx,.xlsm,.parquet,.txt,.md";
@@ -47,9 +48,7 @@ app.registerExtension({
     if (node.comfyClass !== "GlyphPromptsFromTable") return;
     const button = node.addWidget("button", "upload", null, () => choose(node), { serialize: false });
     button.serialize = false; // The option keeps it out of a run, and this out of the workflow.
-    button.label = app.extensionManager.setting.get("Comfy.Locale")?.startsWith("zh")
-      ? "选择要上传的文件"
-      : "choose file to upload";
+    button.label = say("upload");
     node.onDragOver = (event) => [...(event.dataTransfer?.items ?? [])].some(({ kind }) => kind === "file");
     node.onDragDrop = async (event) => {
       const file = [...(event.dataTransfer?.files ?? [])].find(isTable);

@@ -44,6 +44,8 @@ def read_source(
     path: Path, options: SourceOptions, excluded: Collection[Path] = ()
 ) -> Iterator[Event]:
     """`excluded` are resolved paths that a tree's reader passes over, such as the output's."""
+    if options.sheet and FORMAT_BY_SUFFIX.get(path.suffix.lower()) != "workbook":
+        yield Notice(path.name, f"It is no workbook, so the sheet {options.sheet!r} was ignored.")
     try:
         yield from finish(_read(path, options, excluded), options)
     except OSError as error:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 
 from ..errors import SourceError
-from .records import CAPTION_FIELDS, BadRow, Row, SourceOptions
+from .records import CAPTION_FIELDS, BadRow, Fault, Row, SourceOptions
 
 _LANGUAGES = (
     *("en", "eng", "english", "zh", "cn", "chinese", "ja", "jp", "ko", "kr", "ru"),
@@ -28,6 +28,12 @@ _MEDIA_NAMES = (
 )
 _SPLIT_NAMES = ("split",)
 _COMPANION_NAMES = frozenset(_ID_NAMES + _LABEL_NAMES + _MEDIA_NAMES + _SPLIT_NAMES)
+_USUAL_NAMES = _COMPANION_NAMES.union(
+    *_PROMPT_NAMES,
+    ("name", "title", "item", "product", "price", "sku", "type", "style", "lettering", "notes"),
+)
+# A spreadsheet's errors, which stay in the CSV that it saves.
+_ERROR = re.compile(r"#(N/A|NAME\?|(DIV/0|VALUE|REF|NUM|NULL|SPILL|CALC)!)")
 # As musubi-tuner, diffusers and DiffSynth name the picture that an edit starts from.
 _CONTROL_NAME = re.compile(
     r"(control(net)?(image|img|video|path|file)|(conditioning|edit)image)s?(path|file|bytes)?s?\d*"
@@ -47,11 +53,17 @@ class Columns:
     controls: Sequence[int] = ()
     fields: Mapping[str, int] = field(default_factory=dict)  # of the template
     has_prompt: bool = True
+    names: Sequence[str] = ()
 
     def row(self, where: str, text_at: Callable[[int], str | None]) -> Row | BadRow:
         def optional(place: int | None) -> str | None:
-            return None if place is None else text_at(place) or None
+            text = None if place is None else text_at(place)
+            return text if text and not _fault_of(text) else None
 
+        for place in (self.prompt, *self.fields.values(), self.lettering, self.id):
+            if place is not None and (fault := _fault_of(text_at(place))):
+                cell = f"The cell under {self.names[place]!r}" if self.names else "A cell"
+                return BadRow(where, f"{cell} {fault}.")
         if control := next(filter(None, map(text_at, self.controls)), None):
             return refuse_control(where, control)
         taken = self.prompt if self.has_prompt else None
@@ -67,6 +79,12 @@ class Columns:
         )
 
 
+def _fault_of(text: str | None) -> Fault | None:
+    if isinstance(text, Fault):
+        return text
+    return Fault.of_error(text) if text and _ERROR.fullmatch(text) else None
+
+
 def refuse_control(where: str, image: str) -> BadRow:
     return BadRow(
         where,
@@ -79,6 +97,15 @@ def refuse_control(where: str, image: str) -> BadRow:
 def fold(name: str) -> str:
     """`File Name`, `file_name` and `FILENAME` are one name."""
     return re.sub(r"[\W_]+", "", name).casefold() or name.strip()
+
+
+def _loosely(name: str) -> str:
+    """Like `fold`, but `Price %` is not `Price`."""
+    return re.sub(r"[\s_-]+", "", name).casefold()
+
+
+def is_usual_name(name: str) -> bool:
+    return fold(name) in _USUAL_NAMES
 
 
 def is_control(name: str) -> bool:
@@ -114,8 +141,11 @@ def find_columns(names: Sequence[str], options: SourceOptions, where: str) -> Co
         raise SourceError(f"{where}: {problem}. {advice}. The columns are: {listed}.")
 
     def chosen(wanted: str, advice: str) -> int:
-        matches = [place for place, name in enumerate(names) if name == wanted]
-        matches = matches or [place for place, name in enumerate(folded) if name == fold(wanted)]
+        by_exactness = (
+            [place for place, name in enumerate(names) if spelling(name) == spelling(wanted)]
+            for spelling in (str, _loosely, fold)
+        )
+        matches: list[int] = next(filter(None, by_exactness), [])
         if not matches and wanted.isdecimal() and 1 <= int(wanted) <= len(names):
             return int(wanted) - 1
         return only(matches, f"{len(matches) or 'No'} columns are named {wanted!r}", advice)
@@ -130,6 +160,9 @@ def find_columns(names: Sequence[str], options: SourceOptions, where: str) -> Co
         for group in _PROMPT_NAMES
     )
     usual_prompts: list[int] = next(filter(None, by_trust), [])
+    usual_prompts = [
+        at for at in usual_prompts if _loosely(names[at]) == folded[at]
+    ] or usual_prompts
 
     def the_prompt() -> int:
         if (place := flagged(options.column, "--column")) is not None:
@@ -167,6 +200,7 @@ def find_columns(names: Sequence[str], options: SourceOptions, where: str) -> Co
         [place for place, name in enumerate(names) if is_control(name)],
         fields,
         bool(prompts),
+        names,
     )
 
 

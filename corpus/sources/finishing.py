@@ -26,7 +26,7 @@ def finish(events: Iterable[Event], options: SourceOptions) -> Iterator[Event]:
 def _finish(row: Row, template: PromptTemplate | None) -> Iterator[Event]:
     texts = (row.prompt, row.id, row.label, row.media, row.split, row.lettering)
     if any(is_damaged(text or "") for text in (*texts, *row.values.values())):
-        message = "Some bytes are not text in the file's encoding. Retype them, or see --encoding."
+        message = "Some bytes are in another encoding. Name the file's with --encoding."
         yield BadRow(row.where, message)
         return
 

@@ -2,6 +2,7 @@
 
 import datetime
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
@@ -22,14 +23,18 @@ class Fields:
     def __init__(self, sample: Iterable[object], options: SourceOptions, where: str) -> None:
         values = (value.content for value in sample if isinstance(value, Value))
         objects = [value for value in islice(values, SAMPLE_RECORDS) if isinstance(value, dict)]
-        names = list({_key(name): name for value in objects for name in flatten(value)}.values())
+        # Records may spell a name differently, but `Price` beside `Price %` is two names.
+        counts = (Counter(map(_folded, flatten(value))) for value in objects)
+        self._exact = {key for each in counts for key, count in each.items() if count > 1}
+        spellings = {self._key(name): name for value in objects for name in flatten(value)}
+        names = list(spellings.values())
         if not names:
             names = [options.column or "prompt"]
         elif not options.column and not header_score(names, options):
             # Such as {"meta": {"caption": ...}}.
             nested = [name for name in names if header_score([name.rpartition(".")[2]], options)]
             options = replace(options, column=nested[0] if len(nested) == 1 else None)
-        self._keys = list(map(_key, names))
+        self._keys = list(map(self._key, names))
         self._columns = replace(find_columns(names, options, where), controls=())
 
     def read(self, value: Value) -> Row | BadRow:
@@ -38,7 +43,7 @@ class Fields:
         if not isinstance(record, str | dict):
             return BadRow(where, "Expected a JSON object with a prompt in it.")
         flat = flatten(record) if isinstance(record, dict) else {prompt_key: record}
-        fields = {_key(name): field for name, field in flat.items()}
+        fields = {self._key(name): field for name, field in flat.items()}
         # A control image may first be named long after the sample.
         if control := next((v for name, v in flat.items() if v and is_control(name)), None):
             return refuse_control(where, as_text(control) or "embedded")
@@ -47,6 +52,10 @@ class Fields:
             problem = "is missing" if prompt is None else "is not a string"
             return BadRow(where, f"The field {prompt_key!r} {problem}.")
         return self._columns.row(where, lambda place: as_text(fields.get(self._keys[place])))
+
+    def _key(self, name: str) -> str:
+        folded = _folded(name)
+        return name if folded in self._exact else folded
 
 
 def read_json(file: TextFile, options: SourceOptions) -> Iterator[Event]:
@@ -74,5 +83,5 @@ def as_text(value: Any) -> str | None:
     return None if value is None else str(value).strip() or None
 
 
-def _key(name: str) -> str:
+def _folded(name: str) -> str:
     return ".".join(map(fold, name.split(".")))

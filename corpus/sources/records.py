@@ -1,5 +1,6 @@
 """What a reader is told, and what it yields."""
 
+import codecs
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -41,6 +42,15 @@ class SourceOptions:
     sheet: str | None = None
 
     def __post_init__(self) -> None:
+        if self.encoding:
+            try:
+                "a".encode(self.encoding)  # unlike a look-up, this refuses codecs such as base64
+            except (LookupError, ValueError):
+                raise SourceError(
+                    f"There is no encoding {self.encoding!r}. Name one such as utf-8, cp1252 or "
+                    "gbk with --encoding."
+                ) from None
+            object.__setattr__(self, "encoding", codecs.lookup(self.encoding).name)
         if self.template and not self.fields:
             raise SourceError(
                 f"The template {self.template!r} needs a name in braces: a column's, {{caption}} "
@@ -55,6 +65,11 @@ class SourceOptions:
     def column_fields(self) -> list[str]:
         """Those that only a source with columns can fill."""
         return [name for name in self.fields if name not in CAPTION_FIELDS]
+
+    @property
+    def numbers_columns(self) -> bool:
+        """Whether a column is asked for by its number, so that no name shows the header."""
+        return any(name.isdecimal() for name in [self.column or "", *self.column_fields])
 
     @property
     def names_columns(self) -> bool:
@@ -86,6 +101,14 @@ class BadRow:
 class Notice:
     where: str
     message: str
+
+
+class Fault(str):
+    """In place of a cell's text, why it has none. It spoils only a row that uses it."""
+
+    @classmethod
+    def of_error(cls, shown: str) -> "Fault":
+        return cls(f"shows the error {shown}. Correct its formula")
 
 
 Event = Row | BadRow | Notice

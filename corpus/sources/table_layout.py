@@ -3,12 +3,13 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 from ..errors import SourceError
 from .cells import Record, cell_text, is_quoted, needs_quotes, split_records
 from .columns import Columns, find_columns, header_score, numbered_columns
+from .headers import likeliest_header, real_header
 from .records import MAX_TITLE_ROWS, SourceOptions, at_line, looks_like_id, require_no_columns
 from .text_files import Line, TextFile, is_blank
 
@@ -51,6 +52,7 @@ def find_layout(file: TextFile, options: SourceOptions) -> Layout:
 
     if headers:
         _, delimiter, header = max(headers, key=lambda candidate: candidate[0])
+        header = _reconsidered(header, sample, delimiter, file, options)
     elif is_piped and not options.column and not options.column_fields:
         require_no_columns(options, file.path.name)
         _require_ids(file, piped, options)
@@ -62,6 +64,8 @@ def find_layout(file: TextFile, options: SourceOptions) -> Layout:
     else:
         delimiter = "|" if is_piped else max(delimiters, key=lambda d: _regularity(sample, d))
         header = _first_full_record(sample, delimiter, file)
+        if options.has_header and _regularity(sample, delimiter) and not options.numbers_columns:
+            header = _reconsidered(None, sample, delimiter, file, options)
 
     where = at_line(file.path, header.number)
     titles = sum(number < header.number for number, _ in sample)
@@ -148,6 +152,26 @@ def _require_ids(file: TextFile, piped: list[Line], options: SourceOptions) -> N
 
 def names_of(record: Record, delimiter: str) -> list[str]:
     return [cell_text(cell, delimiter, "csv") for cell in record.cells]
+
+
+def _reconsidered(
+    header: Record | None,
+    sample: list[Line],
+    delimiter: str,
+    file: TextFile,
+    options: SourceOptions,
+) -> Record:
+    """The header in the light of the rows around it."""
+    typed = {record.number: record for record in split_records(sample, delimiter, "auto")}
+    typed |= {header.number: header} if header else {}
+    top = {number: replace(row, cells=names_of(row, delimiter)) for number, row in typed.items()}
+    rows = list(top.values())
+    found = (
+        real_header(top[header.number], rows, file.path.name, options)
+        if header
+        else likeliest_header(rows)
+    )
+    return typed[found.number]
 
 
 def _headers(

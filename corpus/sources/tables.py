@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from .cells import Record, cell_text, is_quoted, needs_quotes
-from .columns import find_columns, fold
+from .columns import find_columns
+from .headers import is_repeat, note_event, with_notes
 from .records import (
     REPEATED_HEADER,
     TITLE_ABOVE,
@@ -32,15 +33,18 @@ def read_table(file: TextFile, options: SourceOptions) -> Iterator[Event]:
     if quoting == "auto":
         quoting, is_sure = find_quoting(file, layout)
     has_float_ids = _has_float_ids(file, layout, quoting)
-    header = _name_set(layout.header, layout) if layout.header else None
+    header = names_of(layout.header, layout.delimiter) if layout.header else None
 
-    for record in data_records(file, layout, quoting):
+    for record, is_note in with_notes(data_records(file, layout, quoting), options):
         where = at_line(file.path, record.number)
-        if header and _name_set(record, layout) == header:
-            # Files that were joined may order their columns differently.
-            columns = find_columns(names_of(record, layout.delimiter), options, where)
-            layout = replace(layout, columns=columns)
+        if header and is_repeat(header, names := names_of(record, layout.delimiter)):
+            width = len(names) if len(names) != len(header) else layout.width
+            layout = replace(layout, columns=find_columns(names, options, where), width=width)
+            header = names
             yield Notice(where, REPEATED_HEADER)
+            continue
+        if header and is_note and (event := note_event(where, record, layout.columns)):
+            yield event
             continue
         cells = _fit(record, layout)
         if isinstance(cells, str):
@@ -65,10 +69,6 @@ def read_table(file: TextFile, options: SourceOptions) -> Iterator[Event]:
         if has_float_ids and isinstance(row, Row) and row.id:
             row = replace(row, id=row.id.removesuffix(".0"))
         yield row
-
-
-def _name_set(record: Record, layout: Layout) -> list[str]:
-    return sorted(fold(name) for name in names_of(record, layout.delimiter) if name)
 
 
 def _fit(record: Record, layout: Layout) -> list[str] | str:

@@ -10,18 +10,12 @@ from pathlib import Path
 from typing import TextIO
 
 from ..errors import SourceError
+from .encodings import MARKED, UNMARKED, find_encoding, preview
 from .records import Notice, at_line
 
 MAX_LINE_CHARACTERS = 1 << 24
 
 _SAMPLE_BYTES = 1 << 24
-_CERTAIN = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-32")  # the last three by their marks
-_UNMARKED = ("utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
-# Windows' code pages. chardet knows the Chinese ones by their supersets.
-_ASIAN_PAGES = ("cp874", "cp932", "gb18030", "cp949", "big5hkscs")
-_OTHER_PAGES = tuple(f"cp{number}" for number in range(1250, 1259))
-# On 300 short files, right guesses were above 0.03, and UTF-8 with a stray byte 0.021 or less.
-_LEAST_CONFIDENCE = 0.025
 _BINARY_SIGNATURES = {
     b"PK\x03\x04": "a workbook or a ZIP archive",
     b"\xd0\xcf\x11\xe0": "an Office document",
@@ -62,17 +56,21 @@ class TextFile:
         for signature, kind in _BINARY_SIGNATURES.items():
             if sample.startswith(signature):
                 raise SourceError(f"{path.name} is {kind}. {_SAVE_AS}")
-        chosen = encoding or _guess(sample)
+        if len(sample) == _SAMPLE_BYTES:
+            sample = sample[: sample.rfind(b"\n") + 1] or sample  # not in mid-character
+        chosen = encoding or find_encoding(sample, path.name)
         try:
             text = codecs.getincrementaldecoder(chosen)(_MARK_DAMAGE).decode(sample)
         except UnicodeError as error:  # UTF-16 and UTF-32 insist on a byte-order mark
-            raise SourceError(f"{path.name} is not {chosen} ({error}). See --encoding.") from error
+            raise SourceError(
+                f"{path.name} is not {chosen} ({error}). Name its encoding with --encoding."
+            ) from error
         # UTF-8 with a stray NUL can pass for UTF-16, but its line ends cannot.
-        if encoding or chosen in _CERTAIN or (chosen in _UNMARKED and "\n" in text):
+        if encoding or chosen in ("utf-8", *MARKED) or (chosen in UNMARKED and "\n" in text):
             return cls(path, "utf-8-sig" if chosen == "utf-8" else chosen)
         message = (
-            f"Not UTF-8, so it was read as {chosen}: {_preview(text)}. "
-            "If that looks wrong, pass --encoding."
+            f"Not UTF-8, so it was read as {chosen}: {preview(text)}. "
+            "If that looks wrong, name its encoding with --encoding."
         )
         return cls(path, chosen, (Notice(path.name, message),))
 
@@ -102,24 +100,3 @@ def is_blank(line: str) -> bool:
 def is_rule(line: str) -> bool:
     """Markdown's line across the page, or under a table's header."""
     return _RULE.fullmatch(line) is not None
-
-
-def _guess(sample: bytes) -> str:
-    import chardet  # here, so that the other commands run without it
-
-    guess = chardet.detect(
-        sample,
-        max_bytes=_SAMPLE_BYTES,
-        include_encodings=(*_CERTAIN, *_UNMARKED, *_ASIAN_PAGES, *_OTHER_PAGES),
-        no_match_encoding="utf-8",
-        compat_names=False,
-    )
-    name = guess["encoding"] if guess["confidence"] > _LEAST_CONFIDENCE else None
-    return "utf-8" if name is None or name == "ascii" else name
-
-
-def _preview(text: str) -> str:
-    """The first stretch beyond ASCII, where a wrong guess shows."""
-    first = found.start() if (found := re.search(r"[^\x00-\x7f]", text)) else 0
-    start = max(first - 15, text.rfind("\n", 0, first) + 1)
-    return repr(text[start : first + 25].splitlines()[0])

@@ -1,27 +1,47 @@
 """Excel workbooks and Parquet files, whose cells need no splitting."""
 
-import importlib
+import re
 import sys
 import warnings
+import zipfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from itertools import chain, islice
+from dataclasses import dataclass
+from itertools import chain, combinations, islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ..errors import SourceError
-from .columns import find_columns, fold, header_score, numbered_columns
-from .json_records import Fields, as_text
+from .cells import Record
+from .columns import Columns, find_columns, fold, header_score, numbered_columns
+from .headers import is_repeat, likeliest_header, note_event, real_header, with_notes
+from .json_records import Fields
 from .json_values import Value
 from .records import MAX_TITLE_ROWS, REPEATED_HEADER, TITLE_ABOVE, Event, Notice, SourceOptions
 
-_PARQUET_BATCH = 64  # rows, which may each hold a picture
+if TYPE_CHECKING:
+    from .sheets import Sheet
 
-Cells = tuple[str, list[str]]  # where a row is, and its cells
+_PARQUET_BATCH = 64  # rows, which may each hold a picture
+_WORKBOOK = "an Excel workbook"
+_UNCALCULATED = re.compile(rb'fullCalcOnLoad="(1|true)"')
+
+
+@dataclass(frozen=True)
+class _Table:
+    sheet: "Sheet"
+    header: Record | None
+    columns: Columns
+    has_title: bool = False
+
+    @property
+    def names(self) -> set[str]:
+        return {fold(name) for name in self.columns.names if name}
 
 
 def read_parquet(path: Path, options: SourceOptions) -> Iterator[Event]:
-    parquet = _require("pyarrow.parquet", path)
+    with _installed(path):
+        import pyarrow.parquet as parquet
 
     def records() -> Iterator[Value]:
         with _reading(path, "a Parquet file"), path.open("rb") as stream:
@@ -33,70 +53,142 @@ def read_parquet(path: Path, options: SourceOptions) -> Iterator[Event]:
 
 
 def read_workbook(path: Path, options: SourceOptions) -> Iterator[Event]:
-    """Every visible sheet that has the columns. Each other sheet with something in it is told."""
-    openpyxl = _require("openpyxl", path)
-    with _reading(path, "an Excel workbook"), warnings.catch_warnings():
+    """The chosen sheet, or every visible one that has the columns."""
+    with _installed(path):
+        import openpyxl
+
+        from .sheets import Sheet
+    with _reading(path, _WORKBOOK), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about styles and extensions, which are not read
+        with zipfile.ZipFile(path) as archive:
+            parts = (name for name in archive.namelist() if name.endswith("workbook.xml"))
+            is_uncalculated = any(_UNCALCULATED.search(archive.read(name)) for name in parts)
         book = openpyxl.load_workbook(path, read_only=True, data_only=True)
     with closing(book):
-        tops = {s: list(islice(_rows(s, path), MAX_TITLE_ROWS + 1)) for s in book.worksheets}
-        filled = [sheet for sheet, top in tops.items() if top]
-        visible = [sheet for sheet in filled if sheet.sheet_state == "visible"]
-        headers = {sheet: _header_place(tops[sheet], options) for sheet in visible}
-        # With no header anywhere, the first sheet's columns are listed in the error.
-        chosen = [sheet for sheet in visible if headers[sheet] is not None] or visible[:1]
-        for sheet in filled:
-            if sheet in chosen:
-                yield from _read_sheet(_rows(sheet, path), tops[sheet], headers[sheet], options)
-            else:
-                reason = "it lacks the prompt's columns" if sheet in visible else "it is hidden"
-                yield Notice(f"{path.name}, {sheet.title}", f"Left out, since {reason}.")
+        titles = [each.title for each in book.worksheets]
+        visible = [each.title for each in book.worksheets if each.sheet_state == "visible"]
+        wanted = [_named(options.sheet, titles, path)] if options.sheet else visible
+        with _reading(path, _WORKBOOK):
+            sheets = [Sheet(book[title], is_uncalculated) for title in wanted]
+        tables, unfit = _find_tables(sheets, path, options)
+        _require_one_kind(tables, path)
+        yield Notice(path.name, f"Sheets read: {_listed(tables)}.")
+        for table in tables:
+            if hidden := len(table.sheet.hidden_rows):
+                message = f"Rows left out, since they are hidden or filtered out: {hidden:,}."
+                yield Notice(f"{path.name}, {table.sheet.title}", message)
+        for title in [] if options.sheet else titles:
+            if title in unfit or title not in visible:
+                reason = "it lacks the prompt's columns" if title in unfit else "it is hidden"
+                yield Notice(f"{path.name}, {title}", f"Left out, since {reason}.")
+        for table in tables:
+            yield from _read_table(table, path, options)
 
 
-def _header_place(top: list[Cells], options: SourceOptions) -> int | None:
-    scores = {place: header_score(cells, options) for place, (_, cells) in enumerate(top)}
-    ranked = [(score, -place) for place, score in scores.items() if score]
-    return -max(ranked)[1] if ranked and options.has_header else None
+def _named(wanted: str, titles: list[str], path: Path) -> str:
+    for title in titles:
+        if title.strip().casefold() == wanted.strip().casefold():
+            return title
+    raise SourceError(
+        f"{path.name} has no sheet {wanted!r}. Choose one with --sheet. The sheets are: "
+        f"{', '.join(map(repr, titles))}."
+    )
 
 
-def _read_sheet(
-    rows: Iterator[Cells], top: list[Cells], header: int | None, options: SourceOptions
-) -> Iterator[Event]:
-    where, names = top[header or 0]
-    if options.has_header:
-        columns = find_columns(names, options, where)
-        rows = islice(rows, (header or 0) + 1, None)
-    else:
-        columns, names = numbered_columns(max(len(row) for _, row in top), options, where), []
-    if header:
-        yield Notice(where, TITLE_ABOVE)
-    folded_names = sorted(map(fold, names))
-    for where, cells in rows:
-        if sorted(map(fold, cells)) == folded_names:
-            # Sheets that were pasted together may order their columns differently.
-            columns = find_columns(cells, options, where)
+def _find_tables(
+    sheets: list["Sheet"], path: Path, options: SourceOptions
+) -> tuple[list[_Table], list[str]]:
+    """Also the titles of the sheets that lack a column."""
+    tables: list[_Table] = []
+    unfit, errors = [], {}
+    for sheet in sheets:
+        top = list(islice(_records(sheet, path), 2 * MAX_TITLE_ROWS + 1))
+        if not top:
+            continue
+        if tables and (options.numbers_columns or not options.has_header):
+            unfit.append(sheet.title)  # numbers would fit any sheet
+            continue
+        if not options.has_header:
+            width = max(len(row.cells) for row in top)
+            columns = numbered_columns(width, options, _where(path, sheet, top[0]))
+            tables.append(_Table(sheet, None, columns))
+            continue
+        header, score = _header_of(top, f"{path.name}, {sheet.title}", options)
+        try:
+            columns = find_columns(header.cells, options, _where(path, sheet, header))
+            tables.append(_Table(sheet, header, columns, has_title=header is not top[0]))
+        except SourceError as error:
+            # A sheet with two columns for the prompt is in doubt, and not unfit.
+            if score and not options.column_fields and not options.lettering_column:
+                raise
+            errors[sheet.title] = score, error
+    if errors and not tables:
+        raise max(errors.values(), key=lambda each: each[0])[1]
+    if not tables:
+        raise SourceError(f"{path.name} has no visible rows to read.")
+    return tables, [*unfit, *errors]
+
+
+def _header_of(
+    top: list[Record], where: str, options: SourceOptions
+) -> tuple[Record, tuple[int, ...]]:
+    """With its score, which is empty if it names no wanted column."""
+    scores = [header_score(row.cells, options) or () for row in top[: MAX_TITLE_ROWS + 1]]
+    if best := max(scores):
+        return real_header(top[scores.index(best)], top, where, options), best
+    if options.numbers_columns:
+        return next((row for row in top if sum(map(bool, row.cells)) > 1), top[0]), ()
+    return likeliest_header(top), ()
+
+
+def _require_one_kind(tables: list[_Table], path: Path) -> None:
+    """Labels (name, price) and Suppliers (name, phone) both fill {name}, but one is meant."""
+    prompts = (fold(table.columns.names[table.columns.prompt]) for table in tables)
+    if len(tables) == 1 or all("prompt" in name or "caption" in name for name in prompts):
+        return
+    for one, other in combinations((table.names for table in tables), 2):
+        is_extension = len(one & other) == min(len(one), len(other)) > 1
+        if one != other and not is_extension:
+            raise SourceError(
+                f"{path.name}: The sheets {_listed(tables)} all have the columns for a prompt, "
+                "but are different tables. Choose one with --sheet."
+            )
+
+
+def _read_table(table: _Table, path: Path, options: SourceOptions) -> Iterator[Event]:
+    sheet, header, columns = table.sheet, table.header, table.columns
+    if header and table.has_title:
+        yield Notice(_where(path, sheet, header), TITLE_ABOVE)
+    rows = (row for row in _records(sheet, path) if not header or row.number > header.number)
+    for row, is_note in with_notes(rows, options):
+        where = _where(path, sheet, row)
+        if header and is_repeat(columns.names, row.cells):
+            columns = find_columns(row.cells, options, where)
             yield Notice(where, REPEATED_HEADER)
         else:
-            yield columns.row(where, dict(enumerate(cells)).get)
+            note = note_event(where, row, columns) if header and is_note else None
+            yield note or columns.row(where, dict(enumerate(row.cells)).get)
 
 
-def _rows(sheet: Any, path: Path) -> Iterator[Cells]:
-    unescape = _require("openpyxl.utils.escape", path).unescape  # Excel writes CR as _x000D_
-    sheet.reset_dimensions()  # some programs state too small a size, and rows would be lost
-    with _reading(path, "an Excel workbook"):
-        for number, values in enumerate(sheet.iter_rows(values_only=True), 1):
-            cells = [unescape(as_text(value) or "").replace("\r\n", "\n") for value in values]
-            while cells and not cells[-1]:
-                cells.pop()
-            if cells:
-                yield f"{path.name}, {sheet.title}, row {number}", cells
+def _records(sheet: "Sheet", path: Path) -> Iterator[Record]:
+    with _reading(path, _WORKBOOK):
+        yield from sheet.records()
 
 
-def _require(module: str, path: Path) -> Any:
+def _where(path: Path, sheet: "Sheet", row: Record) -> str:
+    return f"{path.name}, {sheet.title}, row {row.number}"
+
+
+def _listed(tables: list[_Table]) -> str:
+    return ", ".join(repr(table.sheet.title) for table in tables)
+
+
+@contextmanager
+def _installed(path: Path) -> Iterator[None]:
     try:
-        return importlib.import_module(module)
+        yield
     except ImportError as error:
-        package = module.partition(".")[0]
+        package = str(error.name).partition(".")[0]
         raise SourceError(
             f"{path.name} needs {package}. Save the table as CSV, or run: "
             f'"{sys.executable}" -m pip install {package}'

@@ -1,15 +1,15 @@
+import random
 import re
 
 import pytest
 
 from glyph_encoder.corpus.errors import SourceError
+from glyph_encoder.corpus.sources import encodings
 
 WRITING = [
     ("cp1252", "A café sign that says “OPEN” – it’s 5 €"),
     ("cp1252", "Größe, crème brûlée à la española"),
     ("cp1252", "A “SALE” banner"),
-    ("cp1250", 'Szyld z napisem "Zażółć gęślą jaźń"'),
-    ("cp1250", 'Cedule "Otevřeno", žluťoučký kůň'),
     ("cp1253", "Μια πινακίδα που γράφει ανοιχτά"),
     ("cp1254", 'Kapının üstünde "Açık" yazan bir tabela, dağların ardında sabah ışığı'),
     ("cp1255", "שלט שכתוב עליו פתוח"),
@@ -84,3 +84,60 @@ def test_a_workbook_is_named_as_one(read):
 def test_a_file_that_a_nul_makes_look_like_utf_16_is_not_misread_in_silence(read):
     reading = read("a.txt", 'Un café crème à Paris\0\nA sign "OPEN"\n')
     assert len(reading.prompts) == 2 or "--encoding" in reading.notices[0].message
+
+
+def test_half_a_file_in_utf8_is_not_garbled_by_the_other_half(read):
+    with pytest.raises(SourceError, match="--encoding"):
+        read("a.txt", "A café\n".encode() + "A jalapeño\n".encode("cp1252"))
+
+
+def test_an_unknown_encoding_is_refused(read):
+    with pytest.raises(SourceError, match="no encoding 'base64'"):
+        read("a.txt", "A cat", encoding="base64")
+
+
+LETTERING = {
+    "cp1252": "£4.50|€3.99|4,50 €|Café|CAFÉ|Größe|jalapeño|“OPEN”|20°C|½ price|9–5|São João|2 × 3",
+    "cp1250": "Zażółć|Otevřeno|Łódź|Piekarnia świeża|Děkujeme|Wyprzedaż|Győr",
+    "cp1251": "Открыто|Добро пожаловать|Хлеб|Скидка|Кафе|Да",
+    "cp1253": "Ανοιχτά|Καλώς ήρθατε|Ταβέρνα|Ψωμί",
+    "cp1254": "Açık|İndirim|Fırın|Kapalı|Teşekkürler",
+    "cp1255": "פתוח|ברוכים הבאים|שלום",
+    "cp1256": "مفتوح|أهلا وسهلا|مقهى",
+    "cp874": "ยินดีต้อนรับ|เปิด|กาแฟ|ลดราคา",
+    "cp936": "欢迎光临|新年快乐|营业中|咖啡|开业大吉|特价",
+    "cp950": "歡迎光臨|新年快樂|營業中|咖啡|麵包店",
+    "cp932": "営業中|いらっしゃいませ|ラーメン|寿司|セール",
+    "cp949": "영업중|환영합니다|카페|세일|어서 오세요",
+}
+
+
+def english_with(words):
+    return ["A cat on a sofa", *(f"A shop sign that says {word} at night" for word in words)]
+
+
+def as_csv(prompts, code_page):
+    rows = "".join(f'{number},"{prompt}"\r\n' for number, prompt in enumerate(prompts))
+    return f"id,prompt\r\n{rows}".encode(code_page)
+
+
+@pytest.mark.parametrize("code_page", LETTERING)
+def test_excels_plain_csv_opens_on_the_pc_that_saved_it(read, monkeypatch, code_page):
+    monkeypatch.setattr(encodings, "own_code_page", lambda: code_page)
+    words = LETTERING[code_page].split("|")
+    for chosen in [words[:1], words, *([word] for word in words if code_page == "cp1252")]:
+        prompts = english_with(chosen)
+        assert read("a.csv", as_csv(prompts, code_page)).prompts == prompts
+
+
+@pytest.mark.parametrize("code_page", LETTERING)
+def test_another_pcs_csv_is_read_rightly_or_asks_for_its_encoding(read, monkeypatch, code_page):
+    monkeypatch.setattr(encodings, "own_code_page", lambda: "cp1252")
+    words, chance = LETTERING[code_page].split("|"), random.Random(0)
+    for chosen in [*([word] for word in words), *(chance.sample(words, 3) for _ in range(5))]:
+        prompts = english_with(chosen)
+        try:
+            assert read("a.csv", as_csv(prompts, code_page)).prompts == prompts
+        except SourceError as error:
+            assert re.search("not UTF-8.*--encoding", str(error))
+            assert read("a.csv", encoding=code_page).prompts == prompts

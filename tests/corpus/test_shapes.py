@@ -178,7 +178,7 @@ def test_a_workbook_gives_every_sheet_or_says_why_not(read, tmp_path):
     sheets = {
         "Sheet": [[], ["ID", "Prompt"], [1.0, '"OPEN"'], [], [2, "Two_x000D_\nlines"], [3, "=A1"]],
         "Notes": [["To do"]],
-        "More": [["prompt"], [datetime.datetime(2026, 5, 1)], [0.1 + 0.2]],
+        "More": [["prompt"], [datetime.date(2026, 5, 1)], [0.1 + 0.2]],
         "Old": [["prompt"], ["hidden"]],
     }
     for title, rows in sheets.items():
@@ -192,7 +192,7 @@ def test_a_workbook_gives_every_sheet_or_says_why_not(read, tmp_path):
     assert [row.id for row in reading.rows] == ["1", "2", None, None]
     assert [bad.where for bad in reading.bad] == ["a.xlsx, Sheet, row 7"]
     places = [notice.where for notice in reading.notices]
-    assert places == ["a.xlsx, Sheet, row 3", "a.xlsx, Notes", "a.xlsx, Old"]
+    assert places == ["a.xlsx", "a.xlsx, Notes", "a.xlsx, Old", "a.xlsx, Sheet, row 3"]
 
 
 def test_a_header_pasted_again_in_another_order_is_followed(read, tmp_path):

@@ -1,5 +1,8 @@
 """Glyph Prompts From Table, in a real server."""
 
+import re
+
+import openpyxl
 import pytest
 
 from glyph_encoder import GlyphEncoderError
@@ -100,6 +103,34 @@ def test_names_are_safe_and_distinct():
     values = ["../a", "A", "a-2", "CON", "%width%", "C:\\x", "…", "招牌", "x" * 300]
     names = GlyphPromptsFromTable.execute(text="\n".join(["name", *values]), template=TEMPLATE)[1]
     assert names == ["a", "A-2", "a-2-2", "CON_", "width", "C_x", "prompt", "招牌", "x" * 48]
+
+
+def test_names_keep_their_vowel_marks_and_a_repeated_id_is_told():
+    ids = ["हिंदी", "น้ำผึ้ง", "a", "a"]
+    text = "id,name\n" + "".join(f"{id_},Jam\n" for id_ in ids)
+    _, names, report, _ = GlyphPromptsFromTable.execute(text=text, template=TEMPLATE).result
+    assert names == [*ids[:3], "a-2"]
+    assert re.search("Repeated ids.*'a' .*line 4.*line 5", report)
+
+
+def test_a_sheet_and_an_encoding_are_asked_for_by_their_inputs(base_dir):
+    book = openpyxl.Workbook()
+    for title, other in [("Labels", "price"), ("Suppliers", "phone")]:
+        sheet = book.create_sheet(title)
+        sheet.append(["name", other])
+        sheet.append([title, 1])
+    (folder := base_dir / "input").mkdir(exist_ok=True)
+    book.save(folder / "shop.xlsx")
+    (folder / "shop.csv").write_bytes("name\nХлеб\n".encode("cp1251"))
+    for file, name, value, prompt in [
+        ("shop.xlsx", "sheet", "labels", "Labels"),
+        ("shop.csv", "encoding", "cp1251", "Хлеб"),
+    ]:
+        with pytest.raises(GlyphEncoderError, match=f"one in `{name}`"):
+            GlyphPromptsFromTable.execute(file, template="{name}")
+        assert GlyphPromptsFromTable.execute(file, template="{name}", **{name: value})[0] == [
+            prompt
+        ]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Released names and flags stay as they are. tests/host does the same for the nodes."""
+"""The names and flags that the manual showed stay. tests/host does the same for the nodes."""
 
 import json
 from pathlib import Path
@@ -13,8 +13,10 @@ RELEASED = json.loads((Path(__file__).parent / "data" / "interface.json").read_b
 @pytest.mark.parametrize("name", RELEASED["names"])
 def test_a_public_name_keeps_its_parameters_and_new_ones_are_optional(name):
     released, found = RELEASED["names"][name], interface.public_name(name)
-    assert found[: len(released)] == released
-    assert all("=" in added for added in found[len(released) :])
+    by_position = [each for each in released if not each.startswith("*")]
+    assert found[: len(by_position)] == by_position
+    assert set(released) <= set(found)
+    assert all("=" in added for added in set(found) - set(released))
 
 
 @pytest.mark.parametrize("command", RELEASED["commands"])

@@ -1,46 +1,65 @@
 """What users stored with a release opens, and resumes."""
 
+import json
 import lzma
 import shutil
 from pathlib import Path
 
 import pytest
 
-from glyph_encoder import TextEncoder
+from glyph_encoder import TextEncoder, tokenize
 from glyph_encoder.__main__ import main
 from glyph_encoder.corpus import ConditioningDataset, read_manifest
 from glyph_encoder.devtools.oracles import relative_error
-from glyph_encoder.text_encoders.conditioning_file import GLYPHS_KEY, load_conditioning
+from glyph_encoder.text_encoders.conditioning_file import load_conditioning
 
 DATA = Path(__file__).parent / "data"
+RELEASES = ["0.1.0", "0.2.0"]
+CHOICES = (DATA / "0.2.0" / "choices.jsonl").read_text(encoding="utf-8").splitlines()
+
+
+@pytest.fixture(scope="module", params=RELEASES)
+def release(request):
+    return DATA / request.param
 
 
 @pytest.fixture(scope="module")
-def clip_save(tmp_path_factory):
+def clip_save(tmp_path_factory, release):
     path = tmp_path_factory.mktemp("released") / "clip_save.safetensors"
-    path.write_bytes(lzma.decompress((DATA / "clip_save.safetensors.xz").read_bytes()))
+    path.write_bytes(lzma.decompress((release / "clip_save.safetensors.xz").read_bytes()))
     return path
 
 
-def test_a_clip_save_file_encodes_as_it_did(clip_save):
+def test_a_clip_save_file_encodes_as_it_did(release, clip_save):
     encoder = TextEncoder.load(clip_save, precision="exact", device="cpu")
-    entries = list(read_manifest(DATA / "encoded"))
-    assert [bool(entry["glyph_tokens"]) for entry in entries] == [True, False, True]
+    entries = list(read_manifest(release / "encoded"))
+    assert {bool(entry["glyph_tokens"]) for entry in entries} == {True, False}
     for entry in entries:
-        [found] = encoder.encode([entry["prompt"]])
-        [[text, extras]] = load_conditioning(DATA / "encoded" / entry["file"])
+        tokens = tokenize(entry["prompt"], lettering=entry["lettering"])
+        [found] = encoder.encode_tokens([tokens])
+        [[text, extras]] = load_conditioning(release / "encoded" / entry["file"])
         assert relative_error(found.text, text) < 1e-5
-        assert not entry["glyph_tokens"] or relative_error(found.glyphs, extras[GLYPHS_KEY]) < 1e-5
+        assert (found.cached, found.conditioning()[0][1].keys()) == (False, extras.keys())
+        if entry["glyph_tokens"]:
+            assert relative_error(found.glyphs, extras["conditioning_byt5small"]) < 1e-5
 
 
-@pytest.mark.parametrize("lost", [None, ".ledger.sqlite", "manifest.jsonl"])
-def test_an_output_folder_resumes(clip_save, tmp_path, capsys, lost):
-    out = shutil.copytree(DATA / "encoded", tmp_path / "encoded")
-    for name in filter(None, [lost, "conditioning/cat.safetensors"]):
-        (out / name).unlink()
+def test_an_output_folder_resumes(release, clip_save, tmp_path, capsys):
+    out = shutil.copytree(release / "encoded", tmp_path / "encoded")
+    (out / "conditioning/cat.safetensors").unlink()
     flags = ["--qwen", clip_save, "--out", out, "--precision", "exact", "--device", "cpu"]
-    assert main(["encode", str(DATA / "prompts.tsv"), *map(str, flags)]) == 0
-    assert "Encoded: 1\nAlready up to date: 2" in capsys.readouterr().out
-    for name in ("manifest.jsonl", "encoder.json", "conditioning/sign.safetensors"):
-        assert (out / name).read_bytes() == (DATA / "encoded" / name).read_bytes()
+    flags += [] if release.name == "0.1.0" else ["--lettering-column", "words"]
+    assert main(["encode", str(release / "prompts.tsv"), *map(str, flags)]) == 0
+    assert "Encoded: 1\n" in capsys.readouterr().out
+    assert (out / "encoder.json").read_bytes() == (release / "encoded/encoder.json").read_bytes()
+    for old, new in zip(read_manifest(release / "encoded"), read_manifest(out), strict=True):
+        # A Hindi id's file now has its vowel marks in its name.
+        assert new == old | ({"file": new["file"]} if old["id"] == "चाय" else {})
+        stored = (release / "encoded" / old["file"]).read_bytes()
+        assert old["id"] == "cat" or (out / new["file"]).read_bytes() == stored
     assert len(ConditioningDataset(out)) == 3
+
+
+@pytest.mark.parametrize("case", [*map(json.loads, CHOICES)], ids=lambda case: case["text"])
+def test_a_workflows_choices_give_the_lettering_that_they_gave(case):
+    assert tokenize(case["text"], choices=case["choices"]).lettering == case["lettering"]

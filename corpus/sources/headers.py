@@ -1,0 +1,115 @@
+"""Tell a table's header from the lines above it, and its repeats and footnotes from its rows."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from ..errors import SourceError
+from .cells import Record
+from .columns import Columns, fold, header_score, is_usual_name
+from .records import MAX_TITLE_ROWS, BadRow, Event, Notice, SourceOptions
+
+_NAME = re.compile(r"(?=[^\W\d])\S{1,24}( \S{1,24})?")  # a word or two
+_FOOTNOTE_MARK = re.compile(r'"?(\*+[^*]*$|[†‡¹※]|(notes?|source|n\.?b\.?) ?:|注[:：])', re.I)
+
+
+def real_header(header: Record, top: Sequence[Record], file: str, options: SourceOptions) -> Record:
+    """`header` names a wanted column best, but it may be a repeat, or a line about the table."""
+    header = next(
+        row for row in [*top, header] if row is header or _is_repeated_by(row.cells, header.cells)
+    )
+    cells = _filled(header)
+    if len(cells) > 2 or _usual_names(cells[1:]):
+        return header
+    # It is shaped like `Description,Our spring range`, so look for a header below.
+    below = [row for row in top if row.number > header.number][:MAX_TITLE_ROWS]
+    rivals = [
+        row
+        for row in below
+        if len(_filled(row)) > 1 and _is_names(row) and not is_repeat(header.cells, row.cells)
+    ]
+    has_prose = not _is_names(header)
+    for row in rivals:
+        names = _filled(row)
+        is_named_again = header_score(names, options) is not None
+        is_wider = len(cells) == 2 < len(names)
+        if _usual_names(names) > 1 and (len(cells) == 2 or row is below[0]):
+            return row
+        if is_named_again and (has_prose or is_wider):
+            return row
+        if is_named_again and len(cells) == 2:
+            raise SourceError(
+                f"{file}: The header could be line {header.number} or line {row.number}. Delete "
+                "what stands above the real one, or give it a column named id."
+            )
+    return header
+
+
+def likeliest_header(top: Sequence[Record]) -> Record:
+    """Where no row names a wanted column, the one whose columns an error should list."""
+    widths = [len(_filled(row)) for row in top]
+    usual = max(widths, key=lambda width: (widths.count(width), width))
+
+    def likeness(row: Record) -> tuple[bool, ...]:
+        names = _filled(row)
+        return _usual_names(names) > 1, len(names) >= usual, _is_names(row)
+
+    return max(top[: MAX_TITLE_ROWS + 1], key=likeness)
+
+
+def is_repeat(header: Sequence[str], cells: Sequence[str]) -> bool:
+    """Tables that were joined may order their columns differently, or lack or add some."""
+    old, new = ({fold(name) for name in row if name} for row in (header, cells))
+    shared = len(old & new)
+    return old == new or (shared > 1 and 2 * shared > len(new))
+
+
+def with_notes(rows: Iterable[Record], options: SourceOptions) -> Iterator[tuple[Record, bool]]:
+    """Each row, and whether it is one of the lone texts that end a table of several columns."""
+    held: list[Record] = []
+    follows_full_row = False
+    for row in rows:
+        cells = _filled(row)
+        if follows_full_row and len(cells) == 1 and len(held) < MAX_TITLE_ROWS:
+            held.append(row)
+            continue
+        yield from ((each, False) for each in [*held, row])
+        held, follows_full_row = [], len(cells) > 1
+    is_set_apart = False
+    for row in held:
+        [text] = _filled(row)
+        is_marked = _FOOTNOTE_MARK.match(text) is not None
+        # Without a template, a last prompt may well follow a blank line.
+        is_set_apart |= is_marked or (row.follows_gap and bool(options.column_fields))
+        is_note = is_marked or len(text.split()) > (1 if is_set_apart else 2)
+        yield replace(row, follows_gap=is_set_apart), is_note
+
+
+def note_event(where: str, row: Record, columns: Columns) -> Event | None:
+    """What becomes of a lone text at a table's end, unless it is a row like any other."""
+    [text] = _filled(row)
+    place = [cell.strip() for cell in row.cells].index(text)
+    if row.follows_gap:
+        return Notice(where, f"Left out as a note under the table: {text[:60]!r}.")
+    if {columns.prompt, *columns.fields.values()} == {place}:
+        return None
+    return BadRow(
+        where,
+        f"This looks like a note under the table: {text[:60]!r}. Remove it, or fill in the row.",
+    )
+
+
+def _is_repeated_by(first: Sequence[str], later: Sequence[str]) -> bool:
+    return len(first) > 1 and is_repeat(first, later) and is_repeat(later, first)
+
+
+def _filled(row: Record) -> list[str]:
+    return [cell.strip() for cell in row.cells if cell.strip() not in ("", '""')]
+
+
+def _is_names(row: Record) -> bool:
+    return all(map(_NAME.fullmatch, _filled(row)))
+
+
+def _usual_names(names: Sequence[str]) -> int:
+    return sum(map(is_usual_name, names))
