@@ -25,6 +25,7 @@ _LEDGER_NAME = ".ledger.sqlite"
 _LEDGER_SCHEMA = """
 CREATE TABLE IF NOT EXISTS files (file TEXT PRIMARY KEY, digest TEXT) WITHOUT ROWID;
 CREATE INDEX IF NOT EXISTS files_by_digest ON files (digest);
+CREATE TABLE IF NOT EXISTS media (path TEXT PRIMARY KEY) WITHOUT ROWID;
 PRAGMA user_version = 1;
 """
 
@@ -132,6 +133,19 @@ class OutputFolder:
         rows = self._ledger.execute("SELECT file FROM files")
         paths = (self.root / file for (file,) in rows if not is_wanted(file))
         return (path for path in paths if path.parent == self.root / FILES_FOLDER and path.exists())
+
+    def remember_media(self) -> None:
+        """Before the manifest is replaced: exports may lie beside the images that it lists."""
+        with suppress(OutputError):
+            rows = ((entry["media"],) for entry in read_manifest(self.root) if entry["media"])
+            self._ledger.executemany("INSERT OR IGNORE INTO media VALUES (?)", rows)
+
+    def earlier_media(self) -> Iterator[str]:
+        return (path for (path,) in self._ledger.execute("SELECT path FROM media"))
+
+    def forget_media(self) -> None:
+        self._ledger.execute("DELETE FROM media")
+        self._ledger.commit()
 
     def remove_partial_files(self) -> None:
         for folder in (self.root, self.root / FILES_FOLDER):

@@ -4,12 +4,13 @@ import sqlite3
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 from ..text_encoders.engine.work import pack
 from .cluster import write_on_ray
 from .errors import OutputError
+from .export import Export, leftover_exports
 from .output_folder import OutputFolder, check_folder, open_folder
 from .plan import Job, Plan
 from .ray_session import require_ray
@@ -43,11 +44,15 @@ class Pipeline:
         root = self._destination.root
         try:
             with open_folder(root, self._identity) as folder:
+                folder.remember_media()
                 self._find_missing(plan, folder)
                 self._encode(plan, folder)
                 folder.remove_partial_files()  # of killed runs and killed workers
                 self._share(plan, folder)
                 folder.write_manifest(plan.lines())
+                if trainer := self._settings.trainer:
+                    export = Export(trainer, self._settings.options.target, root, self._report)
+                    export.run(root, plan.entries(), len(plan))
                 self._tidy(plan, folder)
         except (OSError, sqlite3.OperationalError) as error:
             raise OutputError(
@@ -100,12 +105,18 @@ class Pipeline:
             self._report.shared += folder.share(original, plan.missing_files(job.digest))
 
     def _tidy(self, plan: Plan, folder: OutputFolder) -> None:
-        for path in folder.leftovers(plan.has_file):
-            if self._destination.prune:
+        # A bad row is still listed, and its files cannot be told from those of a deleted row.
+        prunes = self._destination.prune and not self._report.bad_rows
+        target = self._settings.options.target
+        exports = leftover_exports(folder.root, target, plan.entries(), folder.earlier_media())
+        for path in chain(folder.leftovers(plan.has_file), exports):
+            if prunes:
                 path.unlink()
                 self._report.pruned += 1
             else:
                 self._report.leftovers += 1
+        if prunes:
+            folder.forget_media()
 
 
 def pack_batches(jobs: Iterator[Job], window: int, tokens: int) -> Iterator[list[Job]]:

@@ -49,6 +49,9 @@ class Report:
 
     def events(self) -> list[str]:
         unshown = 0 if self.notice_limit is None else self.prompt_notices - self.notice_limit
+        kept = "Files no longer listed (--prune deletes them)"
+        if self.bad_rows:
+            kept = "Files of bad or deleted rows (--prune deletes nothing while a row is bad)"
         counts = {
             "Encoded": self.encoded,
             "Shared with an identical prompt": self.shared,
@@ -59,7 +62,7 @@ class Report:
             "Dropped by --max-tokens": self.too_long,
             "Bad rows, left out": self.bad_rows,
             "More notices, in the manifest": unshown,
-            "Files no longer listed (--prune deletes them)": self.leftovers,
+            kept: self.leftovers,
             "Files pruned": self.pruned,
         }
         return [f"{label}: {count:,}" for label, count in counts.items() if count > 0]

@@ -1,7 +1,9 @@
 """The trainers' cache files. Each carries a stamp, which tells ours from theirs and from stale."""
 
 import io
+import re
 import zipfile
+from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +15,9 @@ from .trainers import Cache
 
 _STAMP_KEY = "glyph_encoder"
 _STAMP_START = b"glyph_encoder "
+CLIP_PART = r"_\d{5,}-\d{3,}"  # the first frame and the number of frames
+_LATENT_NAME = re.compile(rf"(.+?)({CLIP_PART})?_\d+x\d+_mmh3\.safetensors")
+_CONDITION_KEY = re.compile(r"latents_(first|last|cond|ref)_")
 
 
 class Encoded(NamedTuple):
@@ -38,9 +43,32 @@ def stamp_of(path: Path) -> str | None:
         return None
 
 
+def latents_in(folder: Path) -> dict[str, list[tuple[str, Path]]]:
+    """musubi-tuner's for MiniMax H3, by stem. Each comes with the part that names its clip."""
+    latents = defaultdict(list)
+    for path in sorted(folder.glob("*_mmh3.safetensors")):
+        if found := _LATENT_NAME.fullmatch(path.name):
+            latents[found[1]].append((found[2] or "", path))
+    return latents
+
+
+def has_conditions(latent: Path) -> bool:
+    """Whether it was cached for a task in which the text encoder sees pictures too."""
+    try:
+        with safetensors.safe_open(latent, "pt") as file:
+            return any(map(_CONDITION_KEY.match, list(file.keys())))
+    except safetensors.SafetensorError:
+        return False  # the trainer will name it
+
+
 def _as_safetensors(cache: Cache, encoded: Encoded, stamp: str) -> bytes:
-    """musubi-tuner's: unpadded, in the types that its encoders run in, which end each key."""
-    tensors = {"varlen_vl_embed_bfloat16": encoded.text.bfloat16()}
+    """musubi-tuner's: in the types that its encoders run in, which end each key."""
+    text = encoded.text.bfloat16()
+    if cache.stacks_taps:
+        text = text.reshape(len(text), len(cache.target.taps.blocks), -1)
+    tensors = {f"{cache.key}_bfloat16": text}
+    if cache.architecture == "minimax_h3":  # 1 marks text, and 0 a picture
+        tensors["varlen_mmh3_token_tags_int64"] = torch.ones(len(text), dtype=torch.int64)
     if cache.target.reads_lettering:
         tensors["varlen_byt5_embed_float16"] = encoded.glyphs.half()
     metadata = {

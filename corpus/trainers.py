@@ -1,7 +1,7 @@
 """The trainers whose caches can be written, and where their tokens differ from the makers'."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from ..text_encoders.errors import GlyphEncoderError
 from ..text_encoders.prompt import TARGETS, Target, Tokens, tokenize
@@ -15,6 +15,10 @@ class Cache:
     target: Target  # as the trainer's own code has it
     suffix: str  # after the image's stem
     architecture: str = ""
+    key: str = "varlen_vl_embed"  # of the text's tensor, before its dtype
+    stacks_taps: bool = False  # as [L, taps, width], and not end to end
+    follows_latents: bool = False  # one file for each latent, which is a clip of a video
+    by_width: Mapping[int, "Cache"] = field(default_factory=dict)  # for a larger encoder's rows
 
 
 @dataclass(frozen=True)
@@ -27,7 +31,8 @@ class Trainer:
     def cache_for(self, target: str) -> Cache:
         if target not in self.caches:
             raise GlyphEncoderError(
-                f"{self.name} does not train {target}. Pass --target {' or '.join(self.caches)}."
+                f"There is no export of {target} for {self.name}. Pass --target "
+                f"{' or '.join(self.caches)}."
             )
         return self.caches[target]
 
@@ -54,11 +59,34 @@ _MUSUBI_VIDEO = replace(
     byt5_limit=128,
     quotes=QuotePatterns(passes=(('""',), ("“”",)), keeps_duplicates=True),
 )
+_KLEIN_9B = Cache(TARGETS["flux2_klein"], "_f2k9b_te.safetensors", "flux_2_klein_9b", "ctx_vec")
 _MUSUBI = Trainer(
     "musubi",
     {
         "qwen_image": Cache(TARGETS["qwen_image"], "_qi_te.safetensors", "qwen_image"),
         "hunyuan_video_15": Cache(_MUSUBI_VIDEO, "_hv15_te.safetensors", "hunyuan_video_1_5"),
+        "z_image": Cache(TARGETS["z_image"], "_zi_te.safetensors", "z_image", "varlen_llm_embed"),
+        "flux2_klein": replace(
+            _KLEIN_9B,
+            suffix="_f2k4b_te.safetensors",
+            architecture="flux_2_klein_4b",
+            by_width={3 * 4096: _KLEIN_9B},
+        ),
+        "krea2": Cache(
+            TARGETS["krea2"],
+            "_kr2_te.safetensors",
+            "krea2",
+            "varlen_krea2_vl_embed",
+            stacks_taps=True,
+        ),
+        # From its source after 0.3.4, for the task t2va.
+        "minimax_h3": Cache(
+            TARGETS["minimax_h3"],
+            "_mmh3_te.safetensors",
+            "minimax_h3",
+            "varlen_mmh3_hidden_states",
+            follows_latents=True,
+        ),
     },
 )
 # From sd-scripts 0.10.1.

@@ -156,6 +156,15 @@ def test_files_of_removed_rows_stay_until_pruned(encode, source, out):
     assert set(stamps(out)) == {"0", "1", "mine"}
 
 
+def test_nothing_is_pruned_while_a_row_is_bad(encode, tmp_path, out):
+    (source := tmp_path / "a.csv").write_text("id,prompt,label\na,A cat,x\nb,A dog,x\nc,A fox,x\n")
+    encode(source)
+    source.write_text("id,prompt,label\na,A cat,x\nb,A dog, asleep,x\n")
+    run = encode(source, "--prune")
+    assert (run.status, set(stamps(out))) == (1, {"a", "b", "c"})
+    assert "deletes nothing while a row is bad): 2" in run.out
+
+
 def test_identical_prompts_are_copied_where_links_fail(encode, source, out, monkeypatch):
     def refuse(*_):
         raise PermissionError

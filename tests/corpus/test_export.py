@@ -4,10 +4,14 @@ import numpy as np
 import pytest
 import torch
 from safetensors import safe_open
+from safetensors.torch import save_file
 
 from glyph_encoder import TextEncoder
-from glyph_encoder.corpus import read_manifest
+from glyph_encoder.corpus import ConditioningDataset, read_manifest
 from glyph_encoder.corpus.trainers import TRAINERS
+from glyph_encoder.devtools import standins
+from glyph_encoder.text_encoders import families
+from glyph_encoder.text_encoders.conditioning_file import save_conditioning
 from glyph_encoder.text_encoders.prompt import decode
 
 SIGN = 'A sign “B” and "A" and "A"'
@@ -39,6 +43,86 @@ def test_musubi_gets_qwen_images_rows(encode, tree, out, encoder_files):
     rows = tensors["varlen_vl_embed_bfloat16"]
     assert rows.dtype == torch.bfloat16
     assert (rows - result.text[0]).norm() < 0.015 * result.text.norm()
+
+
+@pytest.fixture
+def export(command, tree, out, tmp_path):
+    def export(target, family, *flags):
+        qwen = tmp_path / "qwen.safetensors"
+        if not qwen.exists():
+            standins.write_qwen(qwen, standins.narrow(family))
+        flags = ("--qwen", qwen, "--out", out, "--target", target, "--device", "cpu", *flags)
+        return command("encode", tree, "--export", "musubi", *flags)
+
+    return export
+
+
+@pytest.mark.parametrize(
+    ("target", "family", "short", "full", "key", "shape"),
+    [
+        ("z_image", families.QWEN3_4B, "zi", "z_image", "varlen_llm_embed", (10, 64)),
+        ("flux2_klein", families.QWEN3_4B, "f2k4b", "flux_2_klein_4b", "ctx_vec", (512, 192)),
+        ("krea2", families.QWEN3VL_4B, "kr2", "krea2", "varlen_krea2_vl_embed", (7, 12, 64)),
+    ],
+)
+def test_musubi_gets_the_qwen3_models_rows(export, out, target, family, short, full, key, shape):
+    assert export(target, family).status == 0
+    tensors, metadata = load(out / f"Cat.v2_{short}_te.safetensors")
+    assert (list(tensors), metadata["architecture"]) == ([f"{key}_bfloat16"], full)
+    [rows] = tensors.values()
+    assert rows.shape == shape
+    assert torch.equal(rows.flatten(1), ConditioningDataset(out)[0]["text"].bfloat16())
+
+
+def test_klein_9b_is_known_by_the_width_of_its_rows(export, command, tree, out):
+    (tree / "b" / "招牌.txt").unlink()
+    export("flux2_klein", families.QWEN3_8B)
+    [entry] = read_manifest(out)
+    save_conditioning(out / entry["file"], [[torch.ones(1, 2, 12288), {}]], overwrite=True)
+    assert command("encode", out, "--export", "musubi").status == 0
+    assert load(out / "Cat.v2_f2k9b_te.safetensors")[1]["architecture"] == "flux_2_klein_9b"
+
+
+def test_minimax_h3_gets_a_file_for_each_latent_of_a_text_only_task(export, tree, out):
+    def cache_latent(name, *conditions):
+        tensors = {f"latents_{role}1x4x4_float16": torch.zeros(1) for role in ("", *conditions)}
+        save_file(tensors, out / f"{name}_0064x0064_mmh3.safetensors")
+
+    def run(*flags):
+        result = export("minimax_h3", families.QWEN3VL_32B, *flags)
+        return result, sorted(path.name.partition("_mmh3")[0] for path in out.glob("*_te.*"))
+
+    out.mkdir()
+    cache_latent("招牌", "first_", "last_")
+    refused, names = run()
+    assert ("are not in" in refused.err, "task with pictures" in refused.err) == (True, True)
+    assert names == []
+    for name in ("招牌", "Cat.v2_00000-005", "Cat.v2_00022-124"):
+        cache_latent(name)
+    assert run("--prune")[1] == ["Cat.v2_00000-005", "Cat.v2_00022-124", "招牌"]
+    tensors, _ = load(out / "Cat.v2_00022-124_mmh3_te.safetensors")
+    assert tensors["varlen_mmh3_hidden_states_bfloat16"].shape == (2, 64)
+    assert tensors["varlen_mmh3_token_tags_int64"].tolist() == [1, 1]
+    (tree / "Cat.v2.txt").unlink()
+    assert run("--prune")[1] == ["招牌"]
+
+
+@pytest.mark.parametrize("flags", [QWEN_IMAGE, SD_SCRIPTS], ids=["musubi", "sd-scripts"])
+def test_pruning_takes_our_exports_of_deleted_rows_and_no_others(encode, tree, out, flags):
+    def exports():
+        return sorted(path.name.rsplit("_", 2)[0] for path in out.parent.rglob("*_te.*"))
+
+    (tree / "dog.png").touch()
+    (tree / "dog.txt").write_text("A dog")
+    encode(tree, *flags)
+    [theirs] = out.parent.rglob("dog_*_te.*")
+    theirs.write_bytes(b"another program's")
+    for name in ("Cat.v2.png", "Cat.v2.txt", "dog.png", "dog.txt"):
+        (tree / name).unlink()
+    assert "(--prune deletes them): 3" in encode(tree, *flags).out
+    assert exports() == ["Cat.v2", "dog", "招牌"]
+    assert "Files pruned: 3" in encode(tree, *flags, "--prune").out
+    assert exports() == ["dog", "招牌"]
 
 
 def test_musubi_gets_video_rows_by_its_own_quote_patterns(encode, tree, out):
