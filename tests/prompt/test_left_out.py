@@ -63,6 +63,26 @@ def test_choices_keep_the_reading_order_and_leave_qwen_alone(choices, lettering)
     assert tokens.byt5_ids == tokenize(PROMPT, lettering=lettering).byt5_ids
 
 
+@pytest.mark.parametrize(
+    ("choices", "sent"),
+    [("2+A", [1, 1, 1]), ("1-A", [0, 0, 1]), ("-A\n3+A", [0, 0, 1]), ("3+A\n-A", [0, 0, 0])],
+)
+def test_a_numbered_choice_is_about_one_of_several_equal_entries(choices, sent):
+    tokens = tokenize('A sign "A", no "A" flag, and a mug that says "A"', choices=choices)
+    assert [not quote.left_out for quote in tokens.quotes] == sent
+    assert [quote.left_out for quote in tokens.quotes_as_read] == [None, Reason.NEGATED, None]
+
+
+@pytest.mark.parametrize("mark", ["\u2028", "\x85", "\x0b", "\r"])
+def test_an_entry_with_an_unusual_line_break_can_be_chosen(mark):
+    choices = f"-A{mark}B".replace("\r", " ")
+    assert tokenize(f'"A{mark}B" "C"', rules="vendor", choices=choices).lettering == ["C"]
+
+
+def test_choices_leave_given_lettering_alone():
+    assert tokenize(PROMPT, lettering="OPEN", choices="-OPEN").lettering == ["OPEN"]
+
+
 def test_a_choice_without_a_sign_is_refused():
     with pytest.raises(GlyphEncoderError, match=r"'OPEN' has no sign.*\+TEXT"):
         tokenize(PROMPT, choices="OPEN")

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from .choices import name_of
 from .notices import coded
 from .tokens import Tokens
 
@@ -30,8 +31,15 @@ def report_data(tokens: Tokens) -> dict[str, Any]:
 
 
 def page_data(tokens: Tokens) -> dict[str, Any]:
-    """The same for the page, which words the notices in its own language."""
-    return {**report_data(tokens), "coded_notices": [coded(each) for each in tokens.notices]}
+    """The same for the page, which words the notices in its language and applies clicks."""
+    return {
+        **report_data(tokens),
+        "coded_notices": [coded(each) for each in tokens.notices],
+        "as_read": [
+            {"name": name_of(text), "left_out": reason and reason.name.lower()}
+            for text, reason in tokens.quotes_as_read
+        ],
+    }
 
 
 class Readings:

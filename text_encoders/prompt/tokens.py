@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ..errors import PromptError
 from . import byt5, like_comfyui, notices, pictures, template
 from .boundary import Boundary, boundary_of
+from .choices import with_choices
 from .ending import Ending, ending_of, finish
 from .expectations import Target
 from .filled import FilledPrompt
 from .limits import check_limits, check_text
-from .quotes import Quote, Reason, lettering_in, match_quotes, read_quotes
+from .quotes import Quote, lettering_in, match_quotes, read_quotes
 from .qwen import END_OF_TEXT, IMAGE_PLACEHOLDER, IMAGE_TOKEN
 from .rules import Rules, get_rules
 from .targets import get_target
@@ -37,6 +37,8 @@ class Tokens:
     byt5_ids: list[int] | None
     quotes: Sequence[Quote] = ()
     """The lettering and what was left out of it, each with its reason, in reading order."""
+    quotes_as_read: Sequence[Quote] = ()
+    """The same before the user's choices. Empty if the lettering was given, and none apply."""
 
     @property
     def ending(self) -> Ending:
@@ -73,7 +75,8 @@ def tokenize(
     """
     model, chosen = get_target(target), get_rules(rules)
     prompt = check_text(prompt, "prompt")
-    if lettering is None and isinstance(prompt, FilledPrompt):
+    is_read = lettering is None
+    if is_read and isinstance(prompt, FilledPrompt):
         lettering = prompt.lettering(lambda text: _lettering_of(text, model, chosen))
     if chosen.literal:
         prompt = clean(prompt)
@@ -92,10 +95,11 @@ def tokenize(
     qwen_ids, boundary = _fit(filled or [END_OF_TEXT], frame, model, chosen, image_count, found)
     check_limits(len(qwen_ids), 0)
 
-    quotes = _with_choices(_quotes(prompt, model, chosen, lettering, found), choices)
-    if (patterns := model.quotes_for(chosen)) and not patterns.keeps_duplicates:
-        quotes = list(dict.fromkeys(quotes))
-    entries = lettering_in(quotes)
+    patterns = model.quotes_for(chosen)
+    distinct = dict.fromkeys if patterns and not patterns.keeps_duplicates else list
+    as_read = list(distinct(_quotes(prompt, model, chosen, lettering, found)))
+    quotes = with_choices(as_read, choices) if is_read else as_read
+    entries = list(distinct(lettering_in(quotes)))
     glyph_text = byt5.glyph_text_of(entries) if entries else None
     byt5_ids = _byt5_ids(glyph_text, model, chosen, found) if glyph_text else None
     check_limits(len(qwen_ids), len(byt5_ids or ()))
@@ -104,7 +108,8 @@ def tokenize(
     if not template.is_own_template(prompt, model, chosen):
         typed = prompt.replace(IMAGE_PLACEHOLDER, "", image_count)
         found += notices.about_tags(typed, glyph_text, chosen)
-    return Tokens(model, rules, qwen_ids, *boundary, entries, found, glyph_text, byt5_ids, quotes)
+    glyphs = glyph_text, byt5_ids, quotes, as_read if is_read else ()
+    return Tokens(model, rules, qwen_ids, *boundary, entries, found, *glyphs)
 
 
 def without_byt5(tokens: Tokens) -> Tokens:
@@ -162,19 +167,6 @@ def _quotes(
 
 def _lettering_of(text: str, target: Target, rules: Rules) -> list[str]:
     return lettering_in(_quotes(clean(text) if rules.literal else text, target, rules, None, []))
-
-
-def _with_choices(quotes: list[Quote], choices: str) -> list[Quote]:
-    """A choice for a text that the prompt no longer has does nothing."""
-    chosen: dict[str, Reason | None] = {}
-    for line in entries_of([clean(check_text(choices, "choices"))]):
-        if line[0] not in "+-":
-            raise PromptError(
-                f"The choice {line[:40]!r} has no sign. Write +TEXT to send an entry to ByT5, or "
-                "-TEXT to leave it out."
-            )
-        chosen[line[1:].strip()] = None if line[0] == "+" else Reason.CHOICE
-    return [Quote(text, chosen.get(clean(text).strip(), reason)) for text, reason in quotes]
 
 
 def _given_entries(lettering: str | Sequence[str]) -> list[str]:
