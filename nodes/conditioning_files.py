@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import folder_paths
+from comfy.model_management import throw_exception_if_processing_interrupted
 from comfy_api.latest import io, ui
 
 from ..corpus.ids import NOT_IN_WINDOWS_NAMES
@@ -10,11 +11,12 @@ from ..text_encoders.conditioning_file import (
     Conditioning,
     ConditioningExistsError,
     ConditioningFileError,
-    load_conditioning,
+    load_named,
     save_conditioning,
 )
+from .conditioning_names import change_mark, find_all, listed_names, name_from_file
 from .inputs import CATEGORY
-from .user_files import change_mark, find, folders, inside, list_files
+from .user_files import folders, inside
 from .watch import Watch
 
 _saved, _loaded = Watch(change_mark), Watch(change_mark)
@@ -38,6 +40,13 @@ class GlyphSaveConditioning(io.ComfyNode):
                     tooltip="A name inside the output folder. A number is added to it, so "
                     "nothing is overwritten. %date:yyyy-MM-dd% and %KSampler.seed% are filled in.",
                 ),
+                io.String.Input(
+                    "prompt_name",
+                    optional=True,
+                    force_input=True,
+                    tooltip="Kept in the file, for Load Conditioning to give back. Connect the "
+                    "names of Glyph Prompts From Table.",
+                ),
             ],
             outputs=[io.String.Output(display_name="name", tooltip="The new file's name.")],
         )
@@ -56,7 +65,9 @@ class GlyphSaveConditioning(io.ComfyNode):
         return _saved.version()
 
     @classmethod
-    def execute(cls, conditioning: Conditioning, filename_prefix: str) -> io.NodeOutput:
+    def execute(
+        cls, conditioning: Conditioning, filename_prefix: str, prompt_name: str = ""
+    ) -> io.NodeOutput:
         output, prefix = folders()["output"], _checked_prefix(filename_prefix)
         try:
             folder, stem, number, *_ = folder_paths.get_save_image_path(str(prefix), str(output))
@@ -68,7 +79,7 @@ class GlyphSaveConditioning(io.ComfyNode):
         while True:
             path = Path(folder, f"{stem}_{number:05}_.safetensors")
             try:
-                save_conditioning(path, conditioning)
+                save_conditioning(path, conditioning, name=prompt_name)
                 break
             except ConditioningExistsError:  # Another ComfyUI shares the folder.
                 number += 1
@@ -90,20 +101,31 @@ class GlyphLoadConditioning(io.ComfyNode):
             inputs=[
                 io.Combo.Input(
                     "name",
-                    options=_listed_names(),
+                    options=listed_names(),
                     optional=True,  # While the list is empty, the page sends no value.
-                    tooltip="A file under the input or output folder. Press R to refresh the list.",
+                    tooltip="A file, or a folder of them, under the input or output folder. "
+                    "Press R to refresh the list.",
                 ),
                 io.String.Input(
                     "typed_name",
                     default="",
                     optional=True,
                     advanced=True,
-                    tooltip="If not empty, this is loaded instead: a path inside the input or "
-                    "output folder, typed or from another node.",
+                    tooltip="If not empty, this is loaded instead: a file, a folder or a pattern "
+                    "such as labels/seed_*, typed or from another node.",
                 ),
             ],
-            outputs=[io.Conditioning.Output(tooltip="Exactly what was saved.")],
+            outputs=[
+                io.Conditioning.Output(
+                    is_output_list=True,
+                    tooltip="Exactly what was saved. The sampler runs once for each file.",
+                ),
+                io.String.Output(
+                    display_name="names",
+                    is_output_list=True,
+                    tooltip="The name of each prompt, for Save Image's filename_prefix.",
+                ),
+            ],
         )
 
     @classmethod
@@ -111,7 +133,7 @@ class GlyphLoadConditioning(io.ComfyNode):
         """Replaces the check against the list, which may lack the file. A linked input is None."""
         if name is not None and typed_name == "":
             try:
-                find(name)
+                find_all(name)
             except ConditioningFileError as error:
                 return str(error)
         return True
@@ -124,7 +146,13 @@ class GlyphLoadConditioning(io.ComfyNode):
     def execute(cls, name: str | None = "", typed_name: str = "") -> io.NodeOutput:
         chosen = typed_name or name or ""
         _loaded.add(chosen)
-        return io.NodeOutput(load_conditioning(find(chosen)))
+        conditionings, names = [], []
+        for path in find_all(chosen):
+            throw_exception_if_processing_interrupted()
+            conditioning, recorded = load_named(path)
+            conditionings.append(conditioning)
+            names.append(recorded or name_from_file(path))
+        return io.NodeOutput(conditionings, names)
 
 
 def _checked_prefix(prefix: str) -> Path:
@@ -136,11 +164,3 @@ def _checked_prefix(prefix: str) -> Path:
         )
     output = folders()["output"]
     return inside(output, prefix.strip()).relative_to(output)
-
-
-def _listed_names() -> list[str]:
-    return [
-        f"{name} [{label}]"
-        for label, folder in folders().items()
-        for name in list_files(folder, (".safetensors",))
-    ]

@@ -35,9 +35,16 @@ class ConditioningExistsError(ConditioningFileError):
 
 
 def save_conditioning(
-    path: str | os.PathLike[str], conditioning: Conditioning, *, overwrite: bool = False
+    path: str | os.PathLike[str],
+    conditioning: Conditioning,
+    *,
+    overwrite: bool = False,
+    name: str = "",
 ) -> None:
-    """Write the file whole or not at all, making its folder. Equal values give equal bytes."""
+    """Write the file whole or not at all, making its folder. Equal values give equal bytes.
+
+    `name` is the prompt's, which `load_named` gives back.
+    """
     path = Path(path)
     if not _is_conditioning(conditioning):
         raise ConditioningFileError(
@@ -45,7 +52,8 @@ def save_conditioning(
         )
     packer = _Packer()
     structure = json.dumps(packer.pack(conditioning, ()), separators=(",", ":"))
-    content = FORMAT.dumps(packer.tensors, {"conditioning": structure})
+    named = {"name": name.encode(errors="replace").decode()} if name else {}
+    content = FORMAT.dumps(packer.tensors, {"conditioning": structure, **named})
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with writing(path, overwrite=overwrite) as stream:
@@ -62,6 +70,11 @@ def save_conditioning(
 
 def load_conditioning(path: str | os.PathLike[str]) -> Conditioning:
     """Return what was saved, with its tensors on the CPU. The file is not kept open or mapped."""
+    return load_named(path)[0]
+
+
+def load_named(path: str | os.PathLike[str]) -> tuple[Conditioning, str]:
+    """The same with the prompt's name, which is empty if the file records none."""
     path = Path(path)
     try:
         tensors, metadata = FORMAT.read(path)
@@ -78,7 +91,7 @@ def load_conditioning(path: str | os.PathLike[str]) -> Conditioning:
         raise ConditioningFileError(malformed) from error
     if not _is_conditioning(conditioning):
         raise ConditioningFileError(malformed)
-    return conditioning
+    return conditioning, metadata.get("name", "")
 
 
 def verify(path: str | os.PathLike[str]) -> bool:

@@ -34,7 +34,8 @@ def save(value, prefix="conditioning/poster"):
 
 
 def load(name):
-    return GlyphLoadConditioning.execute(name)[0]
+    [loaded] = GlyphLoadConditioning.execute(name)[0]
+    return loaded
 
 
 def listed():
@@ -152,7 +153,8 @@ def test_stock_settings_survive_saving_and_loading():
     [masked] = stock.ConditioningSetMask().append(conditioning(4), torch.eye(8), "default", 1.0)
     original = area + masked
     name = save(original, "招牌\\shop front")
-    assert listed() == [name] == ["招牌/shop front_00001_.safetensors [output]"]
+    assert listed() == [name, "招牌/ [output]"]
+    assert name == "招牌/shop front_00001_.safetensors [output]"
     loaded = load(name)
     for entry, expected in zip(loaded, original, strict=True):
         assert entry[1].pop("area", None) == expected[1].pop("area", None)
@@ -208,11 +210,37 @@ def test_a_corpus_loads_beyond_the_end_of_the_list(tmp_path, monkeypatch):
     monkeypatch.setattr(user_files, "MAX_LISTED", 2)
     for name in ("input/corpus/0/1", "input/corpus/0/2", "input/corpus/1/3", "output/loras/4"):
         save_conditioning(tmp_path / f"{name}.safetensors", conditioning(int(name[-1])))
-    assert listed() == ["corpus/0/1.safetensors [input]", "corpus/0/2.safetensors [input]"]
+    assert listed() == [
+        f"corpus/0/{each} [input]" for each in ("1.safetensors", "2.safetensors", "")
+    ]
     assert GlyphLoadConditioning.validate_inputs("corpus/1/3.safetensors") is True
-    typed = GlyphLoadConditioning.execute(listed()[0], "corpus/1/3.safetensors")[0]
+    [typed] = GlyphLoadConditioning.execute(listed()[0], "corpus/1/3.safetensors")[0]
     assert typed[0][0].shape[1] == 3
     assert "There is no" in GlyphLoadConditioning.validate_inputs("corpus/1/3.safetensors [output]")
+
+
+def test_a_folder_or_a_pattern_gives_its_files_in_order_with_their_names(tmp_path):
+    def batch(name):
+        loaded, names = GlyphLoadConditioning.execute(name).result
+        return [(each[0][0].shape[1], name) for each, name in zip(loaded, names, strict=True)]
+
+    for rows, name in enumerate(["tomato", "胡萝卜", ""], 1):
+        GlyphSaveConditioning.execute(conditioning(rows), "labels [a]/seed", name)
+    for rows in (10, 9):
+        save_conditioning(
+            tmp_path / f"output/labels [a]/x[1]{rows}.safetensors", conditioning(rows)
+        )
+    (tmp_path / "output/labels [a]/notes.txt").touch()
+    seeds, others = [(1, "tomato"), (2, "胡萝卜"), (3, "seed")], [(9, "x[1]9"), (10, "x[1]10")]
+    assert listed()[-1] == "labels [a]/ [output]"
+    assert batch(listed()[-1]) == batch("labels [a]") == seeds + others
+    assert (batch("labels [a]\\Seed_*"), batch("labels [a]/x[1]* [output]")) == (seeds, others)
+    assert "There is no" in GlyphLoadConditioning.validate_inputs("labels [a]/z*")
+    assert "relative name" in GlyphLoadConditioning.validate_inputs("../output/*")
+
+    before = GlyphLoadConditioning.fingerprint_inputs("labels [a]")
+    save(conditioning(4), "labels [a]/seed")
+    assert GlyphLoadConditioning.fingerprint_inputs("labels [a]") != before
 
 
 def test_a_replaced_file_is_loaded_again(tmp_path):
