@@ -15,8 +15,9 @@ DEFAULT_COMFYUI = "0.30.0"
 # The page is a package of its own, which moves faster. Its version: the wheel's SHA-256.
 PINNED_FRONTENDS = {
     "1.62.3": "0f275b9b3bebee339c0b43f8f4faa1f97ec7d546370e91a08e5a4b4cc7826a4b",
+    "1.41.21": "47627b04bcbfe3815f4521d92b8483f5e5a908aa4be57b224a82e7fc2ea3eed7",  # 0.18.2's
 }
-NEWEST_FRONTEND = next(iter(PINNED_FRONTENDS))
+NEWEST_FRONTEND, OLDEST_FRONTEND = PINNED_FRONTENDS
 NO_CHROMIUM = (
     "The browser tests need Chromium. Install it (on Debian: sudo apt-get install chromium), "
     "or set CHROMIUM to the path of Chrome or Edge."

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from . import bootstrap
 from .links import ROOT, link_pack
-from .locations import cache_folder
+from .locations import OLDEST_FRONTEND, cache_folder
 
 USAGE = """usage: python devtools/run.py TASK [ARGS]
 
@@ -33,7 +33,7 @@ _MODULES = {
     "labels": "glyph_encoder.devtools.labels",
     "workflows": "glyph_encoder.devtools.official_workflows",
 }
-# Tested in the first ComfyUI alone: the trees share one frontend, and the benchmark uses no other.
+# Tested in the first ComfyUI alone, with the newest frontend.
 _ONCE = ("tests/host/page", "tests/host/test_gpu_benchmark.py")
 _PARALLEL_CHECKS = 3  # on two cores, since the tests of servers, the page and Ray often wait
 _NO_TEST_SELECTED = 5  # An exit status of pytest.
@@ -95,8 +95,8 @@ def _checks(python: Path, hosts: list[Path], link: Path, options: Sequence[str])
         Check("imports", imports, folder=link.parent),
     ]
 
-    def tests(title: str, paths: Sequence[str], host: Path = hosts[0]) -> Check:
-        return Check(title, [*pytest, *paths], {"COMFYUI_DIR": str(host)}, passing=passing)
+    def tests(title: str, paths: Sequence[str], host: Path = hosts[0], **more: str) -> Check:
+        return Check(title, [*pytest, *paths], {"COMFYUI_DIR": str(host), **more}, passing=passing)
 
     others = ["tests", *(f"--ignore=tests/{name}" for name in ("host", "encoder", "corpus"))]
     in_each = ["tests/host", *(f"--ignore={path}" for path in _ONCE)]
@@ -108,6 +108,12 @@ def _checks(python: Path, hosts: list[Path], link: Path, options: Sequence[str])
         tests("tests of the page and the benchmark", _ONCE),
         tests("tests of collections", ["tests/corpus"]),
         tests("other tests", others),
+        tests(
+            f"tests of frontend {OLDEST_FRONTEND}",
+            ["tests/host/page", "-m", "oldest_frontend"],
+            hosts[-1],
+            COMFYUI_FRONTEND=OLDEST_FRONTEND,
+        ),
     ]
 
 

@@ -3,7 +3,7 @@
 import { app } from "../../scripts/app.js";
 import { edit } from "./replace.js";
 import { post } from "./server.js";
-import { belongsToPack, Place } from "./upstream.js";
+import { belongsToPack, linkOf, Place } from "./upstream.js";
 import { say, worded } from "./words.js";
 
 const TOAST_MS = 10_000;
@@ -98,7 +98,7 @@ function faultsOf({ type, uses }) {
 }
 
 function isLinked(node, name) {
-  return node.inputs.some((input) => input.name === name && input.link != null);
+  return node.inputs.some((input) => input.name === name && linkOf(node, input));
 }
 
 function lineOf({ node, reason, type, values, losses }) {

@@ -54,7 +54,10 @@ export class Place {
   question() {
     const kind = this.node.comfyClass;
     const request = Object.fromEntries(PROMPT_INPUTS[kind].map((name) => [name, this.value(name)]));
-    if (kind === "GlyphTextEncodeBatch") request.batch = true;
+    if (kind === "GlyphTextEncodeBatch") {
+      if (this.source("lettering").origin) return null;
+      request.batch = true;
+    }
     const loader = this.loader();
     if (loader) {
       request.target = loader.value("target");
@@ -69,7 +72,7 @@ export class Place {
     let place = this;
     for (let hop = 0; place && hop < MAX_HOPS; hop++) {
       if (place.node.type === "GlyphCLIPLoader") return place;
-      const clips = place.node.inputs.filter((input) => input.type === "CLIP" && input.link != null);
+      const clips = place.node.inputs.filter((input) => input.type === "CLIP" && linkOf(place.node, input));
       // Of several, as on a switch, there is no telling which one is passed on.
       place = clips.length === 1 ? place.source(clips[0].name).origin : null;
     }
@@ -129,8 +132,10 @@ export class Place {
   }
 }
 
-function linkOf(node, input) {
-  return input?.link == null ? null : node.graph.getLink(input.link);
+export function linkOf(node, input) {
+  const slot = node.inputs.indexOf(input);
+  // A subgraph's node has a method of this name that means something else.
+  return slot < 0 ? null : LiteGraph.LGraphNode.prototype.getInputLink.call(node, slot);
 }
 
 function onlyHostOf(graph) {

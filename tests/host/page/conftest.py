@@ -6,6 +6,10 @@ from playwright.sync_api import expect
 from glyph_encoder.devtools import browser
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "oldest_frontend: also run on the oldest frontend")
+
+
 class User:
     """What someone does at the page. Nodes are found by their title or type."""
 
@@ -91,16 +95,24 @@ class User:
         self.script(body, node)
         return self.page.locator("#watched")
 
+    def wait_for_output(self, node, test):
+        """`test` is JavaScript about the `text` that the node shows, which arrives a frame late."""
+        text = "app.nodeOutputs[find(name).id]?.text"
+        body = f"(name) => {{ {self.FIND} const text = {text}; return text && {test}; }}"
+        self.page.wait_for_function(body, arg=node, polling=100)
+
     def toast(self):
         return self.page.locator(browser.TOAST).last
 
     def tidy(self):
         body = """
             const { toast, workflow } = app.extensionManager;
+            getSelection().empty();
             (toast.dismissAll ?? toast.removeAll)();
             for (const tab of [...workflow.openWorkflows])
                 if (!workflow.isActive(tab)) await workflow.closeWorkflow(tab);
         """
+        self.page.keyboard.press("Escape")  # A dialog left open would fail every later test.
         self.script(body)
 
 

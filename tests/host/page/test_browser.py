@@ -27,9 +27,9 @@ def test_the_template_browser_offers_a_template_and_its_downloads(page, user):
     page.get_by_role("button", name="Templates").first.click()
     page.get_by_role("dialog").get_by_text("glyph-encoder", exact=True).first.click()
     page.get_by_role("dialog").get_by_text(POSTER).first.click()
-    expect(page.locator(".glyph-entry").first).to_have_text("BLUE HOUR")
-    page.get_by_test_id("error-overlay-see-errors").click()
     expect(page.get_by_role("button", name="Download byt5_small_glyphxl_fp16")).to_be_visible()
+    page.get_by_role("button", name="Just open").click()
+    expect(page.locator(".glyph-entry").first).to_have_text("BLUE HOUR")
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
@@ -79,6 +79,7 @@ def test_typing_shows_the_lettering_as_text_and_saves_none_of_it(page, user, vue
     assert queued.keys() == {"clip", "text", "lettering", "no_lettering", "choices"}
 
 
+@pytest.mark.oldest_frontend
 @both_canvases
 def test_a_click_includes_or_excludes_an_entry_and_is_saved(page, user, vue):
     def choices():
@@ -262,6 +263,33 @@ def test_a_promoted_prompt_is_previewed_on_each_use_of_its_subgraph(page, user):
     expect(page.locator(".glyph-of-subgraph:visible")).to_have_count(2)
 
 
+@both_canvases
+def test_a_subgraphs_status_takes_no_room_from_its_prompt_and_is_not_saved(page, user, qwen_file):
+    user.build("GlyphCLIPLoader", "CLIPTextEncode", "PreviewAny", links=[(0, 1, "clip"), (1, 2, 0)])
+    user.set("GlyphCLIPLoader", qwen_name=qwen_file.name, byt5_name="none")
+    user.set("CLIPTextEncode", text='A sign "BLUE HOUR"')
+    body = """
+        const { node } = app.graph.convertToSubgraph(new Set(app.graph.nodes.slice(0, 2)));
+        Object.assign(node, { title: "Outer", pos: [100, 150], size: [240, 260] });
+    """
+    user.script(body)
+    page.wait_for_timeout(400)  # two ticks
+    height = prompt_box(page).bounding_box()["height"]
+    user.run()
+    panel = page.locator(".glyph-of-subgraph")
+    expect(panel).to_contain_text(re.compile("^Glyph CLIP Loader · hunyuan_image.*Cache: "))
+    expect(panel).to_be_visible()
+    page.wait_for_timeout(400)
+    assert prompt_box(page).bounding_box()["height"] > height - 10
+    width, bottom = user.script(
+        "const { pos, size } = find('Outer'); return [size[0], pos[1] + size[1]]"
+    )
+    box = panel.bounding_box()
+    assert box["width"] < width and box["y"] + box["height"] < bottom
+    saved = user.script("return app.graph.serialize().nodes.find((n) => n.title === 'Outer').size")
+    assert saved == [240, 260]
+
+
 def test_labels_notices_and_status_come_in_chinese(page, user, qwen_file):
     user.choose_language("zh")
     try:
@@ -294,4 +322,3 @@ def test_the_self_check_runs_each_time_and_its_report_can_be_copied(page, user, 
     panel.get_by_role("button", name="Copy").click()
     copied = user.script("return await navigator.clipboard.readText()")
     assert copied.splitlines() == panel.locator(".glyph-result").text_content().splitlines()
-    user.script("getSelection().empty()")

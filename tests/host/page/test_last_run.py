@@ -52,6 +52,7 @@ def test_a_run_stays_with_its_tab_through_undo_and_skipped_nodes(user, qwen_file
     expect_run("Reused from an earlier run · Device: ")
 
 
+@pytest.mark.oldest_frontend
 def test_the_loader_shows_what_a_stock_node_encoded_and_a_wrong_file(
     user, qwen_file, byt5_file, vue
 ):
@@ -102,7 +103,7 @@ def test_a_file_under_a_linked_name_is_read_again_when_it_is_replaced(user, serv
             server.base_dir / "input/linked.safetensors", conditioning, overwrite=True
         )
         user.run()
-        assert str(strength) in user.script("return app.nodeOutputs[find('PreviewAny').id].text[0]")
+        user.wait_for_output("PreviewAny", f"text[0].includes('{strength}')")
 
 
 def test_a_batch_shows_each_lines_notice_and_can_keep_one_prompt_whole(user, qwen_file, byt5_file):
@@ -119,4 +120,4 @@ def test_a_batch_shows_each_lines_notice_and_can_keep_one_prompt_whole(user, qwe
     user.set(BATCH, split_lines=False)
     user.run()
     expect(panel).to_have_text(re.compile("^LetteringTEAThe unpaired.*another node.*Cache: "))
-    assert user.script("return app.nodeOutputs[find(values).id].text.length", SAVE) == 1
+    user.wait_for_output(SAVE, "text.length === 1")

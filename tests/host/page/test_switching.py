@@ -20,6 +20,7 @@ def by_type(graph):
 
 
 @pytest.mark.parametrize("vue", [False, True], ids=["canvas", "vue"])
+@pytest.mark.oldest_frontend
 def test_the_menu_replaces_a_loader_which_then_runs(page, user, qwen_file, byt5_file):
     types = "DualCLIPLoader", "CLIPTextEncode", "GlyphSaveConditioning"
     user.build(*types, links=[(0, 1, "clip"), (1, 2, 0)])
@@ -102,6 +103,7 @@ def test_app_mode_keeps_its_file_picker(user):
     assert user.script(offered) == ["qwen_3_4b.safetensors", "lumina2"]
 
 
+@pytest.mark.oldest_frontend
 def test_the_reverse_runs_without_the_pack_and_names_what_is_lost(user, server):
     user.open_template("HunyuanImage 2.1 poster")
     body = """
