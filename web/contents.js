@@ -1,6 +1,7 @@
 // What each node's panel shows now, as blocks for `rows.js`.
 
 import { app } from "../../scripts/app.js";
+import { flipped, linesOf, reasonsOf } from "./choices.js";
 import { lastRun } from "./runs.js";
 import { Question } from "./server.js";
 import { Place } from "./upstream.js";
@@ -46,16 +47,14 @@ function promptBlocks(place) {
   const question = place.question();
   if (!question) {
     const reading = run.outputs[place.id]?.glyph_reading?.at(-1) ?? encode?.readings.at(-1);
-    const shown = batch ? { list: encode } : { reading: reading && withChoices(reading, place) };
-    const toggle = (quote) => choose(place, quote, false);
-    return [{ ...shown, toggle, hint: "linked", encode, error: errorOf(place) }];
+    const shown = batch ? { list: encode } : clickable(reading, place);
+    return [{ ...shown, hint: "linked", encode, error: errorOf(place) }];
   }
   const { coded_error: error, unreachable, ...answer } = ask(place, "preview", question.request);
   return [
     {
       list: answer.readings && answer,
-      reading: answer.quotes && answer,
-      toggle: (quote) => choose(place, quote, true),
+      ...clickable(answer.quotes && answer, place),
       error,
       hint: unreachable ? "unreachable" : question.assumed && "assumed",
       encode,
@@ -96,30 +95,19 @@ function ask(place, ...question) {
   return (questions.get(place.node)[place.id] ??= new Question()).ask(...question);
 }
 
-function choicesOf(place) {
-  return (place.value("choices") ?? "").split("\n").filter(Boolean);
-}
-
-const isAbout = (text) => (line) => line.slice(1).trim() === text.trim();
-
-/** The server cannot be asked about a computed prompt, so clicks since the run are applied here. */
-function withChoices(reading, place) {
-  const quotes = reading.quotes.map(({ text, left_out }) => {
-    const sign = choicesOf(place).findLast(isAbout(text))?.[0];
-    const chosen = sign ? sign === "-" && "choice" : left_out !== "choice" && left_out;
-    return { text, left_out: chosen };
-  });
-  return { ...reading, quotes };
-}
-
-/** Turns a quote on or off. In a `live` preview, a second click takes the choice back. */
-function choose(place, { text, left_out }, live) {
+/** A reading with the choices as they are now: the server's may be older, or those of a run. */
+function clickable(reading, place) {
   const widget = place.widget("choices");
-  if (!widget) return;
-  const lines = choicesOf(place);
-  const others = lines.filter((line) => !isAbout(text)(line));
-  if (!live || others.length === lines.length) others.push((left_out ? "+" : "-") + text);
-  app.canvas.emitBeforeChange(); // For undo, and to mark the workflow as unsaved.
-  widget.value = others.join("\n");
-  app.canvas.emitAfterChange();
+  if (typeof widget?.value !== "string") return { reading };
+  const set = (value) => {
+    app.canvas.emitBeforeChange(); // For undo, and to mark the workflow as unsaved.
+    widget.value = value;
+    app.canvas.emitAfterChange();
+  };
+  const choices = { lines: linesOf(widget.value), clear: () => set("") };
+  if (!reading?.as_read.length) return { reading, choices };
+  const reasons = reasonsOf(reading.as_read, widget.value);
+  const quotes = reading.quotes.map(({ text }, index) => ({ text, left_out: reasons[index] }));
+  const toggle = (index) => set(flipped(reading.as_read, widget.value, index));
+  return { reading: { ...reading, quotes }, choices, toggle };
 }

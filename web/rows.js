@@ -5,12 +5,13 @@ import { say, worded } from "./words.js";
 const MAX_ENTRIES = 50; // of those that are sent, and again of those left out
 
 /** One block of `contents.js` as elements. */
-export function rowsOf({ title, name, error, reading, toggle, list, text, copyable, hint, encode }) {
+export function rowsOf({ title, name, error, reading, toggle, choices, list, text, copyable, hint, encode }) {
   return [
     title && element("title", title),
     name && element("name", name),
     error && element("error", worded(error)),
     reading && [letteringRow(reading, toggle), element("counts", counts(reading)), notices(reading)],
+    choices?.lines.length && choicesRow(choices),
     list && listRows(list),
     text && resultRows(text, copyable),
     hint && element("hint", say(hint)),
@@ -32,6 +33,13 @@ function listRows({ count, readings, unshown_notices }) {
     rows,
     unshown_notices && element("notice", say("more_notices", { count: unshown_notices })),
   ];
+}
+
+/** All of them, since one for a text that is gone would act again if that text came back. */
+function choicesRow({ lines, clear }) {
+  const row = element("choices", say("choices", { choices: lines.join(" · ") }));
+  row.append(Object.assign(element("action", say("clear"), "button"), { onclick: clear }));
+  return row;
 }
 
 function resultRows(text, copyable) {
@@ -62,7 +70,7 @@ function letteringRow({ quotes, lettering, reads_lettering, byt5_tokens }, toggl
   row.append(element("label", label ?? say(lettering.length ? sent : none)));
   const room = { true: MAX_ENTRIES, false: MAX_ENTRIES };
   const shown = quotes.filter(({ left_out }) => room[!left_out]-- > 0);
-  row.append(...shown.map((quote) => entry(quote, toggle)));
+  row.append(...shown.map((quote) => entry(quote, toggle && (() => toggle(quotes.indexOf(quote))))));
   const count = quotes.length - shown.length;
   if (count) row.append(element("label", say("more", { count })));
   return row;
@@ -77,7 +85,7 @@ function entry(quote, toggle) {
   }
   if (toggle) {
     made.title = say(left_out ? "include" : "exclude");
-    made.onclick = () => toggle(quote);
+    made.onclick = toggle;
   }
   return made;
 }

@@ -307,6 +307,8 @@ def test_labels_notices_and_status_come_in_chinese(page, user, qwen_file):
             status = re.compile("^上次编码 · 设备：.*精度：balanced（.*耗时：.*缓存：未命中$")
             expect(panel.locator(".glyph-status")).to_have_text(status)
             expect(panel).to_be_visible()
+        user.set("GlyphTextEncode", text="word " * 9000)
+        expect(panel.locator(".glyph-error")).to_contain_text("请缩短提示词")
     finally:
         user.choose_language("en")
 
