@@ -18,6 +18,8 @@ MODEL_FOLDERS = {
 }
 WIDGET_TYPES = {"INT": int, "FLOAT": int | float, "STRING": str, "BOOLEAN": bool}
 TITLE_HEIGHT = 30
+# How much taller a run's results can make a node: its panel's limit, less the room kept for it.
+GROWTH = {"GlyphCLIPLoader": 180, "GlyphTextEncode": 160, "GlyphTextEncodeBatch": 160}
 
 each_template = pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
 
@@ -115,10 +117,10 @@ def test_nothing_is_null_but_a_link(path):
 
 
 @each_template
-def test_no_node_covers_another(workflow):
+def test_no_node_covers_another_even_after_a_run(workflow):
     for a, b in itertools.combinations(workflow["nodes"], 2):
         assert any(
             first["pos"][axis] + first["size"][axis] + gap <= second["pos"][axis]
             for first, second in ((a, b), (b, a))
-            for axis, gap in enumerate((0, TITLE_HEIGHT))
+            for axis, gap in enumerate((0, TITLE_HEIGHT + GROWTH.get(first["type"], 0)))
         ), (a["type"], b["type"])
