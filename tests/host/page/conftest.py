@@ -80,6 +80,7 @@ class User:
             });
             if (!(await app.queuePrompt(0))) throw Error(JSON.stringify(app.lastNodeErrors));
             await over;
+            while ((await (await fetch("/queue")).json()).queue_running.length); // for the history
             return skipped;
         """
         return self.script(body)
@@ -95,11 +96,13 @@ class User:
         self.script(body, node)
         return self.page.locator("#watched")
 
-    def wait_for_output(self, node, test):
-        """`test` is JavaScript about the `text` that the node shows, which arrives a frame late."""
-        text = "app.nodeOutputs[find(name).id]?.text"
-        body = f"(name) => {{ {self.FIND} const text = {text}; return text && {test}; }}"
-        self.page.wait_for_function(body, arg=node, polling=100)
+    def output(self, node):
+        """From the server, since the page drops the output of a run that ends at once."""
+        body = """
+            const [last] = Object.values(await (await fetch("/history?max_items=1")).json());
+            return last.outputs[find(values).id].text;
+        """
+        return self.script(body, node)
 
     def toast(self):
         return self.page.locator(browser.TOAST).last

@@ -103,7 +103,7 @@ def test_a_file_under_a_linked_name_is_read_again_when_it_is_replaced(user, serv
             server.base_dir / "input/linked.safetensors", conditioning, overwrite=True
         )
         user.run()
-        user.wait_for_output("PreviewAny", f"text[0].includes('{strength}')")
+        assert str(strength) in user.output("PreviewAny")[0]
 
 
 def test_a_batch_shows_each_lines_notice_and_can_keep_one_prompt_whole(user, qwen_file, byt5_file):
@@ -120,4 +120,4 @@ def test_a_batch_shows_each_lines_notice_and_can_keep_one_prompt_whole(user, qwe
     user.set(BATCH, split_lines=False)
     user.run()
     expect(panel).to_have_text(re.compile("^LetteringTEAThe unpaired.*another node.*Cache: "))
-    user.wait_for_output(SAVE, "text.length === 1")
+    assert len(user.output(SAVE)) == 1
