@@ -106,7 +106,8 @@ def _downloaded(python: Path, pin: str, sha256: str, goal: Path, *flags: str) ->
         _step(
             f"Fetching {goal}",
             *(python, "-m", "pip", "download", _ERRORS_ONLY, "--ignore-requires-python"),
-            *("--no-deps", *flags, "-r", pins, "--dest", folder),
+            *flags,
+            *("--no-deps", "-r", pins, "--dest", folder),
         )
         [file] = folder.iterdir()
         yield file

@@ -78,7 +78,8 @@ class User:
                 for (const end of ["success", "error"])
                     app.api.addEventListener(`execution_${end}`, resolve, { once: true });
             });
-            if (!(await app.queuePrompt(0))) throw Error(JSON.stringify(app.lastNodeErrors));
+            const queued = await app.queuePrompt(0); // Older pages return nothing.
+            if (queued === false) throw Error(JSON.stringify(app.lastNodeErrors));
             await over;
             while ((await (await fetch("/queue")).json()).queue_running.length); // for the history
             return skipped;
