@@ -18,10 +18,16 @@ _LATIN = ("cp1250", "cp1252", "cp1254", "cp1257")
 _ALPHABETS = ("cp874", "cp1251", "cp1253", "cp1255", "cp1256")
 
 # English around a word drowns it out, and a lone sign such as £ is a letter in some other page.
-_FOREIGN_WORD = re.compile(rb"(?<![@-~])(?=[@-~]*[\x80-\xff])[@-~\x80-\xff]{2,}")
+_FOREIGN_WORD = re.compile(rb"(?<![@-~])(?=[@-~]*[\x80-\xff])[@-~\x80-\xff]{2,}|[\xe1-\xff]")
+# Nor is there a clue in the signs that English has: quotes, dashes, €, ½, ®, or £ before a price.
+_ENGLISH = re.compile(
+    rb"(?!.*[\xa1-\xff]{2})(?:[@-~\x80\x85\x91-\x97\x99\xa0\xa9\xae\xb0\xb5\xbd\xd7]|\xa3(?![a-z]))+"
+)
+# In cp1252, Turkish and Romanian letters pass for these Icelandic ones.
+_ICELANDIC = re.compile("[ðþýÐÞÝ]")
 _MAX_WORDS = 10_000
 # On 1,000 files of English prompts with a few foreign words, no wrong guess was above 0.13.
-_CONFIDENT = 0.15
+_CONFIDENT, _CLUELESS = 0.15, 0.005
 _NEAR, _TIED = 0.7, 0.95  # shares of the best score
 
 
@@ -33,42 +39,36 @@ def own_code_page() -> str:
 
 
 def find_encoding(sample: bytes, name: str) -> str:
-    if sample.isascii() and b"\0" not in sample:
+    if sample.startswith(_MARKS) or b"\0" in sample:
+        return next(iter(_scores(sample, [*MARKED, *UNMARKED])), "utf-8")
+    if sample.isascii():
         return "utf-8"
-    import chardet  # here, so that the other commands run without it
-
-    is_unicode = sample.startswith(_MARKS) or b"\0" in sample
     words = [found[0] for found in islice(_FOREIGN_WORD.finditer(sample), _MAX_WORDS)]
     utf8_share = sum(_reads(word, "utf-8") for word in words) / max(len(words), 1)
-    if utf8_share > 0.5 and not is_unicode:
+    if utf8_share > 0.5:
         return "utf-8"  # and a row with a stray byte is a bad row
 
     own = own_code_page()
-    own_superset = _SUPERSETS.get(own, own)
-    evidence = sample if is_unicode else b" ".join([*words, b""])
-    if is_unicode:
-        candidates = [*MARKED, *UNMARKED]
-    elif utf8_share > 0.1:  # chance in these pages, and in any other a file of two encodings
-        candidates = [*_DOUBLE_BYTE]
-    else:
-        has_runs = re.search(rb"[\x80-\xff]{2}", evidence)
-        candidates = [own_superset, *_DOUBLE_BYTE, *_LATIN, *(_ALPHABETS if has_runs else ())]
-    guesses = chardet.detect_all(
-        evidence,
-        ignore_threshold=True,
-        include_encodings=["utf-8", *candidates],
-        no_match_encoding="utf-8",
-        empty_input_encoding="utf-8",
-        compat_names=False,
-    )
-    scores = {str(g["encoding"]): g["confidence"] for g in guesses if g["encoding"] in candidates}
-    if is_unicode:
-        return next(iter(scores), "utf-8")
+    evidence = b"".join(word + b" " for word in words if not _ENGLISH.fullmatch(word))
+    runs = [len(run) for run in re.findall(rb"[\x80-\xff]+", evidence)]
+    has_runs = sum(runs) >= 2 * len(runs) > 0  # an accent stands alone among plain letters
+    pages = [*_DOUBLE_BYTE]
+    if utf8_share <= 0.1:  # more is chance in those pages, or else a file of two encodings
+        pages += [_SUPERSETS.get(own, own), *_LATIN, *(_ALPHABETS if has_runs else ())]
+    scores = _scores(evidence, pages)
 
     best = max(scores.values(), default=0)
     share = _TIED if best > _CONFIDENT else _NEAR
     likely = [page for page, score in scores.items() if score >= share * best]
-    if (own_superset in likely or not words) and _reads(sample, own):
+    if has_runs and best < _CLUELESS:  # as for hiragana, which chardet rules out of cp932
+        likely = [*_DOUBLE_BYTE]
+    spelling = evidence.decode(own, "replace")
+    is_own = any(
+        page == _SUPERSETS.get(own) or evidence.decode(page, "replace") == spelling
+        for page in likely
+    )
+    is_doubtful = own == "cp1252" and best <= _CONFIDENT and _ICELANDIC.search(spelling)
+    if (not evidence or (is_own and not is_doubtful)) and _reads(sample, own):
         return own
     if best > _CONFIDENT and len({sample.decode(page, "replace") for page in likely}) == 1:
         return likely[0]
@@ -85,6 +85,20 @@ def preview(text: str) -> str:
     first = found.start() if (found := re.search(r"[^\x00-\x7f]", text)) else 0
     start = max(first - 15, text.rfind("\n", 0, first) + 1)
     return repr(text[start : first + 25].splitlines()[0])
+
+
+def _scores(evidence: bytes, encodings: list[str]) -> dict[str, float]:
+    """The best comes first."""
+    import chardet  # here, so that the other commands run without it
+
+    guesses = chardet.detect_all(
+        evidence,
+        ignore_threshold=True,
+        include_encodings=["utf-8", *encodings],
+        no_match_encoding="utf-8",
+        compat_names=False,
+    )
+    return {str(g["encoding"]): g["confidence"] for g in guesses if g["encoding"] in encodings}
 
 
 def _reads(content: bytes, encoding: str) -> bool:

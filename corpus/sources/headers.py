@@ -26,7 +26,7 @@ def real_header(header: Record, top: Sequence[Record], file: str, options: Sourc
     rivals = [
         row
         for row in below
-        if len(_filled(row)) > 1 and _is_names(row) and not is_repeat(header.cells, row.cells)
+        if len(_filled(row)) > 1 and _is_names(row) and not _is_repeated_by(cells, row.cells)
     ]
     has_prose = not _is_names(header)
     for row in rivals:
@@ -61,7 +61,9 @@ def is_repeat(header: Sequence[str], cells: Sequence[str]) -> bool:
     """Tables that were joined may order their columns differently, or lack or add some."""
     old, new = ({fold(name) for name in row if name} for row in (header, cells))
     shared = len(old & new)
-    return old == new or (shared > 1 and 2 * shared > len(new))
+    if old == new or (shared > 1 and 2 * shared >= len(new)):
+        return True
+    return shared > 0 and 1 < len(new) == _usual_names(list(new))
 
 
 def with_notes(rows: Iterable[Record], options: SourceOptions) -> Iterator[tuple[Record, bool]]:
@@ -100,7 +102,9 @@ def note_event(where: str, row: Record, columns: Columns) -> Event | None:
 
 
 def _is_repeated_by(first: Sequence[str], later: Sequence[str]) -> bool:
-    return len(first) > 1 and is_repeat(first, later) and is_repeat(later, first)
+    """`first` may also be a line about the table, such as `Description,Spring`."""
+    names = {fold(name) for name in first if name}
+    return len(names) > 1 and names <= set(map(fold, later))
 
 
 def _filled(row: Record) -> list[str]:

@@ -97,17 +97,18 @@ def test_an_unknown_encoding_is_refused(read):
 
 
 LETTERING = {
-    "cp1252": "£4.50|€3.99|4,50 €|Café|CAFÉ|Größe|jalapeño|“OPEN”|20°C|½ price|9–5|São João|2 × 3",
-    "cp1250": "Zażółć|Otevřeno|Łódź|Piekarnia świeża|Děkujeme|Wyprzedaż|Győr",
+    "cp1252": "£4.50|€3.99|4,50 €|Café|CAFÉ|Größe|jalapeño|“OPEN”|20°C|½ price|9–5|São João|2 × 3"
+    "|“Jam”|½lb|12”×8”|£1–£5|Açaí|Mjölk|10µm",
+    "cp1250": "Zażółć|Otevřeno|Łódź|Piekarnia świeża|Děkujeme|Wyprzedaż|Győr|Mulţumesc",
     "cp1251": "Открыто|Добро пожаловать|Хлеб|Скидка|Кафе|Да",
     "cp1253": "Ανοιχτά|Καλώς ήρθατε|Ταβέρνα|Ψωμί",
-    "cp1254": "Açık|İndirim|Fırın|Kapalı|Teşekkürler",
+    "cp1254": "Açık|İndirim|Fırın|Kapalı|Yoğurt|Teşekkürler",
     "cp1255": "פתוח|ברוכים הבאים|שלום",
     "cp1256": "مفتوح|أهلا وسهلا|مقهى",
     "cp874": "ยินดีต้อนรับ|เปิด|กาแฟ|ลดราคา",
-    "cp936": "欢迎光临|新年快乐|营业中|咖啡|开业大吉|特价",
+    "cp936": "欢迎光临|新年快乐|营业中|咖啡|开业大吉|特价|爱",
     "cp950": "歡迎光臨|新年快樂|營業中|咖啡|麵包店",
-    "cp932": "営業中|いらっしゃいませ|ラーメン|寿司|セール",
+    "cp932": "営業中|いらっしゃいませ|ありがとう|ようこそ|ラーメン|寿司|セール",
     "cp949": "영업중|환영합니다|카페|세일|어서 오세요",
 }
 
@@ -125,7 +126,12 @@ def as_csv(prompts, code_page):
 def test_excels_plain_csv_opens_on_the_pc_that_saved_it(read, monkeypatch, code_page):
     monkeypatch.setattr(encodings, "own_code_page", lambda: code_page)
     words = LETTERING[code_page].split("|")
-    for chosen in [words[:1], words, *([word] for word in words if code_page == "cp1252")]:
+    for chosen in [
+        words[:1],
+        words[1:2],
+        words,
+        *([word] for word in words if code_page == "cp1252"),
+    ]:
         prompts = english_with(chosen)
         assert read("a.csv", as_csv(prompts, code_page)).prompts == prompts
 

@@ -163,7 +163,9 @@ def test_only_the_sheets_that_are_meant_are_read(read, command, tmp_path):
 )
 def test_lines_about_the_table_are_not_its_header(read_rows, above, template):
     rows = [*above, ["name", "description"], ["Jam", "Sweet"], ["Fig", "Soft"]]
-    assert read_rows(rows, template=template).prompts == ["Sweet", "Soft"]
+    reading = read_rows(rows, template=template)
+    assert reading.prompts == ["Sweet", "Soft"]
+    assert "taken for a title" in reading.notices[-1].message
 
 
 def test_a_header_in_doubt_is_refused_and_a_row_of_short_words_is_not(read_rows):
@@ -214,6 +216,14 @@ def test_a_mistyped_name_lists_the_real_columns(read_rows, title):
 )
 def test_a_repeated_header_is_no_prompt(read_rows, again):
     assert read_rows([HEADER, JAM, *again], template=LABEL).prompts == ["Jam: 4", "Fig: 5"]
+
+
+@pytest.mark.parametrize(
+    "again", [["prompt", "id"], ["prompt", "notes"], ["prompt", "id", "a", "b"]]
+)
+def test_a_joined_table_may_have_other_columns(read_rows, again):
+    rows = [["id", "prompt", "label"][: 2 + (len(again) == 2)], ["1", "A cat"], again, ["A dog"]]
+    assert read_rows(rows).prompts == ["A cat", "A dog"]
 
 
 @pytest.mark.parametrize("name", ["हिंदी", "น้ำผึ้ง"])
