@@ -78,8 +78,9 @@ class User:
                 for (const end of ["success", "error"])
                     app.api.addEventListener(`execution_${end}`, resolve, { once: true });
             });
-            const queued = await app.queuePrompt(0); // Older pages return nothing.
-            if (queued === false) throw Error(JSON.stringify(app.lastNodeErrors));
+            const queued = await app.queuePrompt(0);
+            const errors = JSON.stringify(app.lastNodeErrors);
+            if (!queued && errors !== "{}") throw Error(errors); // Old pages count {} as a failure.
             await over;
             while ((await (await fetch("/queue")).json()).queue_running.length); // for the history
             return skipped;

@@ -41,6 +41,7 @@ def test_the_menu_replaces_a_loader_which_then_runs(page, user, qwen_file, byt5_
     assert user.graph() == before
 
 
+@pytest.mark.oldest_frontend
 def test_promoted_widgets_stay_and_other_loaders_are_left_with_a_reason(user):
     user.build("CLIPLoader", "CLIPTextEncode", "DualCLIPLoader", links=[(0, 1, "clip")])
     user.set("DualCLIPLoader", clip_name1="clip_l.safetensors", clip_name2="t5.safetensors")
@@ -103,7 +104,6 @@ def test_app_mode_keeps_its_file_picker(user):
     assert user.script(offered) == ["qwen_3_4b.safetensors", "lumina2"]
 
 
-@pytest.mark.oldest_frontend
 def test_the_reverse_runs_without_the_pack_and_names_what_is_lost(user, server):
     user.open_template("HunyuanImage 2.1 poster")
     body = """
