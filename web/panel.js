@@ -6,7 +6,7 @@ import { words } from "./words.js";
 
 const MARGIN = 10; // which the classic canvas leaves on each side of a widget
 const TALLEST = 300; // Beyond this it scrolls, until the node is made taller.
-const NARROWEST = 300; // of a subgraph's node that has a panel
+export const NARROWEST = 300; // for a node that has a panel
 
 export class Panel {
   needed = 0; // the height that shows everything, margins included

@@ -3,7 +3,7 @@
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { blocksOf, KINDS } from "./contents.js";
-import { Panel, SubgraphPanel } from "./panel.js";
+import { NARROWEST, Panel, SubgraphPanel } from "./panel.js";
 import { watchRuns } from "./runs.js";
 import { belongsToPack, Place } from "./upstream.js";
 import { words } from "./words.js";
@@ -81,6 +81,6 @@ app.registerExtension({
     const height = KINDS[node.comfyClass]?.height;
     if (!height) return;
     panels.set(node, new Panel(node, height));
-    node.setSize([node.size[0], node.size[1] + height]);
+    node.setSize([Math.max(node.size[0], NARROWEST), node.size[1] + height]);
   },
 });

@@ -49,7 +49,9 @@ function resultRows(text, copyable) {
   button.onclick = () => {
     // navigator.clipboard is missing when the page comes from another computer over plain HTTP.
     getSelection().selectAllChildren(result);
-    if (document.execCommand("copy")) button.textContent = say("copied");
+    if (!document.execCommand("copy")) return; // It stays selected, for Ctrl+C.
+    button.textContent = say("copied");
+    getSelection().empty();
   };
   return [button, result];
 }

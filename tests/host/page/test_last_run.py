@@ -106,6 +106,21 @@ def test_a_file_under_a_linked_name_is_read_again_when_it_is_replaced(user, serv
         assert str(strength) in user.output("PreviewAny")[0]
 
 
+def test_a_saved_batch_loads_in_order_with_its_names(user, qwen_file, vue):
+    table, load = "GlyphPromptsFromTable", "GlyphLoadConditioning"
+    user.build(LOADER, BATCH, SAVE, table, links=[(0, 1, "clip"), (1, 2, 0), (3, 1, "text")])
+    user.script("find(values[0]).connect(1, find(values[1]), 'prompt_name')", [table, SAVE])
+    user.set(LOADER, qwen_name=qwen_file.name, byt5_name="none")
+    user.set(table, text="id,prompt\ntomato,A tomato\nbasil,Some basil")
+    user.set(SAVE, filename_prefix=f"batch {vue}/seed")
+    user.run()
+    user.build(load, "PreviewAny", links=[])
+    user.script("find(values).connect(1, find('PreviewAny'), 0)", load)
+    user.set(load, typed_name=f"batch {vue}")
+    user.run()
+    assert user.output("PreviewAny") == ["tomato", "basil"]
+
+
 def test_a_batch_shows_each_lines_notice_and_can_keep_one_prompt_whole(user, qwen_file, byt5_file):
     links = [(0, 1, "clip"), (1, 2, 0)]
     user.build(LOADER, BATCH, SAVE, "StringConcatenate", links=links)
