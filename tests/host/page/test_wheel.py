@@ -54,7 +54,7 @@ def test_a_plain_install_brings_what_comfyui_manager_does(folder):
     listed = {Requirement(line) for line in lines if not line.startswith("#")}
     [installed] = importlib.metadata.distributions(path=[str(folder / "site")])
     assert listed <= set(map(Requirement, installed.requires))
-    assert set(installed.metadata.get_all("Provides-Extra")) == {"gguf", "speed", "ray", "tables"}
+    assert set(installed.metadata.get_all("Provides-Extra")) == {"ray", "tables"}
     by_name = {each.name: each for each in listed}
     assert by_name["gguf"].marker is None and not by_name["llvmlite"].specifier
     machines = [("win32", "AMD64"), ("linux", "x86_64"), ("darwin", "arm64"), ("darwin", "x86_64")]
