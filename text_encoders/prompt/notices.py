@@ -3,14 +3,18 @@
 import re
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from . import byt5, qwen
 from .rules import Rules
 from .text import count_of
 
-if TYPE_CHECKING:
-    from .expectations import Target
+
+class _Target(Protocol):
+    """Not imported, since a target needs the limits, whose errors are notices."""
+
+    @property
+    def title(self) -> str: ...
 
 
 class Notice(str):
@@ -158,7 +162,7 @@ def about_quotes(prompt: str, unpaired: Sequence[int], rules: Rules) -> list[str
     return found
 
 
-def about_ignored_lettering(target: "Target") -> str:
+def about_ignored_lettering(target: _Target) -> str:
     text = "{target} has no ByT5 input, so the lettering is ignored. Put it in the prompt."
     return Notice("lettering_ignored", text, target=target.title)
 
