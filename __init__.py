@@ -10,12 +10,12 @@ import sys
 from typing import Any
 
 __version__ = "0.2.0"
-_OLDEST_COMFYUI = "0.18.2"
+_OLDEST_COMFYUI = "0.30.0"
 
 _PUBLIC_NAMES = {
     "GlyphEncoderError": ".text_encoders.errors",
     "TextEncoder": ".text_encoders.library",
-    "Encoding": ".text_encoders.engine.result",
+    "Encoding": ".text_encoders.encoding",
     "tokenize": ".text_encoders.prompt",
     "Tokens": ".text_encoders.prompt",
 }

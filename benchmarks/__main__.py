@@ -11,7 +11,7 @@ import psutil
 import torch
 
 from ..devtools.locations import cache_folder, comfyui_dir
-from ..text_encoders.kernels import compiled
+from ..text_encoders.cpu import compiled
 from . import cases, traffic
 from .files import Files
 from .rows import HEADER, draw

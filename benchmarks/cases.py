@@ -11,9 +11,9 @@ from unittest import mock
 
 from ..devtools import trained
 from ..devtools.standins import PUBLISHED_QWEN, qwen_recipes
+from ..text_encoders.cpu.compiled.availability import SWITCH
+from ..text_encoders.cpu.hardware import cpu_has_bf16, vnni
 from ..text_encoders.families import QWEN3_4B
-from ..text_encoders.kernels.compiled.availability import SWITCH
-from ..text_encoders.kernels.hardware import cpu_has_bf16, vnni
 from . import corpus_memory, edit, on_gpu, peers, qwen3, threads, waits
 from .files import Files
 from .in_comfyui import error_and_memory, side

@@ -86,7 +86,7 @@ class Setting:
         import comfy.sd
 
         from ..nodes.adapter import dynamic
-        from ..nodes.adapter.loading import load_clip
+        from ..nodes.adapter.loading import load_target
 
         dynamic._passed[GPU] = True  # its sample would come back empty from a hollow card
         card, paths = FakeGpu(int(self.free), hollow=True), self._files()
@@ -95,7 +95,9 @@ class Setting:
                 kind = comfy.sd.CLIPType[_LOADER_TYPES[self.target]]
                 clip = comfy.sd.load_clip(list(map(str, paths)), clip_type=kind)
             else:
-                clip = load_clip(paths, Options(self.target, "standard", "balanced", device), False)
+                clip = load_target(
+                    paths, Options(self.target, "standard", "balanced", device), False
+                )
             assert dynamic.is_on(GPU) == self.dynamic
             yield Counter(card, clip)
 

@@ -43,7 +43,7 @@ class Side:
 
         import nodes
 
-        from ..nodes.adapter.loading import load_clip
+        from ..nodes.adapter.loading import load_target
 
         logging.disable(logging.WARNING)
         self._node, self._precision, self._arithmetic = nodes.CLIPTextEncode(), precision, ""
@@ -54,9 +54,10 @@ class Side:
         with Peak(lambda: private_bytes(process)) as self._memory, torch.inference_mode():
             if precision:
                 options = Options(target, "standard", precision, "cpu")
-                clip = load_clip(paths, options, cache=False)
-                [(_, first)] = clip.encode_together([clip.tokenize("a first prompt")])
-                self._arithmetic = first.arithmetic
+                clip = load_target(paths, options, cache=False)
+                [first] = clip.encode_together([clip.tokenize("a first prompt")])
+                assert first.status is not None, first.notices
+                self._arithmetic = first.status.arithmetic
             else:
                 kind = comfy.sd.CLIPType[get_target(target).loader_types[0].upper()]
                 clip = comfy.sd.load_clip(list(map(str, paths)), clip_type=kind)
@@ -75,16 +76,17 @@ class Side:
 
     def _prepare(self, job: str) -> Callable[[], object]:
         clip = self._clip
-        if kept := clip.cond_stage_model.engine.beginnings if self._precision else None:
-            kept.recent.clear()
+        engines: list[Any] = clip.shared.engines if self._precision else []
+        for engine in engines[:1]:
+            engine.prefixes.recent.clear()
         if job == "batch":
             return lambda: clip.encode_together(list(map(clip.tokenize, prompts.short_ones())))
         if job == "one by one":
             return lambda: list(map(self._encode, prompts.short_ones()))
         if job in ("picture", "instruction"):
-            if job == "picture" and kept:
-                kept.pictures.clear()
-                kept.tower_outputs.clear()
+            if job == "picture" and engines:
+                engines[0].prefixes.pictures.clear()
+                engines[-1].memory.clear()  # the tower's
             return lambda: self._edit(prompts.INSTRUCTIONS[job == "instruction"])
         if job.startswith(("edit ", "edited ")):  # with the earlier wording encoded, or afresh
             before, prompt = prompts.before_and_after_an_edit(int(job.split()[1]))

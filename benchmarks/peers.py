@@ -12,7 +12,7 @@ import torch
 from ..devtools.oracles import hidden_states, reference_qwen
 from ..devtools.standins import PUBLISHED_QWEN, QwenSize
 from ..text_encoders.architectures import HEAD_SIZE
-from ..text_encoders.kernels import compiled
+from ..text_encoders.cpu import compiled
 from ..text_encoders.prompt import tokenize
 from . import prompts
 from .measuring import seconds_of, take_turns

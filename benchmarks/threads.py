@@ -33,7 +33,7 @@ def shares(
 
 def _timed_encode(encoder: TextEncoder, threads: int) -> tuple[float, list[tuple[float, int]]]:
     """Its seconds, and those of each call that threads might share, with how many could."""
-    from ..text_encoders.kernels.compiled import engine
+    from ..text_encoders.cpu.compiled import compiler
 
     pieces = []
 
@@ -49,11 +49,11 @@ def _timed_encode(encoder: TextEncoder, threads: int) -> tuple[float, list[tuple
     def by_size(result: torch.Tensor) -> int:
         return math.ceil(result.numel() / _GRAIN)
 
-    encoder.engine.beginnings.recent.clear()
-    prompt, kernel = prompts.usual(), timed(engine._parallel_for(), lambda _: threads)
+    encoder.combined.text.prefixes.recent.clear()
+    prompt, kernel = prompts.usual(), timed(compiler._parallel_for(), lambda _: threads)
     # Torch copies each block's keys and values. Any other call of it counts as serial.
     with (
-        mock.patch.object(engine, "_parallel_for", lambda: kernel),
+        mock.patch.object(compiler, "_parallel_for", lambda: kernel),
         mock.patch.object(torch.Tensor, "copy_", timed(torch.Tensor.copy_, by_size)),
     ):
         return seconds_of(lambda: encoder.encode([prompt])), pieces

@@ -12,8 +12,8 @@ from ..devtools.graphs import encoding, node
 from ..devtools.host import import_comfyui
 from ..devtools.links import link_pack
 from ..devtools.server import model_folder_flags, start_server
-from ..text_encoders.kernels import compiled
-from ..text_encoders.kernels.tiled import TiledMatrix, product_dtype
+from ..text_encoders.cpu import compiled
+from ..text_encoders.cpu.tiled import TiledMatrix, matmul_dtype
 from ..text_encoders.options import Options
 from ..text_encoders.weights import StoredTensor
 from . import prompts
@@ -46,11 +46,11 @@ def compile_seconds() -> float:
     def use_each_kernel() -> None:
         for precision, storage in (("balanced", torch.float8_e4m3fn), ("exact", torch.float16)):
             stored = StoredTensor(x.to(storage), tuple(x.shape))
-            TiledMatrix(stored, product_dtype(precision)).multiply(x)
+            TiledMatrix(stored, matmul_dtype(precision)).multiply(x)
         compiled.attend(*[x[None, None]] * 4)
-        compiled.rope(x[:, None], x[:, None], torch.ones(64, 1, 32), torch.empty(64, 1, 64))
+        compiled.rope(x[:, None], torch.ones(64, 1, 2, 2, 32), torch.empty(64, 1, 64))
         for activation in ("silu", "gelu"):
-            compiled.add(x, compiled.gate(compiled.rms_norm(x, x[0], 1e-6), x, activation))
+            compiled.gate(compiled.rms_norm(x, x[0], 1e-6), x, activation)
 
     return seconds_of(use_each_kernel)
 
@@ -61,10 +61,10 @@ def hit_seconds(qwen: Path, byt5: Path, runs: int) -> float:
         import_comfyui(Path(name), ["--cpu"])
         import nodes
 
-        from ..nodes.adapter.loading import load_clip
+        from ..nodes.adapter.loading import load_target
 
         options = Options("hunyuan_image", "standard", "balanced", "auto")
-        clip = load_clip([qwen, byt5], options, cache=True)
+        clip = load_target([qwen, byt5], options, cache=True)
         prompt = prompts.usual()
         nodes.CLIPTextEncode().encode(clip, prompt)
         return min(

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 
-from ..text_encoders.engine.work import pack
+from ..text_encoders.engine.engine import pack
 from .cluster import write_on_ray
 from .errors import OutputError
 from .export import Export, leftover_exports

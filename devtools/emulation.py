@@ -13,8 +13,8 @@ if TYPE_CHECKING:
 
 
 def emulate(monkeypatch: "pytest.MonkeyPatch") -> None:
-    from ..text_encoders.kernels.compiled import engine
-    from ..text_encoders.kernels.compiled.code import F32, I8, I16, I32, Code, Value, vector
+    from ..text_encoders.cpu.compiled import compiler
+    from ..text_encoders.cpu.compiled.code import F32, I8, I16, I32, Code, Value, vector
 
     def bytes_times_bytes(total: Value, unsigned: Value, signed: Value) -> Value:
         for shift in range(0, 32, 8):
@@ -66,12 +66,12 @@ def emulate(monkeypatch: "pytest.MonkeyPatch") -> None:
         return low.shuffle(high, range(result.count))
 
     monkeypatch.setattr(Code, "instruction", instruction)
-    monkeypatch.setattr(engine, "instruction_set", lambda _: ("x86-64-v3", ""))
-    monkeypatch.setattr(engine, "kernel", _emulated_kernel)
+    monkeypatch.setattr(compiler, "instruction_set", lambda _: ("x86-64-v3", ""))
+    monkeypatch.setattr(compiler, "kernel", _emulated_kernel)
 
 
 @functools.cache
 def _emulated_kernel(*arguments: Any) -> object:
-    from ..text_encoders.kernels.compiled.engine import Kernel
+    from ..text_encoders.cpu.compiled.compiler import Kernel
 
     return Kernel(*arguments)

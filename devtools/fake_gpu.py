@@ -17,6 +17,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor
+from torch.nn.attention.bias import CausalBias
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -129,6 +130,10 @@ class FakeGpu(TorchFunctionMode):
             return self._copy(*args, **kwargs)
         if kwargs.pop("pin_memory", False):
             return self._pin(func(*args, **kwargs))
+        if name == "scaled_dot_product_attention" and isinstance(args[-1], CausalBias):
+            rows, keys, card = args[0].shape[2], args[1].shape[2], self._place(args[0])
+            mask = self._empty(torch.Size([rows, keys]), torch.bool, card)
+            args = *args[:-1], mask.fill_(True).tril_(keys - rows)
         leaves = tree_leaves((args, kwargs))
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         device = next(filter(None, map(self._place, tensors)), None)

@@ -6,22 +6,24 @@ go through our blocks.
 
 import copy
 import functools
+import tempfile
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
 
-from ..text_encoders.backends.cpu import CpuBackend
-from ..text_encoders.backends.int8 import Int8Backend
-from ..text_encoders.buffers import CPU
+from ..text_encoders.engine.decoder import DecoderEngine
+from ..text_encoders.engine.host import Host
+from ..text_encoders.engine.request import Request
+from ..text_encoders.engine.t5 import T5Engine, T5Request
 from ..text_encoders.families import GLYPH_BYT5, QWEN25_VL, Family, Rope, Taps
-from ..text_encoders.kernels.int8 import Int8Matrix
-from ..text_encoders.kernels.tiled import product_dtype
-from ..text_encoders.models.byt5 import ByT5
-from ..text_encoders.models.qwen import Qwen
+from ..text_encoders.models.decoder import Decoder
+from ..text_encoders.models.t5 import T5
+from ..text_encoders.options import PRECISIONS, Options
 from ..text_encoders.weights import EncoderWeights, StoredTensor
 from ..text_encoders.weights.sizes import measure
 from .oracles import hidden_states, relative_error
@@ -39,24 +41,22 @@ PROMPTS = (
 _LAYER = -3
 
 
-def qwen_errors() -> dict[str, float]:
+def qwen_errors(gpu: torch.device | None = None) -> dict[str, float]:
     """Relative L2 against fp32 `transformers`, of our precisions and of two yardsticks."""
     reference, sequences = _load(LIKE_QWEN, transformers.AutoModel)
     state = {f"model.{key}": value for key, value in reference.state_dict().items()}
     settings = reference.config
     rope = Rope(settings.head_dim, settings.rope_parameters["rope_theta"], (settings.head_dim,))
     weights = _weights(replace(QWEN25_VL, rope=rope, epsilon=settings.rms_norm_eps), state)
-    model, taps = Qwen(weights), Taps((settings.num_hidden_layers + 1 + _LAYER,))
+    model, taps = Decoder(weights), Taps((settings.num_hidden_layers + 1 + _LAYER,))
 
-    found = {}
-    for precision in ("exact", "balanced", "fast"):
-        common = weights.residence, CPU, product_dtype(precision)
-        backend = CpuBackend(*common)
-        if precision == "fast":
-            matrices = {each: Int8Matrix.prepare(each) for each in weights.matrices.values()}
-            backend = Int8Backend(*common, matrices=matrices)
-        spans = [model.text_span(ids, None, backend) for ids in sequences]
-        found[precision] = [result.hidden for result in model(spans, taps, backend)]
+    found, requests = {}, [Request(ids) for ids in sequences]
+    for precision in PRECISIONS:
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            engine = DecoderEngine(model, precision, None, Path(folder))
+            found[precision] = [
+                each.rows[:, 0] for each in engine.encode(requests, taps, _host(gpu))
+            ]
     found |= _qwen_in_transformers()
 
     # A sequence's first row is hundreds of times as long as the others and would hide their
@@ -71,9 +71,10 @@ def byt5_errors() -> dict[str, float]:
     expected = torch.cat([hidden_states(reference, ids)[0] for ids in sequences])
     narrow = _as_bf16(reference)
     weights = _weights(GLYPH_BYT5, reference.state_dict())
-    backend = CpuBackend(weights.residence, CPU, torch.float32)
+    engine, whole = T5Engine(T5(weights), "exact", None, Path()), Taps((weights.size["blocks"],))
+    outputs = engine.encode([T5Request(ids) for ids in sequences], whole, _host(None))
     found = {
-        "every precision": ByT5(weights)(sequences, backend),
+        "every precision": [each.rows for each in outputs],
         "all bf16": [hidden_states(narrow, ids)[0] for ids in sequences],
     }
     return {name: relative_error(torch.cat(rows), expected) for name, rows in found.items()}
@@ -96,11 +97,15 @@ def _load(name: str, model_class: Any) -> tuple[Any, list[list[int]]]:
     return model, [tokenizer(prompt).input_ids for prompt in PROMPTS]
 
 
+def _host(gpu: torch.device | None) -> Host:
+    return Host(Options("", "", "exact", "gpu" if gpu else "cpu"), gpu)
+
+
 def _weights(family: Family, state: Mapping[str, Tensor]) -> EncoderWeights:
     """Past recognition, which would rightly refuse these models."""
     tensors = {key: StoredTensor(value, tuple(value.shape)) for key, value in state.items()}
     size = measure(family.architecture, {key: each.shape for key, each in tensors.items()})
-    return EncoderWeights(family, family.architecture, size, "trained", tensors)
+    return EncoderWeights(family, family.architecture, size, "trained", tensors, identity="trained")
 
 
 def _as_bf16(model: Any) -> Any:

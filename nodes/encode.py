@@ -1,15 +1,12 @@
 """Nodes that encode or inspect prompts."""
 
-import logging
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from comfy.model_management import throw_exception_if_processing_interrupted
 from comfy_api.latest import io
 
 from ..text_encoders.errors import PromptError
 from ..text_encoders.prompt import report, tokenize
-from ..text_encoders.prompt.filled import FilledPrompt
 from ..text_encoders.prompt.reports import page_data
 from .batch import is_list_input, lettering_for, prompts_of, tokenize_each
 from .inputs import (
@@ -17,16 +14,16 @@ from .inputs import (
     choices_input,
     clip_input,
     given_lettering,
-    our_clip,
     prompt_input,
     rules_input,
     target_input,
 )
 
+if TYPE_CHECKING:
+    from .adapter.reports import Report
+
 # These reach the page, and scripts that read a run's history.
 _STATUS, _READING = "glyph_status", "glyph_reading"
-_BUILT_IN = "Encoded by ComfyUI's own encoder."
-_LETTERING_UNUSED = "Its `lettering` was not used: that needs the CLIP of Glyph CLIP Loader."
 
 
 class GlyphTextEncode(io.ComfyNode):
@@ -84,12 +81,13 @@ class GlyphTextEncode(io.ComfyNode):
         choices: str = "",
     ) -> io.NodeOutput:
         given = given_lettering(lettering, no_lettering)
-        tokens = our_clip(clip).tokenize(text, lettering=given, choices=choices)
-        [(conditioning, encoding)] = clip.encode_together([tokens])
-        has_lettering = encoding.glyphs is not None
-        shown = {_STATUS: [encoding.summary()], _READING: [page_data(encoding.tokens)]}
-        entries = "\n".join(encoding.tokens.lettering)
-        return io.NodeOutput(conditioning, encoding.report(), has_lettering, entries, ui=shown)
+        [made] = _encode(clip, [(text, given)], choices)
+        shown: dict[str, list[Any]] = {_STATUS: ["\n".join(made.status_lines())]}
+        if made.tokens:
+            shown[_READING] = [page_data(made.tokens)]
+        has_lettering = made.glyphs is not None
+        entries = "\n".join(made.tokens.lettering if made.tokens else ())
+        return io.NodeOutput(made.conditioning, made.text(), has_lettering, entries, ui=shown)
 
 
 class GlyphTextEncodeBatch(io.ComfyNode):
@@ -104,7 +102,7 @@ class GlyphTextEncodeBatch(io.ComfyNode):
             search_aliases=["prompt list", "batch prompts", "many prompts", "multiple prompts"],
             is_input_list=True,
             inputs=[
-                io.Clip.Input("clip", tooltip="The CLIP from any loader."),
+                clip_input(),
                 prompt_input("One prompt a line, or a list of prompts from another node."),
                 io.Boolean.Input(
                     "split_lines",
@@ -151,26 +149,22 @@ class GlyphTextEncodeBatch(io.ComfyNode):
         rows = list(zip(prompts, given, strict=True))
         conditionings, reports = [], []
         for each in clip:
-            for place, (conditioning, described) in enumerate(_encode_rows(each, rows)):
-                conditionings.append(conditioning)
-                reports.append(f"Prompt {place + 1}: {prompts[place]}\n{described}")
+            for place, made in enumerate(_encode(each, rows)):
+                conditionings.append(made.conditioning)
+                reports.append(f"Prompt {place + 1}: {prompts[place]}\n{made.text()}")
         return io.NodeOutput(conditionings, prompts * len(clip), "\n\n".join(reports))
 
 
-def _encode_rows(clip: Any, rows: list[tuple[str, str | None]]) -> list[tuple[Any, str]]:
-    """The conditioning and report of each prompt, which comes with its lettering."""
-    if hasattr(clip, "encode_together"):
-        tokens = list(tokenize_each(rows, lambda row: clip.tokenize(row[0], lettering=row[1])))
-        return [(each, encoding.report()) for each, encoding in clip.encode_together(tokens)]
-    results = []
-    for number, (prompt, lettering) in enumerate(rows, 1):
-        throw_exception_if_processing_interrupted()
-        described = _BUILT_IN
-        if lettering or (isinstance(prompt, FilledPrompt) and prompt.given):
-            logging.warning("Glyph Text Encode (Batch), prompt %d: %s", number, _LETTERING_UNUSED)
-            described += f" {_LETTERING_UNUSED}"
-        results.append((clip.encode_from_tokens_scheduled(clip.tokenize(prompt)), described))
-    return results
+def _encode(clip: Any, rows: Sequence[tuple[str, str | None]], choices: str = "") -> list["Report"]:
+    """Each row is a prompt and its lettering. The CLIP may be any loader's."""
+    from .adapter import prompts  # Here, to keep ComfyUI's start quick.
+
+    def tokenized(row: tuple[str, str | None]) -> prompts.Prompt:
+        return prompts.tokenize(clip, *row, choices)
+
+    return prompts.encode(
+        clip, list(tokenize_each(rows, tokenized) if len(rows) > 1 else map(tokenized, rows))
+    )
 
 
 class GlyphInspectPrompt(io.ComfyNode):

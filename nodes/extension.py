@@ -10,6 +10,7 @@ from .loader import GlyphCLIPLoader
 from .routes import add_routes
 from .self_check import GlyphSelfCheck
 from .table import GlyphPromptsFromTable
+from .twin_loaders import GlyphDualLoadCLIP, GlyphLoadCLIP
 
 
 class GlyphExtension(ComfyExtension):
@@ -20,6 +21,8 @@ class GlyphExtension(ComfyExtension):
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         return [
+            GlyphLoadCLIP,
+            GlyphDualLoadCLIP,
             GlyphCLIPLoader,
             GlyphTextEncode,
             GlyphTextEncodeBatch,

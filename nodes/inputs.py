@@ -1,15 +1,18 @@
 """Inputs that several nodes share, and how their values are read."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from comfy_api.latest import io
 
 from ..text_encoders.errors import GlyphEncoderError
+from ..text_encoders.options import PRECISIONS
 from ..text_encoders.prompt import RULES, TARGETS
 
 if TYPE_CHECKING:
     from .adapter.clip import GlyphCLIP
 
+LOADERS = "loaders/glyph encoder"
 CATEGORY = "conditioning/glyph encoder"
 
 
@@ -48,18 +51,50 @@ def choices_input() -> Any:
     )
 
 
+def precision_input() -> Any:
+    return io.Combo.Input(
+        "precision",
+        options=list(PRECISIONS),
+        optional=True,
+        advanced=True,
+        tooltip="balanced: 16-bit products where they are fast. exact: fp32. fast: "
+        "int8 on CPUs with AVX2; it writes up to 7 GB to the cache folder once.",
+    )
+
+
+def device_input(options: Sequence[str]) -> Any:
+    return io.Combo.Input(
+        "device",
+        options=list(options),
+        optional=True,
+        advanced=True,
+        tooltip="auto uses the GPU and unloads no other model: it keeps there what "
+        "fits in spare VRAM, and streams the rest. gpu makes room for itself. "
+        "gpu_streamed keeps nothing there.",
+    )
+
+
+def cache_input() -> Any:
+    return io.Boolean.Input(
+        "cache",
+        default=True,
+        optional=True,
+        advanced=True,
+        tooltip="Keep results on disk, so that a repeated prompt is read back.",
+    )
+
+
 def clip_input() -> Any:
-    return io.Clip.Input("clip", tooltip="The CLIP from Glyph CLIP Loader.")
+    return io.Clip.Input("clip", tooltip="The CLIP from any loader.")
 
 
 def our_clip(clip: object) -> "GlyphCLIP":
     from .adapter.clip import GlyphCLIP  # Here, to keep ComfyUI's start quick.
+    from .adapter.stock import explanation
 
     if not isinstance(clip, GlyphCLIP):
-        raise GlyphEncoderError(
-            "This node needs the CLIP of Glyph CLIP Loader. Connect that, or use ComfyUI's own "
-            "nodes with this CLIP."
-        )
+        advice = "This node needs a CLIP that Glyph Encoder computes, as Load CLIP (Glyph) gives."
+        raise GlyphEncoderError(f"{advice} {explanation(clip) or 'Connect that loader.'}")
     return clip
 
 

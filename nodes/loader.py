@@ -3,10 +3,10 @@
 from comfy_api.latest import io
 
 from ..text_encoders.families import GLYPH_BYT5
-from ..text_encoders.options import DEVICES, PRECISIONS, Options
+from ..text_encoders.options import DEVICES, Options
 from ..text_encoders.prompt import TARGETS
 from .encoder_files import NO_FILE, change_mark, file_names, likeliest, path_of
-from .inputs import rules_input, target_input
+from .inputs import LOADERS, cache_input, device_input, precision_input, rules_input, target_input
 from .watch import Watch
 
 _loaded = Watch(change_mark)
@@ -19,7 +19,7 @@ class GlyphCLIPLoader(io.ComfyNode):
         return io.Schema(
             node_id="GlyphCLIPLoader",
             display_name="Glyph CLIP Loader",
-            category="loaders/glyph encoder",
+            category=LOADERS,
             description="Loads a Qwen text encoder, and Glyph-ByT5, as a CLIP: for HunyuanImage "
             "2.1, HunyuanVideo 1.5, Qwen-Image, Z-Image, FLUX klein, Krea 2, LongCat-Image and "
             "MiniMax H3.",
@@ -45,30 +45,9 @@ class GlyphCLIPLoader(io.ComfyNode):
                 ),
                 target_input(),
                 rules_input(),
-                io.Combo.Input(
-                    "precision",
-                    options=list(PRECISIONS),
-                    optional=True,
-                    advanced=True,
-                    tooltip="balanced: 16-bit products where they are fast. exact: fp32. fast: "
-                    "int8 on CPUs with AVX2; it writes up to 7 GB to the cache folder once.",
-                ),
-                io.Combo.Input(
-                    "device",
-                    options=list(DEVICES),
-                    optional=True,
-                    advanced=True,
-                    tooltip="auto uses the GPU and unloads no other model: it keeps there what "
-                    "fits in spare VRAM, and streams the rest. gpu makes room for itself. "
-                    "gpu_streamed keeps nothing there.",
-                ),
-                io.Boolean.Input(
-                    "cache",
-                    default=True,
-                    optional=True,
-                    advanced=True,
-                    tooltip="Keep results on disk, so that a repeated prompt is read back.",
-                ),
+                precision_input(),
+                device_input(DEVICES),
+                cache_input(),
             ],
             outputs=[io.Clip.Output(tooltip="For Glyph Text Encode or any stock CLIP node.")],
         )
@@ -91,12 +70,12 @@ class GlyphCLIPLoader(io.ComfyNode):
         device: str = "auto",
         cache: bool = True,
     ) -> io.NodeOutput:
-        from .adapter.loading import load_clip
+        from .adapter.loading import load_target
 
         for name in (qwen_name, byt5_name):
             _loaded.add(name)
         paths = [path_of(name) for name in (qwen_name, byt5_name) if name != NO_FILE]
-        return io.NodeOutput(load_clip(paths, Options(target, rules, precision, device), cache))
+        return io.NodeOutput(load_target(paths, Options(target, rules, precision, device), cache))
 
 
 def _likeliest_qwen(names: list[str]) -> str | None:

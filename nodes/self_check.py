@@ -6,7 +6,7 @@ from typing import Any
 from comfy_api.latest import io
 
 from .. import __version__
-from .inputs import CATEGORY, clip_input, our_clip
+from .inputs import CATEGORY, our_clip
 
 
 class GlyphSelfCheck(io.ComfyNode):
@@ -19,7 +19,7 @@ class GlyphSelfCheck(io.ComfyNode):
             description="Encodes one fixed prompt in each placement on this machine, and reports "
             "the time, VRAM and error of each.",
             search_aliases=["test gpu", "diagnose", "bug report", "benchmark"],
-            inputs=[clip_input()],
+            inputs=[io.Clip.Input("clip", tooltip="The CLIP from one of Glyph Encoder's loaders.")],
             outputs=[
                 io.String.Output(
                     display_name="report",

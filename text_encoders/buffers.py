@@ -18,10 +18,10 @@ from torch import Tensor
 
 CPU = torch.device("cpu")
 
-# Each block of memory, its address, and the array through which it was last lent. No callback marks
-# a block as free, because Python drops a Ctrl-C that arrives inside one.
-_Blocks = list[tuple[NDArray[np.uint8], int, weakref.ref[NDArray[np.uint8]]]]
-# They are listed by the bit length of their size, so that few are looked at.
+# Each block of memory, and the array through which it was last lent. No callback marks a block as
+# free, because Python drops a Ctrl-C that arrives inside one.
+_Blocks = list[tuple[NDArray[np.uint8], weakref.ref[NDArray[np.uint8]]]]
+# By size. Sizes are powers of two, or attention's growing buffers would each need a new block.
 _blocks: ContextVar[defaultdict[int, _Blocks] | None] = ContextVar("blocks", default=None)
 
 
@@ -33,20 +33,6 @@ def recycling() -> Iterator[None]:
         yield
     finally:
         _blocks.reset(token)
-
-
-def is_recycled(tensor: Tensor) -> bool:
-    by_size, storage = _blocks.get(), tensor.untyped_storage()
-    blocks = by_size[storage.nbytes().bit_length()] if by_size else []
-    return storage.data_ptr() in [address for _, address, _ in blocks]
-
-
-def withdraw() -> object:
-    """The memory so far, which is not lent again, and lasts as long as the result."""
-    by_size: dict[int, _Blocks] = _blocks.get() or {}
-    taken = dict(by_size)
-    by_size.clear()
-    return taken
 
 
 def like(tensor: Tensor) -> Tensor:
@@ -62,15 +48,14 @@ def empty(*shape: int, dtype: torch.dtype = torch.float32, device: torch.device 
     by_size, size = _blocks.get(), math.prod(shape) * dtype.itemsize
     if by_size is None or device != CPU or not size:
         return torch.empty(shape, dtype=dtype, device=device)
-    blocks = by_size[size.bit_length()]
-    for at, (block, _, lent) in enumerate(blocks):
-        if lent() is None and size <= len(block):
-            del blocks[at]
-            break
+    rounded = 1 << (size - 1).bit_length()
+    blocks = by_size[rounded]
+    if (free := next((at for at, (_, lent) in enumerate(blocks) if lent() is None), None)) is None:
+        block = torch.empty(rounded, dtype=torch.uint8, device=CPU).numpy()
     else:
-        block = torch.empty(size, dtype=torch.uint8, device=CPU).numpy()
+        block = blocks.pop(free)[0]
     # torch keeps this array alive for exactly as long as any tensor shares its memory.
     lease = block[:size]
     tensor = torch.frombuffer(lease, dtype=dtype)
-    blocks.append((block, tensor.data_ptr(), weakref.ref(lease)))
+    blocks.append((block, weakref.ref(lease)))
     return tensor.view(shape)

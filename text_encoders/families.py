@@ -26,6 +26,7 @@ class Family:
     rope: Rope | None = None  # of a decoder
     tower: Architecture | None = field(default=None, repr=False, compare=False)
     token_pixels: int = 0  # the side of the square of a picture that the tower makes one token of
+    comfy_tower_prefix: str = ""  # ComfyUI tells the Qwen3-VLs apart by what precedes "visual."
 
     @property
     def link(self) -> str:
@@ -103,6 +104,7 @@ QWEN3VL_4B = Family(
     rope=Rope(HEAD_SIZE, base=5e6, sections=(24, 20, 20), interleaved=True),
     tower=qwen3_tower(width=1024, blocks=24, feed_forward=4096, deepstack=(5, 11, 17)),
     token_pixels=32,
+    comfy_tower_prefix="model.",
 )
 QWEN3VL_8B = replace(
     QWEN3VL_4B,
@@ -129,6 +131,7 @@ QWEN3VL_32B = replace(
     file_pattern=r"(?i)qwen.?3.?vl.?32b",
     comfy_name="qwen3vl_32b",
     token_key="qwen3vl_32b",
+    comfy_tower_prefix="",
     architecture=qwen(
         "3", width=5120, blocks=50, heads=64, key_heads=8, feed_forward=25600, has_final_norm=False
     ),

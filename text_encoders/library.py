@@ -8,11 +8,9 @@ import torch
 
 from .cache.location import standalone_cache_folder
 from .cache.store import DiskStore
-from .engine.engine import Engine
+from .combined import CombinedEncoder, open_pair
+from .encoding import Encoding
 from .engine.host import Host
-from .engine.lineup import Lineup
-from .engine.result import Encoding
-from .engine.work import Request
 from .errors import GlyphEncoderError
 from .options import Options
 from .prompt import Tokens, tokenize
@@ -30,13 +28,12 @@ class TextEncoder:
     def __init__(
         self, files: Iterable[FilePath | None], options: Options, cache_dir: FilePath | None = None
     ) -> None:
-        lineup = Lineup.open([Path(file) for file in files if file is not None], options, Host)
+        paths = [Path(file) for file in files if file is not None]
+        self.qwen_weights, self.byt5_weights = pair = open_pair(paths, options, Host)
         folder = standalone_cache_folder() if cache_dir is None else Path(cache_dir)
         store = None if cache_dir is None else DiskStore(folder)
-        self.engine = Engine(lineup, store, folder / "prepared")
+        self.combined = CombinedEncoder(*pair, options, store, folder / "prepared")
         self.target, self.rules, self.device = options.target, options.rules, options.device_option
-        self.qwen_weights = lineup.text.weights
-        self.byt5_weights = lineup.glyphs.weights if lineup.glyphs else None
 
     @classmethod
     def load(
@@ -60,13 +57,13 @@ class TextEncoder:
 
     def encode_tokens(self, tokens: Iterable[Tokens]) -> list[Encoding]:
         """The same for results of `tokenize`, which can also set the lettering."""
-        requests = [Request(one) for one in tokens]
-        for request in requests:
-            if request.tokens.target.name != self.target:
+        prompts = list(tokens)
+        for each in prompts:
+            if each.target.name != self.target:
                 raise GlyphEncoderError(
-                    f"These tokens are for {request.tokens.target.name}, but the encoder was "
+                    f"These tokens are for {each.target.name}, but the encoder was "
                     f"loaded for {self.target}. Pass the same target to tokenize."
                 )
         has_gpu = self.device != "cpu" and torch.cuda.is_available()
         gpu = torch.device("cuda", torch.cuda.current_device()) if has_gpu else None
-        return self.engine.encode(requests, Host(self.device, gpu))
+        return self.combined.encode(prompts, Host(self.combined.options, gpu))

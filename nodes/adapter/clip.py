@@ -1,6 +1,9 @@
 """Our `CLIP`."""
 
-from collections.abc import Sequence
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,29 +14,39 @@ from torch import Tensor
 
 from ...text_encoders.buffers import CPU
 from ...text_encoders.conditioning_file import Conditioning
-from ...text_encoders.engine.result import Encoding
+from ...text_encoders.engine.status import Status
+from ...text_encoders.errors import GlyphEncoderError
+from ...text_encoders.files.identity import unchanged
+from ...text_encoders.prompt import TARGETS
 from ...text_encoders.weights import StoredTensor, saved_entries
-from .generation import load_writer
-from .model import GlyphTextModel
+from . import mending, reports, status, stock
+from .combined import CombinedModel
+from .host import ComfyHost, Deferred
 from .patcher import GlyphPatcher
+from .reports import Report
+from .shared import Shared, Visit
 from .tokenizer import TokenPairs
 
+Stock = comfy.sd.CLIP
+Encode = Callable[[Any, TokenPairs], Conditioning]  # one of the stock methods, on any CLIP
 
-class GlyphCLIP(comfy.sd.CLIP):
-    cond_stage_model: GlyphTextModel
 
+class GlyphCLIP(Stock):  # type: ignore[misc, valid-type]
     @classmethod
-    def around(cls, model: GlyphTextModel, load_device: torch.device) -> "GlyphCLIP":
-        target = SimpleNamespace(
-            params={}, clip=lambda **_: model, tokenizer=lambda **_: model.tokenizer
-        )
+    def around(cls, model: Any, tokenizer: object, shared: Shared) -> "GlyphCLIP":
+        vars(model).update(glyph=shared, dtypes={*getattr(model, "dtypes", ()), *shared.dtypes})
+        model.register_state_dict_post_hook(_add_aliases)
         # The stock constructor loads a model at once if it starts out on its load device.
-        devices = {"load_device": load_device, "offload_device": CPU, "initial_device": "nowhere"}
+        devices = {
+            "load_device": shared.loader_device,
+            "offload_device": CPU,
+            "initial_device": "nowhere",
+        }
+        target = SimpleNamespace(params={}, clip=lambda **_: model, tokenizer=lambda **_: tokenizer)
         clip = cls(target, model_options=devices, disable_dynamic=True)
-        stock = clip.patcher
-        clip.patcher = GlyphPatcher(model, stock.load_device, CPU)
-        clip.patcher.is_clip, clip.patcher.hook_mode = stock.is_clip, stock.hook_mode
-        model.loader_device = stock.load_device
+        made = clip.patcher
+        clip.patcher = GlyphPatcher(model, shared.loader_device, CPU)
+        clip.patcher.is_clip, clip.patcher.hook_mode = made.is_clip, made.hook_mode
         clip.patcher.make_current()
         return clip
 
@@ -43,9 +56,14 @@ class GlyphCLIP(comfy.sd.CLIP):
 
     @patcher.setter
     def patcher(self, patcher: GlyphPatcher) -> None:
-        # SelectCLIPDevice swaps in a patcher that has a new model.
-        assert isinstance(patcher.model, GlyphTextModel)
-        self._patcher, self.cond_stage_model = patcher, patcher.model
+        old = vars(self).get("_patcher")
+        if old is not None and old.model is not patcher.model:  # as SelectCLIPDevice may give it
+            self.cond_stage_model = patcher.model
+        self._patcher = patcher
+
+    @property
+    def shared(self) -> Shared:
+        return self.patcher.shared
 
     def clone(self, disable_dynamic: bool = False) -> "GlyphCLIP":
         clone = GlyphCLIP(no_init=True)
@@ -53,76 +71,145 @@ class GlyphCLIP(comfy.sd.CLIP):
             setattr(clone, name, value)
         return clone
 
+    def tokenize(self, text: str, return_word_ids: bool = False, **given: Any) -> Any:
+        if self.shared.is_twin or isinstance(self.patcher.model, CombinedModel):
+            return super().tokenize(text, return_word_ids, **given)
+        return mending.tokenize(super().tokenize, text, return_word_ids, self.shared.options, given)
+
+    def clip_layer(self, layer_idx: int | None) -> None:
+        """-1 means "skip nothing", yet ComfyUI then drops the final norm that Qwen-Image needs."""
+        options = self.shared.options
+        is_mended = options.rules != "comfyui" and TARGETS[options.target].taps.normed
+        super().clip_layer(None if layer_idx == -1 and is_mended else layer_idx)
+
     def load_model(self, tokens: object = None) -> GlyphPatcher:
-        """Make this clone the current one. Weights go to a GPU only after a cache miss."""
-        self.patcher.make_current()
+        """Make this clone the current one. Our weights go to a GPU only after a cache miss."""
+        self.patcher.load_side()
         if self.patcher.load_device == CPU and self.patcher not in management.loaded_models():
             management.load_models_gpu([self.patcher])  # moves nothing; "free memory" finds it
+        self.patcher.make_current()
         return self.patcher
+
+    def encode_from_tokens(
+        self, tokens: TokenPairs, return_pooled: bool | str = False, return_dict: bool = False
+    ) -> Any:
+        if self.shared.visit is not None:
+            return super().encode_from_tokens(tokens, return_pooled, return_dict)
+
+        def encode(clip: Any, tokens: TokenPairs) -> Conditioning:
+            found = Stock.encode_from_tokens(clip, tokens, return_pooled, return_dict=True)
+            return [[found.pop("cond"), found]]
+
+        [[rows, extras]] = self.encode_together([tokens], encode)[0].conditioning
+        if return_dict:
+            return {"cond": rows, **extras}
+        return (rows, extras["pooled_output"]) if return_pooled else rows
 
     def encode_from_tokens_scheduled(
         self, tokens: TokenPairs, *arguments: Any, **options: Any
     ) -> Conditioning:
-        # With scheduled hooks the stock method drops the extras, and so the lettering.
-        with self.cond_stage_model.recording() as encodings:
-            stock = super().encode_from_tokens_scheduled(tokens, *arguments, **options)
-        device = management.intermediate_device()
-        return [
-            [text, {**encoding.conditioning(device)[0][1], **details}]
-            for (text, details), encoding in zip(stock, encodings, strict=True)
-        ]
+        def encode(clip: Any, tokens: TokenPairs) -> Conditioning:
+            found: Conditioning = Stock.encode_from_tokens_scheduled(
+                clip, tokens, *arguments, **options
+            )
+            return found
 
-    def encode_together(self, prompts: Sequence[TokenPairs]) -> list[tuple[Conditioning, Encoding]]:
-        """Each prompt's conditioning and its details, from one visit to the encoder."""
-        model = self.cond_stage_model
-        if self.patcher.forced_hooks is not None and self.use_clip_schedule:
-            return [self._encode_keyframes(tokens) for tokens in prompts]
-        model.reset_clip_options()
-        if self.layer_idx is not None:
-            model.set_clip_options({"layer": self.layer_idx})
-        self.load_model()
-        results = []
-        for encoding in model.encode_all(prompts):
-            [[text, extras]] = encoding.conditioning(management.intermediate_device())
-            results.append(([[text, self.add_hooks_to_dict(extras)]], encoding))
-        return results
+        return self.encode_together([tokens], encode)[0].conditioning
 
-    def _encode_keyframes(self, tokens: TokenPairs) -> tuple[Conditioning, Encoding]:
-        with self.cond_stage_model.recording() as encodings:
-            return self.encode_from_tokens_scheduled(tokens), encodings[-1]
+    def encode_together(
+        self, prompts: Sequence[TokenPairs], encode: Encode = Stock.encode_from_tokens_scheduled
+    ) -> list[Report]:
+        """Each prompt runs until it needs an engine, and again once all that wait are computed."""
+        has_keyframes = self.patcher.forced_hooks is not None and self.use_clip_schedule
+        ready: dict[Any, Any] | None = {} if len(prompts) > 1 and not has_keyframes else None
+        done: dict[int, Report] = {}
+        while len(done) < len(prompts):
+            waiting: dict[tuple[Any, Any], list[Any]] = defaultdict(list)
+            for number, tokens in enumerate(prompts):
+                try:
+                    done[number] = done.get(number) or self._visit(tokens, encode, Visit(ready))
+                except Deferred as deferred:
+                    waiting[deferred.engine, deferred.taps] += deferred.inputs
+            for (engine, taps), inputs in waiting.items():
+                assert ready is not None
+                outputs = engine.encode(inputs, taps, ComfyHost(self.shared))
+                ready |= {(engine, taps, i.key): o for i, o in zip(inputs, outputs, strict=True)}
+        made = [done[number] for number in range(len(prompts))]
+        reports.log(made)
+        status.record(made, self.shared.options.target)
+        return made
+
+    def _visit(self, tokens: TokenPairs, encode: Encode, visit: Visit) -> Report:
+        shared, started = self.shared, time.perf_counter()
+        outer, shared.visit = shared.visit, visit
+        try:
+            self.patcher.make_current()
+            with self.patcher.injected(), mending.cropping(self.cond_stage_model, tokens):
+                conditioning = encode(self, tokens)
+        except Exception as error:
+            is_plain = isinstance(error, GlyphEncoderError) or management.is_oom(error)
+            if is_plain or isinstance(self.patcher.model, CombinedModel):
+                raise
+            return self._on_comfyui(tokens, encode, error)
+        finally:
+            shared.visit = outer
+        read, state = mending.tokens_of(tokens), Status.of_all(visit.statuses)
+        state = replace(state, seconds=max(state.seconds, time.perf_counter() - started))
+        if visit.encodings:  # with scheduled hooks the stock method drops the lettering
+            device, pairs = (
+                management.intermediate_device(),
+                zip(conditioning, visit.encodings, strict=False),
+            )
+            conditioning = [
+                [rows, each.conditioning(device)[0][1] | extras] for (rows, extras), each in pairs
+            ]
+            return Report(conditioning, visit.encodings[-1].tokens, state)
+        if read is None:
+            return Report(conditioning, None, state, state.notices)
+        return Report(conditioning, replace(read, notices=[*read.notices, *state.notices]), state)
+
+    def _on_comfyui(self, tokens: TokenPairs, encode: Encode, error: Exception) -> Report:
+        reason = stock.reason_of(error)
+        try:
+            twin = stock.twin_of(self)
+        except GlyphEncoderError as refusal:
+            raise GlyphEncoderError(
+                f"Glyph Encoder cannot go on, since {reason}. {refusal}"
+            ) from error
+        with mending.cropping(twin.cond_stage_model, tokens):
+            return Report(
+                encode(twin, tokens),
+                mending.tokens_of(tokens),
+                None,
+                [stock.runs_on_comfyui(reason)],
+            )
 
     def generate(self, tokens: TokenPairs, *arguments: Any, **options: Any) -> Any:
-        model = self.cond_stage_model
-        if model.writer is None:
-            weights, target = model.engine.lineup.text.weights, model.tokenizer.target
-            model.writer = load_writer(weights, target, self.patcher.load_device)
-        writer = model.writer
-        if self.patcher.patches:
-            writer = writer.clone()
-            writer.patcher.patches_uuid = self.patcher.patches_uuid
-            writer.patcher.patches = {
-                key: list(patch.records) for key, patch in self.patcher.all_patches().items()
-            }
-        # Its tokenizer has options that only writing uses, such as `thinking`.
-        if call := getattr(tokens[model.tokenizer.clip_name][0], "call", None):
-            tokens = writer.tokenize(call[0], **call[1])
-        return writer.generate(tokens, *arguments, **options)
+        if any(weights.family.name == "qwen" for weights in self.shared.prefixes):
+            raise GlyphEncoderError(
+                "ComfyUI cannot write text with Qwen2.5-VL-7B, whichever loader loads it. Give "
+                "Generate Text the CLIP of another model, such as Qwen3-4B."
+            )
+        return stock.twin_of(self).generate(tokens, *arguments, **options)
 
     def state_dict_for_saving(self) -> dict[str, Tensor]:
         """Every tensor of the source files, built or not, with patches merged."""
-        patched = self.patcher.all_patches()
-        state: dict[str, Tensor] = {}
-        for weights in (model.weights for model in self.cond_stage_model.engine.lineup.models):
-            weights.check_unchanged()
-            for name, stored in {**weights.tensors, **weights.unbuilt}.items():
-                key = weights.family.prefix + name
+        shared, patched = self.shared, self.patcher.all_patches()
+        state: dict[str, Tensor] = shared.side.model_state_dict_for_saving() if shared.side else {}
+        with unchanged([stamp for weights in shared.prefixes for stamp in weights.stamps]):
+            for key, stored in shared.stored.items():
                 if key in patched:
                     state[key] = self.patcher.patch_weight_to_device(key).to(_merged_dtype(stored))
                 else:
                     state.update(saved_entries(key, stored))
         return state
 
-    get_sd = state_dict_for_saving  # what CLIPSave calls in ComfyUI 0.18
+    get_sd = state_dict_for_saving
+
+
+def _add_aliases(model: Any, state: dict[str, Tensor], prefix: str, _: object) -> None:
+    aliases = model.glyph.aliases.items()
+    state.update({prefix + a: state[prefix + key] for a, key in aliases if prefix + key in state})
 
 
 def _merged_dtype(stored: StoredTensor) -> torch.dtype:

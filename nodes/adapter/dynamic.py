@@ -5,41 +5,39 @@ brings them a block at a time, as it does for its own video models.
 """
 
 import contextlib
-import importlib.util
 import logging
+import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 from weakref import WeakValueDictionary
 
 import comfy.memory_management
 import comfy.model_management as management
 import comfy.model_patcher
+import comfy.model_prefetch as prefetch
 import comfy.ops
 import torch
 from torch import Tensor, nn
 
-from ...text_encoders.backends.carriers import Carrier, typed
 from ...text_encoders.buffers import CPU
-from ...text_encoders.weights import Residence
-from .backends import let_go_of
+from ...text_encoders.gpu.resident import parts_to_send
+from ...text_encoders.gpu.runner import GpuRunner
+from ...text_encoders.gpu.upload import Uploader, typed
+from ...text_encoders.placement import Placement, Working
+from .gpu import ComfyGpuRunner, enlist, has_copy_streams, let_go_of
 
 _log = logging.getLogger(__name__)
-
-prefetch: Any = None
-if importlib.util.find_spec("comfy.model_prefetch"):  # ComfyUI 0.18 has none
-    prefetch = importlib.import_module("comfy.model_prefetch")
 
 _SMALLEST_LAYER = 16 * 1024 + 1  # ComfyUI uploads a smaller one at every load, and waits for it
 _OUT_OF_VRAM = ("VRAM grow failed", "Fault failed")  # how comfy-aimdo's errors begin
 
 _Address = tuple[int, int]
-_cargoes: WeakValueDictionary[tuple[_Address, torch.device], "Cargo"] = WeakValueDictionary()
+_paged: WeakValueDictionary[tuple[_Address, torch.device], "PagedWeights"] = WeakValueDictionary()
 _passed: dict[torch.device, bool] = {}  # by `_try_out`
 
 
 def is_on(gpu: torch.device) -> bool:
     """Whether ComfyUI's flags let it prefetch, and it works as this module expects."""
-    if not (prefetch and comfy.memory_management.aimdo_enabled and has_copy_streams(gpu)):
+    if not (comfy.memory_management.aimdo_enabled and has_copy_streams(gpu)):
         return False
     if gpu not in _passed:
         try:
@@ -55,23 +53,77 @@ def is_on(gpu: torch.device) -> bool:
 def _try_out(gpu: torch.device) -> None:
     """These parts of ComfyUI change from release to release, so a sample goes the whole way."""
     sample = torch.arange(_SMALLEST_LAYER, dtype=torch.int32)
-    cargo, carrier = Cargo([sample], gpu), DynamicCarrier(Carrier())
-    with torch.cuda.device(gpu), contextlib.closing(carrier):
-        cargo.patcher.partially_load(gpu)
-        cargo.give_way()
-        cargo.leave()
-        carrier.take_on([cargo])
-        with carrier.lend([sample], gpu) as [copy]:
+    pages = PagedWeights([sample], gpu)
+    with torch.cuda.device(gpu):
+        pages.patcher.partially_load(gpu)
+        pages.give_way()
+        pages.leave()
+        with pages.in_use(), PagingUploader(pages, Uploader()).lend([sample], gpu) as [copy]:
             if not torch.equal(copy.cpu(), sample):
                 raise ValueError("A sample did not arrive as it was sent.")
 
 
-def has_copy_streams(gpu: torch.device) -> bool:
-    is_allowed = management.NUM_STREAMS > 0 and management.device_supports_non_blocking(gpu)
-    return gpu.type == "cuda" and bool(is_allowed)
+class PagingRunner(ComfyGpuRunner):
+    """It holds only the norms, the biases and the LoRAs itself."""
+
+    pages: "PagedWeights | None" = None
+
+    def want(self, depth: int) -> None:
+        super().want(depth)
+        matrices = (weight for weight in self.wanted if len(weight.shape) > 1)
+        tensors = [part for weight in matrices for part in parts_to_send(weight)]
+        key = _address(tensors[0]), self.device
+        self.pages = _paged.get(key)
+        if self.pages is None or not all(_address(each) in self.pages.layers for each in tensors):
+            self.pages = _paged[key] = PagedWeights(tensors, self.device)
+
+    def missing_bytes(self) -> int:
+        return max(0, super().missing_bytes() - self.paged_bytes)
+
+    @property
+    def paged_bytes(self) -> int:
+        return self.pages.patcher.loaded_size() if self.pages else 0
+
+    def new_uploader(self) -> Uploader:
+        assert self.pages is not None
+        return PagingUploader(self.pages, super().new_uploader())
+
+    @contextlib.contextmanager
+    def placed(self, placement: Placement, working: Working) -> Iterator[None]:
+        assert self.pages is not None
+        with super().placed(placement, working), self.pages.in_use():
+            yield
+
+    def hold(self, placement: Placement, working: Working) -> None:
+        """Loading a dynamic model copies nothing yet. It sets who loses pages to whom."""
+        pages = self.pages
+        assert pages is not None
+        if placement.keeps and pages.is_whole:
+            pass  # it would take a good part of a resident encode's time
+        elif placement.makes_room:
+            management.load_models_gpu([pages.patcher], memory_required=working.resident)
+        else:
+            enlist(pages.patcher)
+            pages.give_way() if placement.keeps else pages.leave()
+        if placement.keeps:
+            enlist(self.patcher())
+            vectors = (weight for weight in self.wanted if len(weight.shape) == 1)
+            self.resident.hold(vectors, math.inf, self._uploader)
+
+    def release(self) -> None:
+        if self.pages:
+            self.pages.leave()
+        super().release()
 
 
-class _Crate(nn.Module, comfy.ops.CastWeightBiasOp):
+def vram_bytes(runners: Sequence[GpuRunner]) -> int:
+    """What torch does not count: the pages of their weights, and the buffers that ComfyUI fills."""
+    buffers = getattr(management, "STREAM_AIMDO_CAST_BUFFERS", {}).values()
+    paged = sum(each.paged_bytes for each in runners if isinstance(each, PagingRunner))
+    return paged + sum(each.size() for each in buffers)
+
+
+class _Bytes(nn.Module, comfy.ops.CastWeightBiasOp):
     """One tensor's bytes, as the weight of a layer."""
 
     def __init__(self, tensor: Tensor) -> None:
@@ -90,24 +142,13 @@ class GlyphEncoderWeights(nn.ModuleList):
     """ComfyUI's log calls a model by the name of its class."""
 
 
-class Cargo:
+class PagedWeights:
     """One model's matrices on one GPU. Two loaders on one file share it."""
 
     def __init__(self, tensors: Sequence[Tensor], gpu: torch.device) -> None:
-        self.crates = {_address(tensor): _Crate(tensor) for tensor in tensors}
-        model = GlyphEncoderWeights(self.crates.values())
+        self.layers = {_address(tensor): _Bytes(tensor) for tensor in tensors}
+        model = GlyphEncoderWeights(self.layers.values())
         self.patcher = comfy.model_patcher.ModelPatcherDynamic(model, gpu, CPU)
-
-    @classmethod
-    def of(cls, residence: Residence, gpu: torch.device) -> "Cargo":
-        matrices = (weight for weight in residence.wanted if len(weight.shape) > 1)
-        tensors = [part for weight in matrices for part in residence.to_send(weight)]
-        key = _address(tensors[0]), gpu
-        cargo = _cargoes.get(key)
-        if cargo is None or not all(_address(tensor) in cargo.crates for tensor in tensors):
-            cargo = _cargoes[key] = cls(tensors, gpu)
-        owned_by(residence)[gpu] = cargo
-        return cargo
 
     @property
     def is_whole(self) -> bool:
@@ -122,57 +163,38 @@ class Cargo:
         """Give back every page, and take none until the next load."""
         self.patcher.partially_unload(CPU, 1e32)
 
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Short of RAM, ComfyUI takes pinned memory first from the models that are not in use."""
+        mark = getattr(self.patcher, "set_in_use_by_current_prompt", bool)
+        mark(True)
+        try:
+            yield
+        finally:
+            mark(False)
 
-def owned_by(residence: Residence) -> dict[torch.device, Cargo]:
-    return residence.derived(Cargo, dict)
 
-
-def vram_bytes(residences: Sequence[Residence]) -> int:
-    """What torch does not count: the pages of these weights, and the buffers that ComfyUI fills."""
-    cargoes = [cargo for residence in residences for cargo in owned_by(residence).values()]
-    buffers = getattr(management, "STREAM_AIMDO_CAST_BUFFERS", {}).values()
-    return sum([*(each.patcher.loaded_size() for each in cargoes), *(b.size() for b in buffers)])
-
-
-class DynamicCarrier(Carrier):
+class PagingUploader(Uploader):
     description = "ComfyUI's dynamic VRAM"
 
-    def __init__(self, other: Carrier) -> None:
-        """`other` carries what is in no cargo: activations, norms, biases and LoRAs."""
-        self._other = other
-        self._cargoes: Sequence[Cargo] = ()
-        self._crates: dict[_Address, _Crate] = {}
-        self._reads_files = False
-
-    def take_on(self, cargoes: Sequence[Cargo]) -> None:
-        self._cargoes = cargoes
-        self._crates = {key: crate for each in cargoes for key, crate in each.crates.items()}
-        self._reads_files = not all(each.is_whole for each in cargoes)
-        self._mark_in_use(True)
+    def __init__(self, pages: PagedWeights, other: Uploader) -> None:
+        """`other` sends what is not paged: activations, norms, biases and LoRAs."""
+        self._layers, self._other = pages.layers, other
+        self._reads_files = not pages.is_whole
 
     def send(self, tensor: Tensor, gpu: torch.device) -> Tensor:
         return self._other.send(tensor, gpu)
 
     @contextlib.contextmanager
     def lend(self, tensors: Sequence[Tensor], gpu: torch.device) -> Iterator[list[Tensor]]:
-        crates = [self._crates.get(_address(tensor)) for tensor in tensors]
-        with _prefetched(nn.ModuleList(filter(None, crates)), gpu):
+        layers = [self._layers.get(_address(tensor)) for tensor in tensors]
+        with _prefetched(nn.ModuleList(filter(None, layers)), gpu):
             if self._reads_files:  # at once, since ComfyUI pins only as much as is available
-                let_go_of(crate.source[0] for crate in crates if crate)
+                let_go_of(layer.source[0] for layer in layers if layer)
             yield [
-                typed(_bytes_on(gpu, crate), tensor) if crate else self.send(tensor, gpu)
-                for tensor, crate in zip(tensors, crates, strict=True)
+                typed(_bytes_on(gpu, layer), tensor) if layer else self.send(tensor, gpu)
+                for tensor, layer in zip(tensors, layers, strict=True)
             ]
-
-    def close(self) -> None:
-        self._mark_in_use(False)
-        self._cargoes, self._crates = (), {}
-
-    def _mark_in_use(self, in_use: bool) -> None:
-        """Short of RAM, ComfyUI takes pinned memory first from the models that are not in use."""
-        for cargo in self._cargoes:
-            if mark := getattr(cargo.patcher, "set_in_use_by_current_prompt", None):
-                mark(in_use)
 
 
 @contextlib.contextmanager
@@ -194,10 +216,10 @@ def _prefetched(block: nn.ModuleList, gpu: torch.device) -> Iterator[None]:
         prefetch.prefetch_queue_pop(queue, gpu, None)
 
 
-def _bytes_on(gpu: torch.device, crate: _Crate) -> Tensor:
+def _bytes_on(gpu: torch.device, layer: _Bytes) -> Tensor:
     """For a prefetched layer this only finds the bytes, and the queue does the releasing."""
     data: Tensor
-    data, _, _ = comfy.ops.cast_bias_weight(crate, dtype=torch.uint8, device=gpu, offloadable=True)
+    data, _, _ = comfy.ops.cast_bias_weight(layer, dtype=torch.uint8, device=gpu, offloadable=True)
     return data
 
 

@@ -12,19 +12,19 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import comfy.model_management as management
 import comfyui_version
 import torch
 
 from ...text_encoders.buffers import CPU
-from ...text_encoders.engine.engine import Engine
-from ...text_encoders.engine.lineup import Lineup
-from ...text_encoders.engine.result import Encoding
-from ...text_encoders.weights import Residence
-from . import dynamic
+from ...text_encoders.engine.decoder import DecoderEngine
+from ...text_encoders.engine.status import Status
+from ...text_encoders.errors import GlyphEncoderError
+from . import dynamic, stock
 from .clip import GlyphCLIP
-from .host import ComfyHost
+from .reports import Report
 
 _log = logging.getLogger(__name__)
 
@@ -41,22 +41,25 @@ _PRIVATE = re.compile(r"\S*[/\\].*|\S+\.(?:safetensors|gguf|ckpt|pth?|bin)\b")
 @dataclass
 class _Trial:
     option: str
-    encodings: list[Encoding] = field(default_factory=list)  # the first, and on a GPU a second
+    reports: list[Report] = field(default_factory=list)  # the first, and on a GPU a second
     vram: int | None = None
     failure: str = ""  # the cause
 
     @property
+    def statuses(self) -> list[Status]:
+        return [each.status for each in self.reports if each.status]
+
+    @property
     def lacked_vram(self) -> bool:
         """It stepped down as an encode does, which is no fault."""
-        places = {each.placement.mode for each in self.encodings if each.placement}
+        places = {each.placement.mode for each in self.statuses if each.placement}
         return bool(places - ({"gpu", "gpu_streamed"} if self.option == "auto" else {self.option}))
 
 
 def check(clip: GlyphCLIP, version: str) -> str:
-    lineup, gpu = clip.cond_stage_model.engine.lineup, clip.patcher.load_device
+    gpu, precision = clip.patcher.load_device, clip.shared.options.precision
     gpu = management.get_torch_device() if gpu == CPU else gpu
-    is_readable = all(management.supports_cast(gpu, each) for each in clip.cond_stage_model.dtypes)
-    precision = lineup.options.precision
+    is_readable = all(management.supports_cast(gpu, each) for each in clip.shared.dtypes)
     exact = _try(clip, "cpu", "exact", CPU)
     trials = [exact] if precision == "exact" else [exact, _try(clip, "cpu", precision, CPU)]
     if gpu != CPU and is_readable:
@@ -80,47 +83,48 @@ def check(clip: GlyphCLIP, version: str) -> str:
     return "\n".join([f"Verdict: {verdict}", "", *lines])
 
 
-class _MeasuringHost(ComfyHost):
-    vram_used: int | None = None
-
-    @contextlib.contextmanager
-    def computing(self) -> Iterator[None]:
-        """Counts from here, since making room for the weights may have freed other models."""
-        torch_side = getattr(torch, self.gpu.type, None) if self.gpu else None
-        counters = torch_side if hasattr(torch_side, "max_memory_allocated") else None
-        if counters:
-            counters.reset_peak_memory_stats(self.gpu)
-            others = counters.memory_allocated(self.gpu) - self._patcher.loaded_size()
-        with super().computing():
-            yield
-        if counters:
-            self.vram_used = counters.max_memory_allocated(self.gpu) - others
-
-
 def _try(clip: GlyphCLIP, option: str, precision: str, device: torch.device) -> _Trial:
-    model, trial = clip.cond_stage_model, _Trial(option)
-    loaded = model.engine.lineup
-    options = replace(loaded.options, precision=precision)
-    lineup = Lineup(loaded.text.weights, loaded.glyphs.weights if loaded.glyphs else None, options)
-    engine = Engine(lineup, None, model.engine.prepared_folder)
-    patcher = clip.patcher.clone()
-    patcher.load_device = device
-    request = model.tokenizer.request_of(clip.tokenize(_PROMPT))
-    host = _MeasuringHost(patcher, option)
-    _leave_gpu(host, lineup.residences)
+    """On a CLIP of its own, without the cache."""
+    trial, shared = _Trial(option), clip.shared
+    _leave_gpu(clip)
     try:
-        for _ in range(1 if device == CPU else 2):
-            engine.beginnings.forget()
-            trial.encodings += engine.encode([request], host)
-            if host.vram_used is not None:
-                paged = dynamic.vram_bytes(lineup.residences)
-                trial.vram = max(trial.vram or 0, host.vram_used + paged)
+        options = replace(shared.options, precision=precision, device_option=option)
+        clip = stock.dressed_like(clip, shared.reload(options, False))
+        clip.patcher.load_device = clip.shared.loader_device = device
+        trial.reports.append(_encode(clip))
+        if device != CPU:  # now that making room has freed whatever it will
+            with _counting_vram(clip, trial):
+                trial.reports.append(_encode(clip))
     except Exception as error:  # a cancel is no Exception
         _log.exception("Glyph Encoder: the self-check failed with device %s.", option)
-        trial.failure = _cause(error, [model.weights.name for model in lineup.models])
+        trial.failure = _cause(error, [weights.name for weights in shared.prefixes])
     finally:
-        _leave_gpu(host, lineup.residences)
+        _leave_gpu(clip)
     return trial
+
+
+def _encode(clip: GlyphCLIP) -> Report:
+    for engine in clip.shared.engines:
+        if isinstance(engine, DecoderEngine):
+            engine.prefixes.clear()
+    [made] = clip.encode_together([clip.tokenize(_PROMPT)])
+    if made.status is None:
+        raise GlyphEncoderError(made.notices[0])
+    return made
+
+
+@contextlib.contextmanager
+def _counting_vram(clip: GlyphCLIP, trial: _Trial) -> Iterator[None]:
+    gpu = clip.patcher.load_device
+    counters: Any = getattr(torch, gpu.type, None)
+    if not hasattr(counters, "max_memory_allocated"):
+        yield
+        return
+    counters.reset_peak_memory_stats(gpu)
+    others = counters.memory_allocated(gpu) - clip.patcher.loaded_size()
+    yield
+    paged = dynamic.vram_bytes(clip.shared.gpu_runners)
+    trial.vram = counters.max_memory_allocated(gpu) - others + paged
 
 
 def _cause(error: Exception, file_names: Sequence[str]) -> str:
@@ -132,15 +136,14 @@ def _cause(error: Exception, file_names: Sequence[str]) -> str:
     return f"{type(error).__name__} ({where}): {_PRIVATE.sub('[path]', message).rstrip('.')}"
 
 
-def _leave_gpu(host: ComfyHost, residences: Sequence[Residence]) -> None:
-    if host.gpu is not None:
-        host.release(residences)
-        if dynamic.is_on(host.gpu):
+def _leave_gpu(clip: GlyphCLIP) -> None:
+    for runner in clip.shared.gpu_runners:
+        runner.release()
+        if isinstance(runner, dynamic.PagingRunner):
             management.reset_cast_buffers()
 
 
 def _setting(clip: GlyphCLIP, gpu: torch.device, version: str) -> Iterator[str]:
-    lineup = clip.cond_stage_model.engine.lineup
     yield (
         f"Glyph Encoder {version}, ComfyUI {comfyui_version.__version__}, "
         f"torch {torch.__version__}, Python {platform.python_version()}, "
@@ -153,23 +156,24 @@ def _setting(clip: GlyphCLIP, gpu: torch.device, version: str) -> Iterator[str]:
         total, free = management.get_total_memory(gpu), management.get_free_memory(gpu)
         name = management.get_torch_device_name(gpu)
         yield f"GPU: {name}, with {free / 1e9:.1f} of {total / 1e9:.1f} GB free"
-    for weights in (model.weights for model in lineup.models):
+    for weights in clip.shared.prefixes:
         [(storage, _)] = Counter(each.storage for each in weights.matrices.values()).most_common(1)
         yield f"Encoder: {weights.family.title}, {weights.size['blocks']} blocks, {storage}"
-    yield f"Target: {lineup.options.target}. Patched tensors: {len(clip.patcher.all_patches())}"
+    patched = len(clip.patcher.all_patches())
+    yield f"Target: {clip.shared.options.target}. Patched tensors: {patched}"
 
 
 def _described(trial: _Trial, exact: _Trial) -> Iterator[str]:
     if trial.failure:
         yield f"{trial.option}: stopped. ComfyUI's log has the whole error."
         return
-    last = trial.encodings[-1]
+    last = trial.statuses[-1]
     assert last.placement is not None
     place = "" if last.placement.mode == trial.option else f", as {last.placement.mode}"
     yield f"{trial.option}{place}: {last.arithmetic}"
     # The reason why the CPU's kernels are not compiled can name a folder.
     yield f"  Kernels: {last.kernels.partition(' (')[0]}"
-    yield "  Time: " + ", then ".join(f"{each.seconds:.2f} s" for each in trial.encodings)
+    yield "  Time: " + ", then ".join(f"{each.seconds:.2f} s" for each in trial.statuses)
     if trial.vram is not None:
         yield f"  Peak VRAM: {trial.vram / 1e9:.2f} GB"
     if trial is not exact and not exact.failure:
@@ -182,23 +186,27 @@ def _problems(trials: Sequence[_Trial], exact: _Trial) -> Iterator[str]:
         if trial.failure:
             yield f"{trial.option} stopped with {trial.failure}."
             continue
-        arithmetic = " ".join(each.arithmetic for each in trial.encodings)
+        arithmetic = " ".join(each.arithmetic for each in trial.statuses)
         limit = max(at for kind, at in _TOLERANCES.items() if kind in arithmetic)
         if not exact.failure and not _error(trial, exact) <= limit:
             yield f"{trial.option} is further than {limit:g} from exact."
-        on_gpu += [e for e in trial.encodings if e.placement and e.placement.mode != "cpu"]
+        on_gpu += [
+            r
+            for r, s in zip(trial.reports, trial.statuses, strict=True)
+            if s.placement and s.placement.mode != "cpu"
+        ]
     # Only a copy that is not waited for could make them differ.
     if any(_distance(each, on_gpu[0]) for each in on_gpu[1:]):
         yield "The runs on the GPU did not all give the same bits."
 
 
 def _error(trial: _Trial, exact: _Trial) -> float:
-    return max(_distance(each, exact.encodings[0]) for each in trial.encodings)
+    return max(_distance(each, exact.reports[0]) for each in trial.reports)
 
 
-def _distance(found: Encoding, expected: Encoding) -> float:
+def _distance(found: Report, expected: Report) -> float:
     """Relative L2, of whichever model is further off."""
-    pairs = (found.text, expected.text), (found.glyphs, expected.glyphs)
+    pairs = (found.conditioning[0][0], expected.conditioning[0][0]), (found.glyphs, expected.glyphs)
     return max(
         float((a - b).norm() / b.norm()) for a, b in pairs if a is not None and b is not None
     )

@@ -19,10 +19,11 @@ from ...text_encoders.prompt.notices import coded
 from ...text_encoders.prompt.reports import Readings
 
 if TYPE_CHECKING:
-    from ...text_encoders.engine.result import Encoding
+    from .reports import Report
 
 Graph = Mapping[str, Mapping[str, Any]]  # ComfyUI's API format
 
+_LOADERS = ("GlyphCLIPLoader", "GlyphLoadCLIP", "GlyphDualLoadCLIP")
 MAX_BYTES = 4_000_000  # of all records, as JSON. An ordinary one takes about 1,000.
 
 
@@ -40,10 +41,10 @@ _records: dict[str, _Record] = {}  # oldest first
 _lock = threading.Lock()  # the route reads them from another thread
 
 
-def record(encodings: Sequence["Encoding"]) -> None:
+def record(reports: Sequence["Report"], target: str) -> None:
     """File these under the node that is running, if there is one."""
     context, nodes = get_executing_context(), get_progress_state().dynprompt
-    if not encodings or context is None or not nodes.has_node(context.node_id):
+    if not reports or context is None or not nodes.has_node(context.node_id):
         return
     # A node may have expanded into others, of which the page knows nothing.
     graph, node = nodes.get_original_prompt(), nodes.get_real_node_id(context.node_id)
@@ -51,11 +52,10 @@ def record(encodings: Sequence["Encoding"]) -> None:
     with _lock:
         found = _records.pop(key, None)
         if found is None or found.run != context.prompt_id:  # a list runs one node many times
-            target = encodings[0].tokens.target.name
             found = _Record(context.prompt_id, graph[node]["class_type"], target)
-        for encoding in encodings:
-            found.readings.add(encoding.tokens)
-        computed = next((each for each in encodings if not each.cached), encodings[0])
+        for tokens in filter(None, (each.tokens for each in reports)):
+            found.readings.add(tokens)
+        computed = next((r for r in reports if not (r.status and r.status.cached)), reports[0])
         found.status = [coded(line) for line in computed.status_lines()]
         found.size = len(json.dumps([found.readings.data(), found.status]))
         _records[key] = found
@@ -117,8 +117,9 @@ def _key(graph: Graph, node: str) -> str:
 
 
 def _loader_of(graph: Graph, node: str, target: str) -> str | None:
-    loaders = [
-        id_ for id_ in _ancestry(graph, node) if graph[id_]["class_type"] == "GlyphCLIPLoader"
+    loaders = [id_ for id_ in _ancestry(graph, node) if graph[id_]["class_type"] in _LOADERS]
+    inputs = {id_: graph[id_]["inputs"] for id_ in loaders}
+    fitting = [
+        id_ for id_, each in inputs.items() if each.get("target", each.get("type")) == target
     ]
-    fitting = [id_ for id_ in loaders if graph[id_]["inputs"].get("target") == target]
     return next(iter(fitting or loaders), None)

@@ -1,88 +1,209 @@
-"""ComfyUI's own vision towers, on our backend, for the nodes that take pictures."""
+"""ComfyUI's own vision towers, with our runners for their matmuls and our caches for the result."""
 
 import functools
-import importlib
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import comfy.ldm.modules.attention
 import comfy.ops
-import comfy.text_encoders.qwen_vl as qwen_vl
 import torch
+from comfy.text_encoders.qwen3vl import QWEN3VL_VISION_COMMON
 from torch import Tensor, nn
 
+from ...text_encoders.cache import keys
+from ...text_encoders.engine.engine import Call, Engine
 from ...text_encoders.errors import PromptError
-from ...text_encoders.families import QWEN25_VL, Family
-from ...text_encoders.models.layers import Backend, Linear
-from ...text_encoders.weights import EncoderWeights
+from ...text_encoders.families import Taps
+from ...text_encoders.models.layers import Model
+from ...text_encoders.models.runner import Runner
+from ...text_encoders.prompt.limits import MAX_ROWS
+from ...text_encoders.prompt.text import count_of
+from ...text_encoders.weights import EncoderWeights, open_tower, tower_identity
+from .host import ComfyHost
+from .shared import NotUnderstood, Shared
 
-_QWEN3_PIXELS = {"patch_size": 16, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
-
-
-def embed_image(image: Tensor, weights: EncoderWeights, backend: Backend) -> Tensor:
-    """[1 or 2 frames, height, width, 3] -> [1 + DeepStack features, tokens, width], on the CPU."""
-    patches, grid = _patches(image.cpu().float(), weights.family)
-    output = _build(weights, backend)(backend.bring(patches), grid)
-    merged, deepstack = output if weights.architecture.deepstack else (output, [])
-    return torch.stack([merged, *deepstack]).cpu()
+_MOST_PIXELS = 12_845_056  # Qwen's image processors scale a picture down to this
 
 
-def _patches(frames: Tensor, family: Family) -> tuple[Tensor, Tensor]:
-    """A patch is two frames deep, and ComfyUI fills both with one picture."""
-    settings = {} if family == QWEN25_VL else _QWEN3_PIXELS
-    made = [qwen_vl.process_qwen2vl_images(frame[None], **settings) for frame in frames]
-    (patches, grid), (second, _) = made[0], made[-1]
-    by_frame = len(patches), 3, 2, -1
-    patches = torch.stack([patches.view(by_frame)[:, :, 0], second.view(by_frame)[:, :, 1]], dim=2)
-    return patches.flatten(1), grid
+@dataclass(frozen=True, eq=False)
+class Picture:
+    patches: Tensor  # [n, numbers of a patch]
+    grid: Tensor  # [1, 3]: how many patches it has in time, height and width
+
+    @cached_property
+    def key(self) -> str:
+        return keys.digest(keys.of_tensor(self.patches), self.grid.tolist())
+
+    @property
+    def length(self) -> int:
+        return len(self.patches)
+
+    def answer(self, result: Tensor) -> Tensor:
+        return result.clone()
 
 
-def _build(weights: EncoderWeights, backend: Backend) -> nn.Module:
-    """A shell for one picture, which copies no matrix."""
-    tower: Any = _qwen3_shell(weights) if weights.architecture.deepstack else _qwen25_shell(weights)
-    for part in weights.architecture.parts(weights.size["blocks"]):
-        stored = {key.rpartition(".")[2]: weights.tensors[key] for key in part.shapes(weights.size)}
-        module = tower.get_submodule(part.name.removeprefix("visual."))
-        if part.kind == "linear":
-            module.forward = functools.partial(Linear(**stored), backend=backend)
-            continue
-        for name, tensor in stored.items():  # the norms and the embeddings, all small
-            values = backend.values(tensor, backend.device)
-            setattr(module, name, nn.Parameter(values, requires_grad=False))
-    # Its own choice may hold every score at once: 2 GB for a picture of a million pixels.
-    attend = {"optimized_attention": comfy.ldm.modules.attention.attention_pytorch}
-    for block in tower.blocks:
-        block.register_forward_pre_hook(
-            lambda _, given, named: (given, named | attend), with_kwargs=True
+class Tower(Model):
+    """Lends a runner's weights to ComfyUI's module, which has none, for one picture."""
+
+    def __init__(self, weights: EncoderWeights, shell: Any) -> None:
+        super().__init__(weights)
+        self._shell = (shell,)  # it is no child of ours
+        self.runner: Runner | None = None
+
+    @property
+    def blocks(self) -> Sequence[nn.Module]:
+        return ()
+
+    def forward(self, picture: Picture, runner: Runner) -> Tensor:
+        """[1 + DeepStack features, tokens, width], on the CPU."""
+        [shell], weights, own = self._shell, self.weights, []
+        self.runner = runner
+        try:
+            for key, stored in weights.tensors.items():
+                layer, _, name = key.rpartition(".")
+                if layer not in weights.matrices:  # the norms and the embeddings, all small
+                    module = shell.get_submodule(layer.removeprefix("visual."))
+                    own.append((module, name, getattr(module, name)))
+                    setattr(module, name, nn.Parameter(runner.values(stored), requires_grad=False))
+            output = type(shell).forward(shell, runner.upload(picture.patches), picture.grid)
+        finally:
+            self.runner = None
+            for module, name, parameter in own:
+                setattr(module, name, parameter)
+        merged, deepstack = (output, []) if isinstance(output, Tensor) else output
+        return torch.stack([merged, *deepstack]).cpu()
+
+    def linear(self, name: str, x: Tensor) -> Tensor:
+        assert self.runner is not None
+        weight, bias = self.weights.matrices[name], self.weights.tensors.get(f"{name}.bias")
+        out = self.runner.linear(x.flatten(0, -2), weight, bias)
+        return out.to(x.dtype).reshape(*x.shape[:-1], -1)
+
+
+class TowerEngine(Engine[Picture]):
+    title = "the vision tower"
+    memory_bytes = 400_000_000  # its output takes up to 80 kB a token
+    model: Tower
+
+    def run(self, inputs: Sequence[Picture], call: Call, runner: Runner) -> list[Tensor]:
+        results = [self.model(each, runner) for each in inputs]
+        self.check(results)
+        return results
+
+
+class StandInTower:
+    """Takes over the `forward` of ComfyUI's module. Its weights are opened at the first picture."""
+
+    def __init__(self, shell: Any, text: EncoderWeights, shared: Shared) -> None:
+        self._shell, self._text, self._shared = shell, text, shared
+        self._engine: TowerEngine | None = None
+        self._weak = weakref.proxy(self)  # a cycle would keep the files mapped, and VRAM taken
+        shell.forward = functools.partial(StandInTower._forward, self._weak)
+        self._take_over(shell)
+
+    def _forward(self, patches: Tensor, grid: Tensor) -> Tensor | tuple[Tensor, list[Tensor]]:
+        engine, picture = self._opened(), Picture(patches.float().cpu(), grid.cpu())
+        whole = Taps((engine.weights.size["blocks"],))
+        [output] = ComfyHost(self._shared).submit(engine, [picture], whole)
+        merged, *deepstack = output.rows.to(patches)
+        return (merged, deepstack) if deepstack else merged
+
+    def _take_over(self, shell: Any) -> None:
+        for name, module in shell.named_modules(prefix="visual"):
+            if isinstance(module, nn.Linear):
+                module.forward = functools.partial(StandInTower._linear, self._weak, name)  # type: ignore[method-assign]
+        for block in shell.blocks:
+            block.register_forward_pre_hook(_with_fused_attention, with_kwargs=True)
+
+    def _linear(self, name: str, x: Tensor) -> Tensor:
+        assert self._engine is not None
+        return self._engine.model.linear(name, x)
+
+    def _opened(self) -> TowerEngine:
+        old, shared = self._engine, self._shared
+        if old and old.weights.identity == tower_identity(self._text):
+            return old
+        weights = open_tower(self._text)  # or again, if a GGUF projector was replaced
+        weights.check_formats(ComfyHost.obstacle)
+        shell = self._shell
+        if _misfits(shell, weights):
+            self._take_over(shell := _resized(shell, weights))
+        if _misfits(shell, weights):
+            raise NotUnderstood("its vision tower is not built like the one in the file")
+        # Only the text model has int8 matrices.
+        precision = "balanced" if shared.options.precision == "fast" else shared.options.precision
+        engine = TowerEngine(Tower(weights, shell), precision, shared.store, shared.prepared_folder)
+        if old:
+            shared.engines.remove(old)
+            del shared.prefixes[old.weights]
+        self._engine = shared.add(shared.prefixes[self._text], engine)
+        return engine
+
+
+def _misfits(shell: Any, weights: EncoderWeights) -> bool:
+    """With dynamic VRAM a linear layer may have no weight yet, but it knows its size."""
+    shapes = {key: tuple(each.shape) for key, each in shell.named_parameters(prefix="visual")}
+    for name, module in shell.named_modules(prefix="visual"):
+        if isinstance(module, nn.Linear):
+            shapes[f"{name}.weight"] = module.out_features, module.in_features
+            shapes[f"{name}.bias"] = (module.out_features,)
+    return shapes != {key: each.shape for key, each in weights.tensors.items()}
+
+
+def _resized(shell: Any, weights: EncoderWeights) -> Any:
+    """Another of its class, for a file that is not at the published size."""
+    size, common = weights.size, {"device": "meta", "ops": comfy.ops.manual_cast}
+    widths = {"hidden_size": size["width"], "intermediate_size": size["feed_forward"]}
+    if not weights.architecture.deepstack:
+        return type(shell)(
+            **widths, output_hidden_size=size["text_width"], num_layers=size["blocks"], **common
         )
-    shell: nn.Module = tower
-    return shell
-
-
-def _qwen25_shell(weights: EncoderWeights) -> Any:
-    return qwen_vl.Qwen2VLVisionTransformer(
-        hidden_size=weights.size["width"],
-        output_hidden_size=weights.size["text_width"],
-        intermediate_size=weights.size["feed_forward"],
-        num_layers=weights.size["blocks"],
-        device="meta",
-        ops=comfy.ops.manual_cast,
-    )
-
-
-def _qwen3_shell(weights: EncoderWeights) -> Any:
-    try:
-        qwen3vl = importlib.import_module("comfy.text_encoders.qwen3vl")
-    except ModuleNotFoundError:
-        raise PromptError(
-            f"This ComfyUI has no vision tower for {weights.family.title}, which pictures need. "
-            "Update ComfyUI to 0.30 or later."
-        ) from None
-    settings = {
-        **qwen3vl.QWEN3VL_VISION_COMMON,
-        "hidden_size": weights.size["width"],
-        "out_hidden_size": weights.size["text_width"],
-        "intermediate_size": weights.size["feed_forward"],
-        "depth": weights.size["blocks"],
-        "deepstack_visual_indexes": list(weights.architecture.deepstack),
+    settings = {**QWEN3VL_VISION_COMMON, **widths, "out_hidden_size": size["text_width"]}
+    settings |= {
+        "depth": size["blocks"],
+        "deepstack_visual_indexes": weights.architecture.deepstack,
     }
-    return qwen3vl.Qwen3VLVisionModel(settings, device="meta", ops=comfy.ops.manual_cast)
+    return type(shell)(settings, **common)
+
+
+def with_checked_pictures(sequence: Sequence[Any], token_pixels: int) -> list[Any]:
+    """A wrapper's tokens with each picture in colour. Too many are refused unread."""
+    checked = list(sequence)
+    places = [
+        at for at, it in enumerate(checked) if isinstance(it, dict) and it.get("type") == "image"
+    ]
+    for number, at in enumerate(places, 1):
+        checked[at] = checked[at] | {"data": _in_colour(checked[at]["data"], number)}
+    pictures = [checked[at]["data"] for at in places]
+    pixels = sum(min(each.shape[1] * each.shape[2], _MOST_PIXELS) for each in pictures)
+    if (tokens := pixels // token_pixels**2) + len(checked) > MAX_ROWS:
+        raise PromptError(
+            f"The pictures are too many or too large: {count_of(len(pictures), 'picture')} of "
+            f"{tokens:,} Qwen tokens in all, and the limit is {MAX_ROWS:,}. Use fewer or smaller "
+            f"pictures. A token is {token_pixels} x {token_pixels} pixels."
+        )
+    for number, picture in enumerate(pictures, 1):
+        if not picture[:2].isfinite().all():
+            raise PromptError(
+                f"Picture {number} has NaN or infinite pixels. Check the node that made it."
+            )
+    return checked
+
+
+def _in_colour(image: Tensor, number: int) -> Tensor:
+    """Without alpha, as ComfyUI's edit nodes have it."""
+    if image.ndim != 4 or not image.numel() or image.shape[3] > 4:
+        raise PromptError(
+            f"Picture {number} has the shape {list(image.shape)}, not [batch, height, width, "
+            "channels]. Connect an IMAGE; convert a mask with Convert Mask to Image."
+        )
+    return image[..., :3] if image.shape[3] >= 3 else image[..., :1].expand(-1, -1, -1, 3)
+
+
+def _with_fused_attention(_: object, given: Any, named: dict[str, Any]) -> tuple[Any, Any]:
+    """The tower's own choice may hold every score at once: 2 GB for a million pixels."""
+    fused = {"optimized_attention": comfy.ldm.modules.attention.attention_pytorch}
+    return given, named | fused if fused.keys() <= named.keys() else named

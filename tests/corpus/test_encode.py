@@ -12,9 +12,10 @@ from filelock import FileLock
 
 from glyph_encoder import TextEncoder
 from glyph_encoder.corpus import read_manifest
+from glyph_encoder.devtools.overwriting import start_overwriting
 from glyph_encoder.devtools.standins import write_qwen
 from glyph_encoder.text_encoders.conditioning_file import load_conditioning, verify
-from glyph_encoder.text_encoders.models.qwen import Qwen
+from glyph_encoder.text_encoders.models.decoder import Decoder
 
 PROMPTS = [
     "A cat",
@@ -214,13 +215,13 @@ def test_unsafe_ids_stay_inside_the_folder(encode, tmp_path, out):
 
 @pytest.mark.parametrize("limit", [300, 3000])
 def test_batch_tokens_sets_the_size_of_a_pass(encode, tmp_path, monkeypatch, limit):
-    rows, forward = [], Qwen.forward
+    rows, forward = [], Decoder.forward
 
     def counting(self, spans, *rest):
-        rows.append(sum(len(span.embeddings) for span in spans if span.continues))  # no template
+        rows.append(sum(len(span.embeddings) for span in spans if span.start))  # no template
         return forward(self, spans, *rest)
 
-    monkeypatch.setattr(Qwen, "forward", counting)
+    monkeypatch.setattr(Decoder, "forward", counting)
     source = write_table(tmp_path / "a.tsv", [f"{n} " + "fox " * 90 for n in range(35)])
     assert encode(source, "--batch-tokens", limit).status == 0
     assert limit - 100 < max(rows) <= limit
@@ -228,15 +229,13 @@ def test_batch_tokens_sets_the_size_of_a_pass(encode, tmp_path, monkeypatch, lim
 
 @pytest.mark.skipif(sys.platform == "win32", reason="writes into a mapped file")
 def test_weights_overwritten_in_mid_run_leave_no_file(encode, source, tmp_path, out, monkeypatch):
-    qwen, forward = write_qwen(tmp_path / "qwen.safetensors"), Qwen.forward
+    qwen, forward = write_qwen(tmp_path / "qwen.safetensors"), Decoder.forward
 
     def overwriting(self, spans, *rest):
-        if spans[-1].continues:
-            with qwen.open("r+b") as stream:
-                stream.seek(-5000, os.SEEK_END)
-                stream.write(bytes(5000))
+        if spans[-1].start:
+            start_overwriting(qwen)
         return forward(self, spans, *rest)
 
-    monkeypatch.setattr(Qwen, "forward", overwriting)
+    monkeypatch.setattr(Decoder, "forward", overwriting)
     run = encode(source, "--qwen", qwen)
     assert (run.status, "changed on disk" in run.err, stamps(out)) == (2, True, {})

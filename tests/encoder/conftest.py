@@ -6,10 +6,10 @@ import torch
 
 import glyph_encoder as ge
 from glyph_encoder.devtools import standins
-from glyph_encoder.text_encoders.kernels import compiled, hardware
-from glyph_encoder.text_encoders.kernels.compiled.availability import SWITCH
-from glyph_encoder.text_encoders.models.byt5 import ByT5
-from glyph_encoder.text_encoders.models.qwen import Qwen
+from glyph_encoder.text_encoders.cpu import compiled, hardware
+from glyph_encoder.text_encoders.cpu.compiled.availability import SWITCH
+from glyph_encoder.text_encoders.models.decoder import Decoder
+from glyph_encoder.text_encoders.models.t5 import T5
 
 
 @pytest.fixture(scope="session")
@@ -49,8 +49,8 @@ def passes(monkeypatch):
 
         monkeypatch.setattr(model, "forward", counting)
 
-    watch("qwen", Qwen, lambda span: len(span.embeddings))
-    watch("byt5", ByT5, len)
+    watch("qwen", Decoder, lambda span: len(span.embeddings))
+    watch("byt5", T5, len)
     return seen
 
 
@@ -93,4 +93,4 @@ def in_mid_pass(monkeypatch):
 
 @pytest.fixture
 def small_matrices_take_every_kernel(monkeypatch):
-    monkeypatch.setattr(compiled.products, "_LEAST_VECTOR_WEIGHTS", 0)
+    monkeypatch.setattr(compiled.matmul, "_LEAST_VECTOR_WEIGHTS", 0)

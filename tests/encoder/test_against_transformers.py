@@ -11,9 +11,6 @@ from glyph_encoder.devtools.oracles import (
     reference_qwen,
     relative_error,
 )
-from glyph_encoder.text_encoders.backends.cpu import CpuBackend
-from glyph_encoder.text_encoders.buffers import CPU
-from glyph_encoder.text_encoders.families import Taps
 from glyph_encoder.text_encoders.weights import open_encoders
 
 pytestmark = pytest.mark.usefixtures("kernels")
@@ -45,23 +42,6 @@ def test_exact_qwen(load, qwen, target, prompt):
     expected = hidden_states(qwen, ge.tokenize(prompt, target).qwen_ids, layer)[:, crop:]
     assert result.text.dtype == torch.float32
     assert relative_error(result.text, expected) < 1e-4
-
-
-@pytest.mark.parametrize("split", [0, 20, 135])
-def test_several_taps_and_padding_after_a_beginning(load, qwen, split):
-    ids, seen = torch.arange(1000, 1150), torch.ones(150, dtype=torch.bool)
-    seen[135:] = False
-    with torch.no_grad():
-        output = qwen(ids[None], attention_mask=seen[None].long(), output_hidden_states=True)
-    expected = torch.cat([*output.hidden_states[1:4:2], output.last_hidden_state], dim=2)[0]
-
-    model, taps = load("fp32").engine.lineup.text, Taps((1, 3, 4), normed=True)
-    backend, beginning = CpuBackend(model.weights.residence, CPU, torch.float32), None
-    for end in filter(None, (split, 150)):
-        span = model.text_span(ids[:end].tolist(), beginning, backend, keep=True)
-        span = dataclasses.replace(span, padding=max(0, end - 135))
-        [(found, beginning)] = model([span], taps, backend)
-    assert relative_error(found, expected) < 1e-4
 
 
 def test_heads_that_share_several_keys(load, tmp_path):

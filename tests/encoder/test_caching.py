@@ -8,10 +8,11 @@ import torch
 import glyph_encoder as ge
 from glyph_encoder.devtools import standins
 from glyph_encoder.devtools.oracles import relative_error
+from glyph_encoder.devtools.overwriting import start_overwriting
 from glyph_encoder.text_encoders.cache import keys
-from glyph_encoder.text_encoders.kernels import compiled
-from glyph_encoder.text_encoders.models.byt5 import ByT5
-from glyph_encoder.text_encoders.models.qwen import Qwen
+from glyph_encoder.text_encoders.cpu import compiled
+from glyph_encoder.text_encoders.models.decoder import Decoder
+from glyph_encoder.text_encoders.models.t5 import T5
 
 PROMPT = 'A marzipan sign that says "OPEN"'
 
@@ -58,7 +59,7 @@ def test_rewording_reuses_byt5_and_the_template_after_a_restart(encode, load, pa
 )
 def test_another_option_misses(encode, change):
     encode()
-    assert not encode(**change).text_cached
+    assert "Qwen" not in encode(**change).status.hits
 
 
 def test_the_same_ids_at_another_layer_miss(encode):
@@ -72,7 +73,7 @@ def test_new_arithmetic_misses(encode, monkeypatch):
     encode()
     monkeypatch.setattr(keys, "ARITHMETIC_VERSION", keys.ARITHMETIC_VERSION + 1)
     again = encode()
-    assert not again.text_cached and not again.glyphs_cached
+    assert not again.status.hits
 
 
 @pytest.mark.parametrize("kind", ["qwen", "byt5"])
@@ -84,7 +85,7 @@ def test_a_file_replaced_under_the_same_name_and_date_misses(encode, tmp_path, k
     shutil.copystat(path, other)
     other.replace(path)
     second = encode(**{kind: path})
-    assert (second.text_cached, second.glyphs_cached) == (kind != "qwen", kind != "byt5")
+    assert second.status.hits == ("ByT5" if kind == "qwen" else "Qwen",)
     changed = "text" if kind == "qwen" else "glyphs"
     assert not torch.equal(getattr(first, changed), getattr(second, changed))
 
@@ -105,7 +106,7 @@ def test_a_single_encode_finds_a_result_of_a_batch_only_where_the_bits_are_equal
     load(cache_dir=cache).encode(prompts)
     assert all(result.cached for result in load(cache_dir=cache).encode(prompts))
     alone = encode()
-    assert alone.text_cached == alone.glyphs_cached == (compiled.why_not() is None)
+    assert alone.status.hits == ("Qwen", "ByT5") * (compiled.why_not() is None)
     [fresh] = load().encode([PROMPT])
     assert torch.equal(alone.text, fresh.text) and torch.equal(alone.glyphs, fresh.glyphs)
 
@@ -132,30 +133,25 @@ def test_the_cache_holds_only_activations_and_digests(encode, cache):
             assert entry.metadata()["key"] == path.stem and len(bytes.fromhex(path.stem)) == 32
             names.append(sorted(entry.keys()))
             assert {entry.get_tensor(name).dtype for name in names[-1]} == {torch.float32}
-    assert sorted(names) == [["hidden", "states"], ["result"], ["result"]]
+    assert sorted(names) == [["cache", "hidden"], ["result"], ["result"]]
 
 
 @pytest.mark.skipif(os.name == "nt", reason="writes into a mapped file")
 @pytest.mark.parametrize("precision", ["balanced", "fast"])
 @pytest.mark.parametrize(
     ("model", "number", "kept"),
-    [(Qwen, 1, 0), (ByT5, 1, 2)],
+    [(Decoder, 1, 0), (T5, 1, 2)],
     ids=["prompt", "lettering"],
 )
 def test_weights_overwritten_in_mid_pass_give_an_error_and_nothing_is_kept(
     load, int8, in_mid_pass, cache, tmp_path, precision, model, number, kept
 ):
-    kind = model.__name__.lower()
+    kind = "qwen" if model is Decoder else "byt5"
     path = getattr(standins, f"write_{kind}")(tmp_path / "overwritten")
     encoder = load(**{kind: path}, cache_dir=cache, precision=precision)
 
-    def overwrite():
-        with path.open("r+b") as stream:
-            stream.seek(-100_000, os.SEEK_END)
-            stream.write(bytes(50_000))
-
-    in_mid_pass(model, [number], overwrite)
-    with pytest.raises(ge.GlyphEncoderError, match="overwritten changed on disk"):
+    in_mid_pass(model, [number], lambda: start_overwriting(path))
+    with pytest.raises(ge.GlyphEncoderError, match=r"^overwritten .* Reload the encoder"):
         encoder.encode([PROMPT])
     assert len(files(cache)) == kept  # those of the passes before
 

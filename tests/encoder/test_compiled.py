@@ -19,12 +19,12 @@ from glyph_encoder.devtools.emulation import emulate
 from glyph_encoder.devtools.oracles import relative_error
 from glyph_encoder.devtools.quantised_standins import quantised_layer
 from glyph_encoder.text_encoders import buffers
-from glyph_encoder.text_encoders.kernels import compiled, hardware, tiled
-from glyph_encoder.text_encoders.kernels.compiled.availability import SWITCH
-from glyph_encoder.text_encoders.kernels.compiled.layout import Arithmetic
-from glyph_encoder.text_encoders.kernels.compiled.products import task_bounds
-from glyph_encoder.text_encoders.kernels.int8 import Int8Matrix
-from glyph_encoder.text_encoders.kernels.tiled import TiledMatrix
+from glyph_encoder.text_encoders.cpu import compiled, hardware, tiled
+from glyph_encoder.text_encoders.cpu.compiled.availability import SWITCH
+from glyph_encoder.text_encoders.cpu.compiled.layout import Arithmetic
+from glyph_encoder.text_encoders.cpu.compiled.matmul import task_bounds
+from glyph_encoder.text_encoders.cpu.int8_matrix import Int8Matrix
+from glyph_encoder.text_encoders.cpu.tiled import TiledMatrix
 from glyph_encoder.text_encoders.weights import StoredTensor
 from glyph_encoder.text_encoders.weights.contents import entries_of
 from glyph_encoder.text_encoders.weights.quantisation import join_weights
@@ -151,17 +151,17 @@ def test_bf16_products(storage, lanes, monkeypatch):
 
 
 def test_a_few_tokens_are_not_padded_and_keep_their_bits(lanes, monkeypatch):
-    from glyph_encoder.text_encoders.kernels.compiled import engine
+    from glyph_encoder.text_encoders.cpu.compiled import compiler
 
     matrix, x = TiledMatrix(weights("float8_e4m3fn", 48, 320)[0], torch.float32), random(40, 320)
-    whole, kernel, unpadded = matrix.multiply(x), engine.kernel, []
+    whole, kernel, unpadded = matrix.multiply(x), compiler.kernel, []
 
     def watched(name, *options):
-        if name == "vector product":
+        if name == "vector matmul":
             unpadded.append(options[-1])
         return kernel(name, *options)
 
-    monkeypatch.setattr(engine, "kernel", watched)
+    monkeypatch.setattr(compiler, "kernel", watched)
     for tokens in range(1, len(x)):
         assert torch.equal(matrix.multiply(x[-tokens:]), whole[-tokens:]), tokens
     assert unpadded == ([*range(1, 14), *range(17, 25)] if lanes == 16 else [1, 2, 3, 4])
@@ -170,7 +170,7 @@ def test_a_few_tokens_are_not_padded_and_keep_their_bits(lanes, monkeypatch):
 @pytest.mark.parametrize("group", GROUP_SIZES)
 def test_each_size_of_rotation(group):
     x, identity = random(3, 1024), torch.eye(1024)
-    found = compiled.multiply(x, identity, "float32", torch.float32, 1, rotation=group)
+    found = compiled.Matrix(identity, 1024, "float32", torch.float32, 1, rotation=group).multiply(x)
     assert relative_error(found, rotate(x, group)) < 1e-6
 
 
@@ -296,9 +296,9 @@ def test_int8_sums_are_exact_where_16_bits_would_saturate(vnni):
 def test_vnni_forms_are_assembled_for_cpus_that_have_them(
     lanes, extension, instruction, dtype, name
 ):
-    from glyph_encoder.text_encoders.kernels.compiled.engine import translate
+    from glyph_encoder.text_encoders.cpu.compiled.compiler import translate
 
-    module, machine = translate("product", Arithmetic(dtype, lanes, extension), "int8")
+    module, machine = translate("matmul", Arithmetic(dtype, lanes, extension), "int8")
     assembly = machine.emit_assembly(module)
     assert len(re.findall(instruction.replace("NAME", name), assembly)) == assembly.count(name) > 0
     if extension == "avxvnni":
@@ -334,7 +334,7 @@ def test_threads_of_unequal_speed_are_all_kept_busy(quick, slow):
 )
 def test_tensors_that_do_not_fit_never_reach_a_kernel(x, data):
     with pytest.raises(ValueError, match="Cannot multiply"):
-        compiled.multiply(x, data, "float32", torch.float32, 1)
+        compiled.Matrix(data, x.shape[1], "float32", torch.float32, 1).multiply(x)
 
 
 def test_a_kept_matrix_checks_the_width_of_each_input():
@@ -378,7 +378,9 @@ def test_rope_turns_each_pair_and_writes_nowhere_else(lanes, monkeypatch):
     heads, angles, room = random(7, 3, 128), random(7, 1, 64), fenced(3, 9, 128)
     turned = torch.complex(*heads.chunk(2, dim=-1)) * (1j * angles).exp()
     monkeypatch.delattr(torch, "mul")
-    compiled.rope(heads, angles.cos().repeat(1, 1, 2), angles.sin(), room[:, 2:].transpose(0, 1))
+    cos, sin = angles.cos(), angles.sin()
+    rotations = torch.stack([cos, sin, -sin, cos], dim=2).view(7, 1, 2, 2, 64)
+    compiled.rope(heads, rotations, room[:, 2:].transpose(0, 1))
     expected = torch.cat([turned.real, turned.imag], dim=-1).transpose(0, 1)
     assert relative_error(room[:, 2:], expected) < 2e-7 and room[:, :2].isnan().all()
 
@@ -394,29 +396,14 @@ def test_gates(activation, lanes, monkeypatch):
     torch.testing.assert_close(found, expected.float(), rtol=1e-6, atol=1e-7, equal_nan=True)
 
 
-@pytest.mark.parametrize("columns", [1, 7, 16, 35])
-def test_copies_sums_and_multiples_have_the_bits_of_torch(columns, lanes, monkeypatch):
-    x, row, room = random(5, 3, columns).transpose(0, 1), random(columns), fenced(3, 6, columns + 1)
-    expected = x.clone(), x + row, x * row, x * 0.3
-    monkeypatch.delattr(torch, "mul")
-    for name in ("copy_", "add_"):
-        monkeypatch.setattr(torch.Tensor, name, None)
-    out = room[:, 1:, 1:]
-    found = compiled.copy(out, x).clone(), compiled.add(out, row)
-    found += compiled.scale(x, row), compiled.scale(x, 0.3)
-    assert all(map(torch.equal, found, expected))
-    assert room[:, 0].isnan().all() and room[..., 0].isnan().all()
-
-
-def test_rows_that_no_kernel_takes_are_left_to_torch():
+def test_rows_that_no_kernel_takes_are_left_to_torch(load):
+    runner = load().combined.text.cpu
     for x in (random(4, 20), random(32, 32).t()):
-        ones = torch.ones(x.shape[1])
-        expected = torch.nn.functional.rms_norm(x, ones.shape, ones, 1e-6)
-        torch.testing.assert_close(compiled.rms_norm(x, ones, 1e-6), expected)
+        ones = StoredTensor(torch.ones(x.shape[1]), x.shape[1:])
+        expected = torch.nn.functional.rms_norm(x, ones.shape, ones.data, 1e-6)
+        torch.testing.assert_close(runner.rms_norm(x, ones, 1e-6), expected)
         expected = torch.nn.functional.silu(x) * x
-        torch.testing.assert_close(compiled.gate(x.clone(), x, "silu"), expected)
-        assert torch.equal(compiled.add(x.clone(), compiled.scale(x, 3)), x + x * 3)
-        assert torch.equal(compiled.copy(x.double(), x * 2), x.double() * 2)
+        torch.testing.assert_close(runner.gate(x.clone(), x, "silu"), expected)
 
 
 @pytest.mark.parametrize(("rows", "seen", "size"), [(1, 1, 64), (7, 35, 128), (100, 129, 64)])

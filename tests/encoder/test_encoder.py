@@ -10,7 +10,7 @@ import torch
 import glyph_encoder as ge
 from glyph_encoder.devtools import standins
 from glyph_encoder.devtools.oracles import relative_error
-from glyph_encoder.text_encoders.kernels import compiled
+from glyph_encoder.text_encoders.cpu import compiled
 
 PROMPT = 'A sign that says "OPEN"'
 PROMPTS = [PROMPT, "", "\nleading newline", "a fox " * 90, PROMPT, 'two "A" and "B"']
@@ -109,7 +109,7 @@ def test_a_nan_in_qwen_names_the_file_and_is_not_cached(load, int8, tmp_path, pr
     for _ in range(2):
         with pytest.raises(ge.GlyphEncoderError, match=r"broken\.safetensors gave NaN"):
             encoder.encode([PROMPT])
-    assert encoder.engine.store.info().entries == 0
+    assert encoder.combined.text.store.info().entries == 0
 
 
 def test_a_nan_in_byt5_names_the_file(load, tmp_path):
@@ -136,7 +136,8 @@ def test_misuse_is_explained(load):
 @pytest.mark.parametrize("precision", ["balanced", "fast"])
 def test_an_encode_changes_no_layer(load, int8, precision):
     def state():
-        modules = [module for model in encoder.engine.lineup.models for module in model.modules()]
+        engines = encoder.combined.text, encoder.combined.glyphs
+        modules = [module for engine in engines for module in engine.model.modules()]
         return [
             {key: id(value) for key, value in (vars(m) | m._parameters).items()} for m in modules
         ]
@@ -154,4 +155,4 @@ def test_the_report_names_the_kernels(load, kernels):
 
 @pytest.mark.parametrize("kernels", ["compiled"], indirect=True)
 def test_the_report_names_formats_that_the_kernels_leave_to_torch(load, kernels):
-    assert load("Q5_1").encode([PROMPT])[0].kernels == "compiled, but torch's for Q5_1"
+    assert load("Q5_1").encode([PROMPT])[0].status.kernels == "compiled, but torch's for Q5_1"

@@ -11,12 +11,12 @@ from safetensors.torch import load_file, save_file
 from glyph_encoder import GlyphEncoderError
 from glyph_encoder.devtools import standins
 from glyph_encoder.devtools.oracles import relative_error
+from glyph_encoder.devtools.overwriting import start_overwriting
 from glyph_encoder.devtools.quantised_standins import quantised_state
-from glyph_encoder.text_encoders.backends import int8 as int8_backend
 from glyph_encoder.text_encoders.cache import prepared
-from glyph_encoder.text_encoders.cache.beginnings import Beginnings
-from glyph_encoder.text_encoders.kernels.int8 import Int8Matrix
-from glyph_encoder.text_encoders.models.qwen import Qwen
+from glyph_encoder.text_encoders.cache.prefixes import Prefix, PrefixCache
+from glyph_encoder.text_encoders.cpu.int8_matrix import Int8Matrix
+from glyph_encoder.text_encoders.models.decoder import Decoder
 
 pytestmark = pytest.mark.usefixtures("int8")
 posix = pytest.mark.skipif(os.name == "nt", reason="changes a mapped file")
@@ -97,14 +97,14 @@ def test_a_damaged_file_is_prepared_again(load, encode, folder, damage, restart)
 @pytest.mark.parametrize("number", [1, 2], ids=["template", "prompt"])
 def test_damage_in_mid_pass_changes_no_result(encode, folder, in_mid_pass, damage, number):
     expected = encode().text
-    in_mid_pass(Qwen, [number], lambda: DAMAGE[damage](*folder.glob("*.safetensors")))
+    in_mid_pass(Decoder, [number], lambda: DAMAGE[damage](*folder.glob("*.safetensors")))
     assert torch.equal(encode().text, expected)
 
 
 @posix
 def test_a_file_that_keeps_changing_is_given_up(load, encode, folder, in_mid_pass):
     expected = load().encode([SCENE])[0].text
-    in_mid_pass(Qwen, range(99), lambda: overwrite(*folder.glob("*.safetensors")))
+    in_mid_pass(Decoder, range(99), lambda: overwrite(*folder.glob("*.safetensors")))
     found = encode()
     assert "keep changing" in found.notices[-1] and torch.equal(found.text, expected)
 
@@ -124,17 +124,12 @@ def test_each_encoder_reads_the_file_through_only_once(load, encode, monkeypatch
 
 def test_matrices_are_kept_but_let_go_before_their_file_is_opened_again(load, folder, monkeypatch):
     """Windows cannot replace a file that is still mapped."""
-    made, make = [], int8_backend.matrices
-
-    def watched(weights, tensors):
-        made.append(weakref.ref(tensors[0]))
-        return make(weights, tensors)
-
-    monkeypatch.setattr(int8_backend, "matrices", watched)
     encoder = load(precision="fast")
+    made, int8 = [], encoder.combined.text.cpu.int8
     for prompt in ("a cat", SCENE):
         encoder.encode([prompt])
-    assert len(made) == 1
+        made.append(weakref.ref(next(iter(int8.matrices.values())).values))
+    assert made[0]() is made[1]() is not None
 
     alive, read = [], prepared.PreparedFile._read
     monkeypatch.setattr(
@@ -143,7 +138,7 @@ def test_matrices_are_kept_but_let_go_before_their_file_is_opened_again(load, fo
     [path] = folder.glob("*.safetensors")
     os.utime(path, (1, 1))
     encoder.encode(["a dog"])
-    assert alive == [False] and len(made) == 2
+    assert alive == [False] and int8.matrices
 
 
 @posix
@@ -151,8 +146,10 @@ def test_weights_overwritten_while_they_are_prepared_leave_no_file(
     encode, folder, tmp_path, monkeypatch
 ):
     path, prepare = standins.write_qwen(tmp_path / "overwritten"), Int8Matrix.prepare
-    monkeypatch.setattr(Int8Matrix, "prepare", lambda each: overwrite(path) or prepare(each))
-    with pytest.raises(GlyphEncoderError, match="overwritten changed on disk"):
+    monkeypatch.setattr(
+        Int8Matrix, "prepare", lambda each: start_overwriting(path) or prepare(each)
+    )
+    with pytest.raises(GlyphEncoderError, match=r"^overwritten .* Reload the encoder"):
         encode(qwen=path)
     assert not list(folder.glob("*.safetensors"))
 
@@ -214,11 +211,16 @@ def test_other_precisions_compute_the_whole_edit_in_plain_torch(load, passes, ke
     assert passes["qwen"][-1] == edited.text.shape[1]
 
 
-def test_beginnings_are_bounded_and_keep_contexts_apart():
-    kept = Beginnings(limit_bytes=20)
-    for first in (1, 2):
-        kept.put("plain", [first, 7, 8], f"rows of {first}", size=10)
-    assert kept.longest_shared("plain", [1, 7, 9]) == ("rows of 1", 2)
-    assert kept.longest_shared("with a LoRA", [1, 7, 8]) == (None, 0)
-    kept.put("plain", [3, 7, 8], "rows of 3", size=10)
-    assert [kept.get("plain", [n, 7, 8]) for n in (1, 2, 3)] == ["rows of 1", None, "rows of 3"]
+def test_prefixes_are_bounded_and_keep_contexts_apart():
+    kept, made = (
+        PrefixCache(None),
+        [Prefix(torch.full((3, 1), n), torch.empty(0)) for n in range(3)],
+    )
+    kept.recent.limit_bytes = 2 * made[0].size
+    for first in (0, 1):
+        kept.put(kept.recent, "plain", (first, 7, 8), made[first])
+    assert kept.longest("plain", (0, 7, 9)).hidden.tolist() == [[0], [0]]
+    assert kept.longest("with a LoRA", (0, 7, 8)) is None
+    kept.put(kept.recent, "plain", (2, 7, 8), made[2])
+    found = [kept.get(kept.recent, "plain", (n, 7, 8)) for n in range(3)]
+    assert found == [made[0], None, made[2]]

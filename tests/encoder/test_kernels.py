@@ -8,13 +8,13 @@ import torch
 from glyph_encoder.benchmarks.cases import HELD_TO_AVX2
 from glyph_encoder.devtools.oracles import relative_error
 from glyph_encoder.text_encoders import buffers
-from glyph_encoder.text_encoders.backends.gpu import GpuBackend
-from glyph_encoder.text_encoders.kernels import hardware, tiled
-from glyph_encoder.text_encoders.kernels.compiled.availability import SWITCH
-from glyph_encoder.text_encoders.kernels.int8 import Int8Matrix
-from glyph_encoder.text_encoders.kernels.tiled import TiledMatrix
-from glyph_encoder.text_encoders.kernels.widen import Widener
-from glyph_encoder.text_encoders.weights import Residence, StoredTensor
+from glyph_encoder.text_encoders.cpu import hardware, tiled
+from glyph_encoder.text_encoders.cpu.compiled.availability import SWITCH
+from glyph_encoder.text_encoders.cpu.int8_matrix import Int8Matrix
+from glyph_encoder.text_encoders.cpu.tiled import TiledMatrix
+from glyph_encoder.text_encoders.cpu.widen import Widener
+from glyph_encoder.text_encoders.gpu import matmul
+from glyph_encoder.text_encoders.weights import StoredTensor
 
 FP8 = [torch.float8_e4m3fn, torch.float8_e5m2]
 PRODUCTS = [torch.float32, torch.bfloat16]
@@ -50,10 +50,10 @@ def test_tiles_with_a_ragged_end(rows, dtype, product, onednn, monkeypatch):
     weights = stored(random(4777, 1000).mul(10).to(dtype), 0.37)
     x = random(1000, rows).t() if rows == 17 else random(rows, 1000)
     expected = x @ weights.expand().t()
-    as_on_a_gpu = GpuBackend(Residence(), x.device, product)
+    as_on_a_gpu = matmul.matmul(matmul.prepare_input(x, weights, product), weights)
     tolerance = 1e-5 if product == torch.float32 else 5e-3
     assert relative_error(TiledMatrix(weights, product).multiply(x), expected) < tolerance
-    assert relative_error(as_on_a_gpu.multiply(weights, x), expected) < tolerance
+    assert relative_error(as_on_a_gpu, expected) < tolerance
 
 
 @pytest.mark.parametrize("deviation", [0.02, 3, 50])
@@ -71,6 +71,12 @@ def test_memory_is_recycled_only_when_its_last_view_is_gone():
         assert other.data_ptr() != address
         del view
         assert buffers.empty(90, 8).data_ptr() == address
+
+
+def test_buffers_that_keep_growing_take_a_multiple_of_the_largest():
+    with buffers.recycling():
+        addresses = {buffers.empty(rows, 64).data_ptr() for rows in range(128, 8193, 128)}
+    assert len(addresses) == 7  # one for each doubling
 
 
 @pytest.mark.parametrize("rows", [1, 17, 130])
@@ -92,7 +98,7 @@ def output_when_held_to_avx2(script, *arguments):
 def test_bf16_tiles_are_not_repacked_where_onednn_lacks_bf16():
     script = (
         "import torch\n"
-        "from glyph_encoder.text_encoders.kernels.tiled import TiledMatrix\n"
+        "from glyph_encoder.text_encoders.cpu.tiled import TiledMatrix\n"
         "from glyph_encoder.text_encoders.weights import StoredTensor\n"
         "ones = StoredTensor(torch.ones(4777, 10, dtype=torch.bfloat16), (4777, 10))\n"
         "print(TiledMatrix(ones, torch.bfloat16).multiply(torch.ones(2, 10)).unique().tolist())"
@@ -106,7 +112,7 @@ def test_a_cpu_held_to_avx2_multiplies_integers_only_with_the_compiled_kernels(
 ):
     script = (
         "import os, sys, glyph_encoder as ge\n"
-        "from glyph_encoder.text_encoders.kernels import compiled\n"
+        "from glyph_encoder.text_encoders.cpu import compiled\n"
         f"for os.environ['{SWITCH}'] in ('auto', 'torch'):\n"
         "    compiled.why_not.cache_clear()\n"
         "    for precision in ('fast', 'balanced'):\n"

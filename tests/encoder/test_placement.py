@@ -6,19 +6,17 @@ from unittest import mock
 
 import pytest
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
 
 from glyph_encoder.devtools.fake_gpu import GPU, FakeGpu
 from glyph_encoder.devtools.fake_streams import Event, Race, Stream
 from glyph_encoder.devtools.oracles import relative_error
-from glyph_encoder.text_encoders.backends import carriers, gpu
-from glyph_encoder.text_encoders.backends.gpu import GpuBackend
-from glyph_encoder.text_encoders.engine import plan
-from glyph_encoder.text_encoders.engine.placement import Vram, Working, choose
 from glyph_encoder.text_encoders.errors import WeightFileError
-from glyph_encoder.text_encoders.families import Taps
 from glyph_encoder.text_encoders.files import working_set
-from glyph_encoder.text_encoders.weights import Residence, StoredTensor
+from glyph_encoder.text_encoders.gpu import matmul, upload
+from glyph_encoder.text_encoders.gpu.resident import size_of
+from glyph_encoder.text_encoders.gpu.runner import GpuRunner
+from glyph_encoder.text_encoders.placement import Vram, Working, choose
+from glyph_encoder.text_encoders.weights import StoredTensor
 
 PROMPT = 'A sign that says "OPEN"'
 GB = 10**9
@@ -58,23 +56,6 @@ def test_the_fake_card_refuses_mixed_devices_and_counts_memory(card):
 
 
 @pytest.mark.parametrize("storage", ["bf16", "fp8_scaled", "Q4_K"])
-@pytest.mark.parametrize("held", [False, True])
-@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="this torch is built without CUDA")
-def test_both_models_run_on_torchs_own_fake_cuda_tensors(load, storage, held):
-    lineup = load(storage).engine.lineup
-    qwen, taps = lineup.text, Taps((4,), normed=True)
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        for residence in lineup.residences if held else ():
-            residence.hold(GPU)
-        backend, other = (GpuBackend(each, GPU, torch.bfloat16) for each in lineup.residences)
-        [(_, beginning)] = qwen([qwen.text_span([1, 2, 3], None, backend, True)], taps, backend)
-        [result] = qwen([qwen.text_span(range(8), beginning, backend)], taps, backend)
-        [glyphs] = lineup.glyphs([[5, 6, 1]], other)
-    assert (result.hidden.shape, result.hidden.device.type) == ((8, 256), "cpu")
-    assert (glyphs.shape, glyphs.device.type) == ((3, 1472), "cpu")
-
-
-@pytest.mark.parametrize("storage", ["bf16", "fp8_scaled", "Q4_K"])
 @pytest.mark.parametrize("device", ["gpu", "gpu_streamed"])
 def test_the_gpu_path_computes_what_the_cpu_does(load, card, storage, device):
     [expected] = load(storage, precision="exact").encode([PROMPT])
@@ -83,16 +64,17 @@ def test_the_gpu_path_computes_what_the_cpu_does(load, card, storage, device):
         encoder = load(storage, precision=precision, device=device)
         [result] = encoder.encode([PROMPT])
         keeps_weights = card.used > 4096  # GGUF's tables stay in any case
-        assert (result.placement.mode, keeps_weights) == (device, device == "gpu")
+        assert (result.status.placement.mode, keeps_weights) == (device, device == "gpu")
         assert relative_error(result.text, expected.text) < tolerance
         assert relative_error(result.glyphs, expected.glyphs) < 1e-4
 
 
 def test_auto_keeps_what_there_is_room_for_and_says_why(load, card, monkeypatch):
-    monkeypatch.setattr(plan, "working_bytes", lambda *_: Working(GB, GB))
+    monkeypatch.setattr(GpuRunner, "working_bytes", lambda *_: Working(GB, GB))
     encoder, uploads, results = load(device="auto", byt5=None), [], []
-    residence = encoder.qwen_weights.residence
-    size = residence.full_bytes
+    encoder.encode([PROMPT])
+    runner = encoder.combined.text.gpu
+    size = size_of(runner.wanted)
     for room, mode in (
         (0, "gpu_streamed"),
         (0.5, "gpu_streamed"),
@@ -104,7 +86,7 @@ def test_auto_keeps_what_there_is_room_for_and_says_why(load, card, monkeypatch)
         card.uploaded = 0
         [result] = encoder.encode(["A red fox"])
         assert f"Device: {mode} (" in result.report() and "of VRAM is free" in result.report()
-        assert card.used == residence.held_bytes == pytest.approx(room * size, abs=0.1 * size)
+        assert card.used == runner.resident.size == pytest.approx(room * size, abs=0.1 * size)
         uploads.append(card.uploaded / size)
         results.append(result.text)
     assert uploads == pytest.approx([1, 0.5, 0, 0.5], abs=0.15)
@@ -113,7 +95,7 @@ def test_auto_keeps_what_there_is_room_for_and_says_why(load, card, monkeypatch)
 
 @pytest.fixture
 def small_stages(monkeypatch):
-    monkeypatch.setattr(carriers, "_STAGE_BYTES", 300 * 512)
+    monkeypatch.setattr(upload, "_STAGE_BYTES", 300 * 512)
 
 
 def test_streaming_gives_the_bits_of_a_resident_encoder(load, card, small_stages):
@@ -133,11 +115,11 @@ def test_the_simulated_card_shows_each_missing_wait(
     real = getattr(owner, wait)
     [expected] = encoder.encode([PROMPT])
 
-    def unless_the_carrier_asks(*arguments):
-        if sys._getframe(1).f_globals is not vars(carriers):
+    def unless_the_uploader_asks(*arguments):
+        if sys._getframe(1).f_globals is not vars(upload):
             real(*arguments)
 
-    monkeypatch.setattr(owner, wait, unless_the_carrier_asks)
+    monkeypatch.setattr(owner, wait, unless_the_uploader_asks)
     with contextlib.suppress(Race, WeightFileError):  # which is how NaN is reported
         assert not torch.equal(encoder.encode([PROMPT])[0].text, expected.text)
 
@@ -146,10 +128,10 @@ def test_a_tiled_product_equals_a_whole_one(monkeypatch):
     weight = StoredTensor(
         torch.randn(700, 64).to(torch.float8_e4m3fn), (700, 64), torch.tensor(0.3)
     )
-    x, backend = torch.randn(5, 64), GpuBackend(Residence(), torch.device("cpu"), torch.float32)
-    monkeypatch.setattr(gpu, "_TILE_BYTES", 70_000)
-    assert gpu.expanding_bytes(weight, torch.float32) <= 70_000
-    assert relative_error(backend.multiply(weight, x), x @ weight.expand().t()) < 1e-5
+    x = torch.randn(5, 64)
+    monkeypatch.setattr(matmul, "_TILE_BYTES", 70_000)
+    assert matmul.dequantizing_bytes(weight, torch.float32) <= 70_000
+    assert relative_error(matmul.matmul(x, weight), x @ weight.expand().t()) < 1e-5
 
 
 @pytest.mark.parametrize(
@@ -160,7 +142,7 @@ def test_products_are_bf16_only_where_the_card_has_them(load, card, monkeypatch,
     card.chip.major, card.chip.gcnArchName = major, amd
     monkeypatch.setattr(torch.version, "hip", amd and "7.0")
     [result] = load(device="gpu", byt5=None).encode([PROMPT])
-    assert result.arithmetic == f"balanced ({kind} products)"
+    assert result.status.arithmetic == f"balanced ({kind} products)"
 
 
 def test_mapped_pages_leave_the_working_set_on_windows(monkeypatch):
@@ -176,7 +158,7 @@ def test_under_auto_a_result_from_any_placement_is_a_hit(load, card, tmp_path):
     [miss] = load(device="auto", cache_dir=tmp_path).encode([PROMPT])
     card.size = card.uploaded = 0
     [hit] = load(device="auto", cache_dir=tmp_path).encode([PROMPT])
-    assert (miss.placement.mode, hit.cached, card.uploaded) == ("gpu", True, 0)
+    assert (miss.status.placement.mode, hit.cached, card.uploaded) == ("gpu", True, 0)
     assert torch.equal(hit.text, miss.text)
 
 
@@ -188,24 +170,24 @@ def test_running_out_of_vram_falls_back_a_step_with_a_notice(load, card, size, m
     options = {"byt5": None, "target": "qwen_image"}
     [result] = load(device="gpu", **options).encode([PROMPT])
     assert [notice.split()[3].rstrip(":") for notice in result.notices] == modes
-    assert (result.placement.mode, card.used) == (modes[-1], 0)
+    assert (result.status.placement.mode, card.used) == (modes[-1], 0)
     card.size = GB
     assert torch.equal(result.text, load(device=modes[-1], **options).encode([PROMPT])[0].text)
 
 
 def test_a_cpu_result_after_running_out_is_not_served_as_the_gpus(load, card, tmp_path):
     card.size = 1e5
-    assert load(device="gpu", cache_dir=tmp_path).encode([PROMPT])[0].placement.mode == "cpu"
+    assert load(device="gpu", cache_dir=tmp_path).encode([PROMPT])[0].status.placement.mode == "cpu"
     card.size = GB
     [again] = load(device="gpu", cache_dir=tmp_path).encode([PROMPT])
-    assert (again.cached, again.placement.mode) == (False, "gpu")
+    assert (again.cached, again.status.placement.mode) == (False, "gpu")
 
 
 def test_fast_on_a_gpu_runs_as_balanced_and_is_found_again(load, int8, card, tmp_path):
     options = {"device": "auto", "precision": "fast", "cache_dir": tmp_path}
     [miss], [hit] = (load(**options).encode([PROMPT]) for _ in range(2))
-    assert miss.notices == ["Precision fast ran as balanced: int8 is no gain on a GPU."]
-    assert (hit.cached, hit.placement) == (True, None)
+    assert miss.notices == ["Precision fast ran as balanced: its int8 kernels are for the CPU."]
+    assert (hit.cached, hit.status.placement) == (True, None)
 
 
 def test_two_encoders_on_one_file_share_its_memory(load, card):
@@ -231,6 +213,6 @@ def test_on_a_real_gpu(load, storage, device):
     [expected] = load(storage, precision="exact").encode([PROMPT])
     for precision, tolerance in (("exact", 1e-4), ("balanced", 0.01), ("fast", 0.01)):
         [result] = load(storage, precision=precision, device=device).encode([PROMPT])
-        assert (result.placement.mode, result.text.device.type) == (device, "cpu")
+        assert (result.status.placement.mode, result.text.device.type) == (device, "cpu")
         assert relative_error(result.text, expected.text) < tolerance
         assert relative_error(result.glyphs, expected.glyphs) < 1e-4

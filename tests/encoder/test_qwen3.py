@@ -76,7 +76,7 @@ def test_only_what_is_read_is_computed(load, file_of, target, blocks, padded_to,
     def count(layer, given):
         rows[names[layer.stored]] = rows.get(names[layer.stored], 0) + len(given[0])
 
-    for layer in encoder.engine.lineup.text.modules():
+    for layer in encoder.combined.text.model.modules():
         if isinstance(layer, Linear):
             layer.register_forward_pre_hook(count)
     [result] = encoder.encode(["A cat"])

@@ -9,7 +9,7 @@ import torch
 import glyph_encoder as ge
 from glyph_encoder.devtools import standins
 from glyph_encoder.text_encoders import families
-from glyph_encoder.text_encoders.engine import kept
+from glyph_encoder.text_encoders.cache import prefixes
 
 pytestmark = [
     pytest.mark.usefixtures("kernels", "small_matrices_take_every_kernel"),
@@ -57,12 +57,12 @@ def test_any_split_gives_the_bits_of_a_fresh_encode(
     [expected] = encode(ids)
     threads(count)
     for shared in (1, 128, 149, 150, *chance.sample(range(2, 149), 2)):
-        encoder.engine.beginnings.forget()
+        encoder.combined.text.prefixes.clear()
         encode([*ids[:shared], *range(chance.randrange(1, 9))])
         passes["qwen"].clear()
         assert torch.equal(encode(ids)[0], expected), shared
         assert sum(passes["qwen"]) == 150 - shared
-    encoder.engine.beginnings.forget()
+    encoder.combined.text.prefixes.clear()
     assert torch.equal(encode([7], ids, ids[:40])[1], expected)
 
 
@@ -75,7 +75,7 @@ def test_padding_follows_a_reused_beginning(load, passes):
 
 
 def test_a_prompt_too_long_to_keep_is_still_encoded(load, passes, monkeypatch):
-    monkeypatch.setattr(kept, "_RECENT_BYTES", 200_000)
+    monkeypatch.setattr(prefixes, "_RECENT_BYTES", 200_000)
     encoder = load()
     first, again = (encoder.encode(["fox " * 100])[0].text for _ in range(2))
     assert passes["qwen"][1] == again.shape[1]

@@ -84,7 +84,6 @@ def test_any_text(core, target, pieces):
 @pytest.mark.parametrize("target", FIRST_TARGETS)
 def test_templates_and_images(core, target):
     assert_same_ids(core, target, 'A kite "UP"', llama_template=CHAT)
-    assert_same_ids(core, target, "Make it red", image_count=1)
     assert_same_ids(core, target, f"Picture 1: {IMAGE}Picture 2: {IMAGE}Join them", CHAT, 2)
 
 

@@ -35,13 +35,13 @@ def test_the_pack_loads_and_encodes_from_any_usual_folder(load, qwen_file, byt5_
     assert list(nodes.EXTENSION_WEB_DIRS) == [name]
 
 
-@pytest.mark.parametrize("version", ["0.3.64", "0.18.1"])
+@pytest.mark.parametrize("version", ["0.3.64", "0.29.2"])
 def test_a_host_that_is_too_old_gets_one_clear_line(load, monkeypatch, caplog, version):
     monkeypatch.setattr(comfyui_version, "__version__", version)
     with caplog.at_level(logging.WARNING):
         assert load("glyph-encoder") == {}
     assert caplog.messages == [
-        f"Glyph Encoder needs ComfyUI 0.18.2 or later, and this is {version}. "
+        f"Glyph Encoder needs ComfyUI 0.30.0 or later, and this is {version}. "
         "Update ComfyUI to get its nodes."
     ]
     assert nodes.EXTENSION_WEB_DIRS == {}

@@ -46,3 +46,11 @@ def test_pictures_for_a_target_that_reads_none_name_the_edit_targets(target):
     [notice] = tokenize("Make it red", target, image_count=1).notices
     assert f"target {target} " in notice
     assert notice.endswith("qwen_image, qwen_image_21, krea2, longcat_image, minimax_h3.")
+
+
+@pytest.mark.parametrize("rules", ["standard", "vendor", "comfyui"])
+def test_h3s_markup_is_seven_tokens_and_plain_text_to_other_targets(rules):
+    text = "<d></d><|cutoff|><|lyrics_start|><|lyrics_end|><|caption_start|><|caption_end|>"
+    ids = tokenize(text, "minimax_h3", rules).qwen_ids
+    assert ids == list(range(151669, 151676)) and decode(ids) == text
+    assert not set(ids) & set(tokenize(text, "krea2", rules).qwen_ids)

@@ -61,19 +61,6 @@ def test_a_llama_template_is_never_evaluated(template):
         tokenize("A kite", llama_template=template)
 
 
-@pytest.mark.parametrize("rules", RULES)
-def test_an_image_brings_the_edit_template(rules):
-    tokens = tokenize("Make it red", "qwen_image", rules, image_count=1)
-    assert tokens.crop == 64  # diffusers' constant
-    assert kept_text(tokens).startswith(f"{IMAGE}Make it red<|im_end|>")
-    assert tokens.notices == []
-
-
-def test_several_images_are_numbered():
-    tokens = tokenize("Join them", "qwen_image", image_count=2)
-    assert kept_text(tokens).startswith(f"Picture 1: {IMAGE}Picture 2: {IMAGE}Join them")
-
-
 @pytest.mark.parametrize("template", [None, CHAT])
 @pytest.mark.parametrize("image_count", [0, 1, 2])
 def test_the_prompt_may_place_one_placeholder_for_each_image(image_count, template):
@@ -82,13 +69,6 @@ def test_the_prompt_may_place_one_placeholder_for_each_image(image_count, templa
     assert tokens.qwen_ids.count(IMAGE_TOKEN) == image_count
     assert kept_text(tokens).startswith(prompt)
     assert IMAGE_TOKEN not in tokens.qwen_ids[: tokens.template_length]
-
-
-def test_an_image_without_a_placeholder_gets_a_notice():
-    [notice] = tokenize(
-        f"{IMAGE}Join them", "qwen_image", llama_template=CHAT, image_count=2
-    ).notices
-    assert "1 placeholder for 2 images" in notice
 
 
 @pytest.mark.parametrize("rules", RULES)

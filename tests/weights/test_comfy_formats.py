@@ -19,9 +19,9 @@ from glyph_encoder.devtools.quantised_standins import (
     quantised_state,
     write_quantised,
 )
-from glyph_encoder.text_encoders.backends.gpu import GpuBackend
-from glyph_encoder.text_encoders.kernels.tiled import TiledMatrix
-from glyph_encoder.text_encoders.weights import Residence, open_encoders, open_tower
+from glyph_encoder.text_encoders.cpu.tiled import TiledMatrix
+from glyph_encoder.text_encoders.gpu import matmul
+from glyph_encoder.text_encoders.weights import open_encoders, open_tower
 from glyph_encoder.text_encoders.weights.contents import entries_of
 from glyph_encoder.text_encoders.weights.quantisation import join_weights
 
@@ -43,8 +43,8 @@ def check(layer, expected):
         assert relative_error(stored.expand(rows), expected[rows]) < 1e-6
     assert torch.equal(stored.expand(None, torch.bfloat16, False), stored.expand(scaled=False))
     assert relative_error(TiledMatrix(stored, torch.float32).multiply(x), x @ expected.t()) < 1e-6
-    as_on_a_gpu = GpuBackend(Residence(), x.device, torch.float32)
-    assert relative_error(as_on_a_gpu.multiply(stored, x), x @ expected.t()) < 1e-6
+    as_on_a_gpu = matmul.matmul(matmul.prepare_input(x, stored, torch.float32), stored)
+    assert relative_error(as_on_a_gpu, x @ expected.t()) < 1e-6
     copy = stored.with_parts(part.to("meta") for part in stored.parts)
     out = copy.prepare_input(x.to("meta")) @ copy.expand(scaled=False).t()
     assert copy.scale_output(out).is_meta and copy.expand().is_meta

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from glyph_encoder import GlyphEncoderError
 from glyph_encoder.devtools.standins import qwen_state, write_projector, write_qwen
-from glyph_encoder.text_encoders.kernels.tiled import TiledMatrix
+from glyph_encoder.text_encoders.cpu.tiled import TiledMatrix
 from glyph_encoder.text_encoders.weights import (
     open_encoders,
     open_tower,

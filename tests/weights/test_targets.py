@@ -68,9 +68,12 @@ def test_without_a_tower_the_target_decides_between_qwen3_and_qwen3_vl():
         assert weights_from_state_dict(state, "chosen", target)[0].family.rope.base == base
 
 
-def test_klein_refuses_qwen3_vl_and_offers_both_of_its_sizes():
-    message = refusal(hollow(families.QWEN3VL_8B), "flux2_klein")
-    assert "qwen_3_4b.safetensors or https" in message and message.endswith("fp8mixed.safetensors")
+def test_klein_takes_qwen3_vl_with_a_notice_and_offers_both_of_its_sizes():
+    [weights] = weights_from_state_dict(hollow(families.QWEN3VL_8B), "chosen", "flux2_klein")
+    assert ["trained with a Qwen3" in notice for notice in weights.notices] == [True]
+    message = refusal(hollow(families.QWEN25_VL), "flux2_klein")
+    assert "qwen_3_4b.safetensors or https" in message and "fp8mixed.safetensors" in message
+    assert "qwen3vl" not in message
 
 
 @pytest.mark.parametrize(
@@ -90,7 +93,13 @@ def test_relatives_are_named(changes, extra, name):
 def test_a_gguf_header_tells_the_kind(tmp_path):
     size = dataclasses.replace(standins.narrow(families.QWEN3VL_4B), blocks=1, vocabulary=32)
     path = standins.write_qwen(tmp_path / "vl.gguf", size, "F16")
-    assert targets_of(path) == ["qwen_image_21", "flux3_klein", "krea2", "minimax_h3"]
+    assert targets_of(path) == [
+        "qwen_image_21",
+        "flux2_klein",
+        "flux3_klein",
+        "krea2",
+        "minimax_h3",
+    ]
     assert "Targets: qwen_image_21, " in describe(path)
     assert targets_of(tmp_path / "gone") == []
 

@@ -38,7 +38,9 @@ def test_cp_waits_for_the_readers_who_get_an_error(kit, path):
         pytest.fail("The new file would have been read.")
 
 
-@pytest.mark.parametrize("command", ["chmod 400 $0", "ln $0 $0.2", "cp $0 $0.2"])
+@pytest.mark.parametrize(
+    "command", ["chmod 400 $0", "chmod +r $0", "ln $0 $0.2", "ln $0 $0.2; rm $0.2", "cp $0 $0.2"]
+)
 def test_what_leaves_the_content_alone_fails_nothing(kit, path, command):
     qwen, _ = open_encoders([path])
     time.sleep(0.02)  # the file system's clock is coarse

@@ -1,1 +1,1 @@
-"""One encode, from tokens to conditioning. Start at `engine.Engine.encode`."""
+"""Runs one model: look up, place, run, store. It knows nothing of targets or templates."""

@@ -21,7 +21,6 @@ class Stamp:
     size: int
     # Inode, modification time and change time. Copying tools can restore only the second.
     version: tuple[int, int, int]
-    access: tuple[int, ...] = field(default=(), compare=False, repr=False)  # mode, owners, links
     sample: bytes = field(default=b"", compare=False, repr=False)
     """A digest of the header and of some values, if the stamp is `sampled`."""
     _harmless: set[int] = field(default_factory=set, init=False, compare=False, repr=False)
@@ -29,9 +28,7 @@ class Stamp:
     @classmethod
     def of(cls, path: Path) -> "Stamp":
         facts = path.stat()
-        version = facts.st_ino, facts.st_mtime_ns, facts.st_ctime_ns
-        access = facts.st_mode, facts.st_uid, facts.st_gid, facts.st_nlink
-        return cls(path, facts.st_size, version, access)
+        return cls(path, facts.st_size, (facts.st_ino, facts.st_mtime_ns, facts.st_ctime_ns))
 
     def sampled(self) -> "Stamp":
         with self.path.open("rb") as stream:
@@ -61,10 +58,7 @@ class Stamp:
 
     def _has_the_content_of(self, now: "Stamp") -> bool:
         """`chmod` and a new link move only the change time. So can `cp -p`, hence the samples."""
-        if (now.size, now.version[:2]) != (
-            self.size,
-            self.version[:2],
-        ) or now.access == self.access:
+        if (now.size, now.version[:2]) != (self.size, self.version[:2]):
             return False
         if now.version[2] not in self._harmless and now.sampled().sample == self.sample:
             self._harmless.add(now.version[2])

@@ -1,1 +1,1 @@
-"""The encoders: trees of immutable layers, which a backend runs."""
+"""Each architecture's forward pass, in plain torch. A runner does the steps that cost time."""

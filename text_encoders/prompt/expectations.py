@@ -1,10 +1,10 @@
 """What a diffusion model can expect of its text encoders. `targets` has a record for each."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
 from ..families import Family, Taps
-from .limits import MAX_QWEN_TOKENS
 from .rules import Rules
 
 OWN_TEMPLATE_STARTS = ("<|im_start|>", "<|start_header_id|>")
@@ -31,25 +31,6 @@ class Padding:
     multiple: int = 1
     position: int | None = None
     """The position of every padded row, which makes them all equal. Without one, they count on."""
-    position_after_picture: int | None = None
-
-
-@dataclass(frozen=True)
-class Pictures:
-    """How pictures enter a target's prompt."""
-
-    template: str = field(repr=False)
-    """Without the placeholders, which go before the prompt."""
-    crop: int | None
-    """None where the maker has no such template, and ComfyUI's guess is all there is."""
-    label: str = ""
-    """What stands before each picture, with {} for its number."""
-    labels_a_single_one: bool = True
-    separator: str = ""
-    most_tokens: int = MAX_QWEN_TOKENS
-    """With the prompt's."""
-    is_trained: bool = True
-    """False where Qwen can read pictures, but the diffusion model never saw their rows."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +49,8 @@ class Target:
     """How many leading rows the maker drops from the filled template."""
     qwen_limit: int | None
     """How many tokens the maker keeps after the crop."""
+    comfy_module: str = ""
+    """What a ComfyUI has if it knows this model, where its loader's type does not show that."""
     core_template: str | None = field(default=None, repr=False)
     """ComfyUI's, if that differs."""
     core_own_templates: tuple[str, ...] = OWN_TEMPLATE_STARTS
@@ -85,8 +68,10 @@ class Target:
     space_if_empty: tuple[str, ...] = ()
     """The rules under which an empty prompt becomes one space."""
     padding: Padding | None = None
-    pictures: Pictures | None = None
-    extra: Literal["attention_mask", "image_slots", "minimax_token_tags"] | None = None
+    markup: Mapping[str, int] = field(default_factory=dict, repr=False, compare=False)
+    """Tags that people are meant to type, and the ids that the maker added for them."""
+    reads_pictures: bool = False
+    extra: Literal["attention_mask", "minimax_token_tags"] | None = None
     """What the conditioning holds beside the rows."""
     byt5_limit: int | None = None
     """How many ByT5 tokens the maker keeps, the end token included."""

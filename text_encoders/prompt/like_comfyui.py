@@ -6,7 +6,6 @@ from ..families import QWEN25_VL, Taps
 from . import qwen
 from .expectations import Target
 from .qwen import TURN_START, USER_HEADER
-from .rules import Rules
 from .targets import REFINER
 
 _BEFORE_EMBEDDING = re.compile(r"(?<=\s)(?=embedding:)")
@@ -46,12 +45,10 @@ def crop(ids: list[int], target: Target) -> int:
     return start if turns else len(ids)
 
 
-def taps_of_layer(layer: int | None, blocks: int, target: Target, rules: Rules) -> Taps | None:
+def taps_of_layer(layer: int | None, blocks: int, target: Target) -> Taps | None:
     """What its option `layer`, which CLIP Set Last Layer sets, reads from so many blocks."""
     if len(target.taps.blocks) > 1:  # it ignores the option then
         return None
-    # -1 means "skip nothing", yet it then drops the final norm that Qwen-Image needs.
-    skips_nothing = layer == -1 and target.taps.normed and not rules.follows_core
-    if layer is None or skips_nothing or not -blocks <= layer < blocks:
+    if layer is None or not -blocks <= layer < blocks:
         return Taps((blocks,), normed=True)
     return Taps((layer % blocks + 1,))

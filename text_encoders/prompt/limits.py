@@ -6,7 +6,8 @@ from .notices import Notice
 MAX_CHARACTERS = 100_000
 MAX_QWEN_TOKENS = 8_192
 MAX_BYT5_TOKENS = 4_096
-MAX_PICTURE_TOKENS = 8_192  # of one picture. Each target has its own limit for all together
+# With pictures. It is Qwen3-VL's context, and above the 16 pictures of 12,544 that a node can pass.
+MAX_ROWS = 262_144
 
 
 def check_text(text: object, name: str) -> str:

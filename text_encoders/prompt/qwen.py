@@ -6,7 +6,7 @@ may act as control.
 
 import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from .vocabulary import decode_text, encode_text
 
@@ -30,16 +30,23 @@ _ADDED = (
     "<|repo_name|> <|file_sep|>"
 )
 _ADDED_BY_CORE = "<tool_response> </tool_response> <think> </think>"
+_ADDED_BY_H3 = (
+    "<d> </d> <|cutoff|> <|lyrics_start|> <|lyrics_end|> <|caption_start|> <|caption_end|>"
+)
 
 _SPECIAL_IDS = range(END_OF_TEXT, END_OF_TEXT + len(_SPECIAL.split()))
-_NAMES = dict(enumerate(f"{_SPECIAL} {_ADDED} {_ADDED_BY_CORE}".split(), END_OF_TEXT))
-CORE_CONTROLS = {name: token for token, name in _NAMES.items()}
-CONTROLS = {name: CORE_CONTROLS[name] for name in f"{_SPECIAL} {_ADDED}".split()}
+_NAMES = dict(
+    enumerate(f"{_SPECIAL} {_ADDED} {_ADDED_BY_CORE} {_ADDED_BY_H3}".split(), END_OF_TEXT)
+)
+_IDS = {name: token for token, name in _NAMES.items()}
+CONTROLS = {name: _IDS[name] for name in f"{_SPECIAL} {_ADDED}".split()}
+CORE_CONTROLS = CONTROLS | {name: _IDS[name] for name in _ADDED_BY_CORE.split()}
+H3_MARKUP = {name: _IDS[name] for name in _ADDED_BY_H3.split()}
 
 TAG = re.compile(r"<[^<>]{1,24}>")
 
 
-def split_controls(text: str, controls: dict[str, int]) -> list[Piece]:
+def split_controls(text: str, controls: Mapping[str, int]) -> list[Piece]:
     """Cut `text` at each of the `controls`, which are tags in angle brackets."""
     pieces: list[Piece] = []
     done = 0

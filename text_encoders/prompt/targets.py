@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from ..families import QWEN3_4B, QWEN3_8B, QWEN3VL_4B, QWEN3VL_8B, QWEN3VL_32B, QWEN25_VL, Taps
 from ..options import check_option
-from .expectations import CORE_QUOTES, OWN_TEMPLATE_STARTS, Padding, Pictures, QuotePatterns, Target
+from .expectations import CORE_QUOTES, OWN_TEMPLATE_STARTS, Padding, QuotePatterns, Target
+from .qwen import H3_MARKUP
 
 
 def _chat(system: str) -> str:
@@ -26,25 +27,9 @@ _DESCRIBE_VIDEO = (
     "4. background environment, light, style and atmosphere.",
     "5. camera angles, movements, and transitions used in the video.",
 )
-_DESCRIBE_EDIT = (
-    "Describe the key features of the input image (color, shape, size, texture, objects, "
-    "background), then explain how the user's text instruction should alter or modify the image. "
-    "Generate a new image that meets the user's requirements while maintaining consistency with "
-    "the original input where appropriate."
-)
 _LONGCAT_IMAGE = (
     "As an image captioning expert, generate a descriptive text prompt based on an image content, "
     "suitable for input to a text-to-image model."
-)
-_LONGCAT_EDIT = (
-    "As an image editing expert, first analyze the content and attributes of the input image(s). "
-    "Then, based on the user's editing instructions, clearly and precisely determine how to modify "
-    "the given image(s), ensuring that only the specified parts are altered and all other aspects "
-    "remain consistent with the original(s)."
-)
-_COMPREHEND = _chat("Comprehend and analyze the provided prompt.") + _ASSISTANT
-_QWEN_EDIT = Pictures(
-    _chat(_DESCRIBE_EDIT) + _ASSISTANT, crop=64, label="Picture {}: ", labels_a_single_one=False
 )
 
 _HUNYUAN_IMAGE = Target(
@@ -56,7 +41,6 @@ _HUNYUAN_IMAGE = Target(
     template=_chat(_DESCRIBE_IMAGE),
     crop=34,
     qwen_limit=1000,
-    pictures=replace(_QWEN_EDIT, is_trained=False),
     byt5_limit=128,
     quotes=CORE_QUOTES,
 )
@@ -89,7 +73,6 @@ _HUNYUAN_VIDEO = Target(
     byt5_limit=256,
     quotes=QuotePatterns(passes=(('""', "“”"),), keeps_duplicates=False),
     space_if_empty=("standard", "vendor", "comfyui"),
-    pictures=_HUNYUAN_IMAGE.pictures,
     is_video=True,
 )
 _QWEN_IMAGE = Target(
@@ -101,7 +84,7 @@ _QWEN_IMAGE = Target(
     template=_chat(_DESCRIBE_IMAGE) + _ASSISTANT,
     crop=34,
     qwen_limit=1024,
-    pictures=_QWEN_EDIT,
+    reads_pictures=True,
 )
 _Z_IMAGE = Target(
     name="z_image",
@@ -119,7 +102,7 @@ _FLUX2_KLEIN = replace(
     _Z_IMAGE,
     name="flux2_klein",
     title="FLUX.2 klein",
-    families=(QWEN3_4B, QWEN3_8B),
+    families=(QWEN3_4B, QWEN3_8B, QWEN3VL_4B, QWEN3VL_8B),
     loader_types=("flux2",),
     taps=Taps((9, 18, 27)),
     template=_USER + _ASSISTANT + "<think>\n\n</think>\n\n",
@@ -148,23 +131,22 @@ _KREA2 = Target(
     qwen_limit=512,
     core_own_templates=OWN_TEMPLATE_STARTS[:1],
     closing=5,
-    pictures=Pictures(_USER + _ASSISTANT, crop=None),
+    reads_pictures=True,
 )
 _QWEN_IMAGE_21 = Target(
     name="qwen_image_21",
     title="Qwen-Image 2.1",
     families=(QWEN3VL_8B,),
     loader_types=("qwen_image",),
+    comfy_module="comfy.text_encoders.qwen_image21",
     taps=Taps((36,)),
-    template=_COMPREHEND,
+    template=_chat("Comprehend and analyze the provided prompt.") + _ASSISTANT,
     crop=14,
     qwen_limit=None,
     core_own_templates=OWN_TEMPLATE_STARTS[:1],
     keeps_user_header=True,
     space_if_empty=("standard", "vendor"),
-    # Its node takes 16 pictures of about 1,024 tokens.
-    pictures=Pictures(_COMPREHEND, crop=14, label="<image{}>", separator=" ", most_tokens=24_576),
-    extra="image_slots",
+    reads_pictures=True,
 )
 _LONGCAT = Target(
     name="longcat_image",
@@ -180,8 +162,8 @@ _LONGCAT = Target(
     is_tokenized_apart=True,
     spells_quotes=True,
     space_if_empty=("standard", "comfyui"),
-    padding=Padding(least=512, position_after_picture=1),
-    pictures=Pictures(_chat(_LONGCAT_EDIT) + _ASSISTANT, crop=67),
+    padding=Padding(least=512),
+    reads_pictures=True,
     extra="attention_mask",
 )
 _MINIMAX_H3 = Target(
@@ -195,8 +177,8 @@ _MINIMAX_H3 = Target(
     qwen_limit=None,
     core_own_templates=(),
     is_tokenized_apart=True,
-    # Its node takes 9 pictures and 3 videos, at about 1,000 tokens a picture or a second.
-    pictures=Pictures("{}", crop=0, label="<Picture {}>: ", most_tokens=65_536),
+    markup=H3_MARKUP,
+    reads_pictures=True,
     extra="minimax_token_tags",
     is_video=True,
 )

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ..errors import PromptError
 from ..families import QWEN25_VL
-from . import like_comfyui, pictures, qwen, spelling
+from . import like_comfyui, qwen, spelling
 from .expectations import OWN_TEMPLATE_STARTS, Target
 from .limits import check_length, check_text
 from .qwen import IMAGE_PLACEHOLDER, Piece
@@ -25,19 +25,13 @@ def is_own_template(prompt: str, target: Target, rules: Rules) -> bool:
     return rules.allows_own_template and prompt.startswith(starts)
 
 
-def frame_of(
-    prompt: str, target: Target, rules: Rules, llama_template: str | None, image_count: int
-) -> Frame:
+def frame_of(prompt: str, target: Target, rules: Rules, llama_template: str | None) -> Frame:
     if is_own_template(prompt, target, rules):
         return Frame(["", ""])
     if llama_template is not None and not target.is_tokenized_apart:
         return Frame(split_template(check_text(llama_template, "llama_template")))
-    if not (image_count and target.pictures):
-        texts = split_template(target.template_for(rules))
-        return Frame(texts, texts[0], target.crop)
-    head, tail = split_template(target.pictures.template)
-    placeholders = pictures.placeholders(prompt, target, rules, image_count)
-    return Frame([head + placeholders, tail], head, target.pictures.crop)
+    texts = split_template(target.template_for(rules))
+    return Frame(texts, texts[0], target.crop)
 
 
 def split_template(template: str) -> list[str]:
@@ -103,7 +97,8 @@ def _prompt_alone(
             ids.append(piece)
         else:
             parts = spelling.parts_of(piece) if target.spells_quotes else [piece]
-            ids += _each_alone(parts, {} if is_literal else _controls(target, rules))
+            controls = {} if is_literal else _controls(target, rules)
+            ids += _each_alone(parts, {**controls, **target.markup})
     return ids
 
 

@@ -3,17 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from . import byt5, like_comfyui, notices, pictures, template
+from . import byt5, like_comfyui, notices, template
 from .boundary import Boundary, boundary_of
 from .choices import with_choices
 from .ending import Ending, ending_of, finish
 from .expectations import Target
 from .filled import FilledPrompt
 from .limits import check_limits, check_text
+from .notices import Notice
 from .quotes import Quote, lettering_in, match_quotes, read_quotes
-from .qwen import END_OF_TEXT, IMAGE_PLACEHOLDER, IMAGE_TOKEN
+from .qwen import END_OF_TEXT, IMAGE_PLACEHOLDER
 from .rules import Rules, get_rules
-from .targets import get_target
+from .targets import TARGETS, get_target
 from .template import Frame
 from .text import clean, entries_of
 
@@ -60,15 +61,14 @@ def tokenize(
     image_count: int = 0,
     prevent_empty_text: bool = False,
     choices: str = "",
-    references: Sequence[pictures.Reference] = (),
 ) -> Tokens:
     """Tokenize a prompt for both encoders. No weights are needed.
 
     `lettering` replaces the prompt's quotes. It is a sequence of entries, or a string with one
     entry a line; an empty one means no lettering. `llama_template` replaces the target's template
     and has `{}` where the prompt goes. `choices` has a line for each entry that is to be sent
-    (`+TEXT`) or left out (`-TEXT`) whatever the reader makes of it. `references` are MiniMax H3's,
-    in place of `image_count`.
+    (`+TEXT`) or left out (`-TEXT`) whatever the reader makes of it. The prompt may hold a
+    placeholder for each of `image_count` pictures.
 
     >>> tokenize('A 27" monitor showing "HELLO"').glyph_text
     'Text "HELLO". '
@@ -84,14 +84,11 @@ def tokenize(
         prompt = " "
 
     found: list[str] = []
-    frame = template.frame_of(prompt, model, chosen, llama_template, image_count)
-    introduced = template.encode_apart(list(pictures.introductions(references)), model, chosen)
-    filled = [*introduced, *template.fill(frame.texts, prompt, model, chosen, image_count)]
+    frame = template.frame_of(prompt, model, chosen, llama_template)
+    filled = template.fill(frame.texts, prompt, model, chosen, image_count)
     found += _about_the_frame(prompt, frame, model, chosen)
-    if image_count:
-        found += pictures.about_the_target(model)
-    if model.pictures:
-        found += notices.about_images(image_count, filled.count(IMAGE_TOKEN))
+    if image_count and not model.reads_pictures:
+        found.append(_reads_no_pictures(model))
     qwen_ids, boundary = _fit(filled or [END_OF_TEXT], frame, model, chosen, image_count, found)
     check_limits(len(qwen_ids), 0)
 
@@ -108,8 +105,10 @@ def tokenize(
     if not template.is_own_template(prompt, model, chosen):
         typed = prompt.replace(IMAGE_PLACEHOLDER, "", image_count)
         found += notices.about_tags(typed, glyph_text, chosen)
-    glyphs = glyph_text, byt5_ids, quotes, as_read if is_read else ()
-    return Tokens(model, rules, qwen_ids, *boundary, entries, found, *glyphs)
+    as_read = as_read if is_read else []
+    return Tokens(
+        model, rules, qwen_ids, *boundary, entries, found, glyph_text, byt5_ids, quotes, as_read
+    )
 
 
 def without_byt5(tokens: Tokens) -> Tokens:
@@ -125,6 +124,16 @@ def _about_the_frame(prompt: str, frame: Frame, target: Target, rules: Rules) ->
     if template.is_own_template(prompt, target, rules):
         return [notices.OWN_TEMPLATE]
     return [notices.PROMPT_LEFT_OUT] if len(frame.texts) == 1 else []
+
+
+def _reads_no_pictures(target: Target) -> str:
+    return Notice(
+        "reads_no_pictures",
+        "The target {target} is for a model that reads no pictures from Qwen. If this is an edit "
+        "workflow, choose its model as the loader's target: {targets}.",
+        target=target.name,
+        targets=", ".join(name for name, each in TARGETS.items() if each.reads_pictures),
+    )
 
 
 def _fit(

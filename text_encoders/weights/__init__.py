@@ -4,18 +4,18 @@
 tensors canonical keys, `recognition` checks them, and `loading` makes `EncoderWeights` of them.
 """
 
+from .decoders import open_decoder
 from .description import describe, pair_conflict
 from .loading import EncoderWeights, change_mark, open_encoders, targets_of, weights_from_state_dict
-from .residence import Residence
 from .stored import StoredTensor, saved_entries
 from .vision import open_tower, tower_identity
 
 __all__ = [
     "EncoderWeights",
-    "Residence",
     "StoredTensor",
     "change_mark",
     "describe",
+    "open_decoder",
     "open_encoders",
     "open_tower",
     "pair_conflict",

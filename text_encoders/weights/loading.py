@@ -20,7 +20,6 @@ from .file_sets import file_sets, read_file_set
 from .gaps import check_filled
 from .problems import USE_ANOTHER, OtherModel, damaged, refusal, refusing
 from .recognition import Recognised, recognise, targets_for
-from .residence import Residence
 from .stored import StoredTensor
 
 AnyPath = str | os.PathLike[str]
@@ -43,7 +42,6 @@ class EncoderWeights:
     stamps: tuple[Stamp, ...] = field(default=(), repr=False)
     """Of the file or its shards. Weights that came from memory have none, and no identity."""
     mmap: bool = True
-    residence: Residence = field(default_factory=Residence, repr=False)
 
     @cached_property
     def matrices(self) -> dict[str, StoredTensor]:
@@ -51,15 +49,15 @@ class EncoderWeights:
         parts = self.architecture.parts(self.size["blocks"])
         return {p.name: self.tensors[f"{p.name}.weight"] for p in parts if p.kind == "linear"}
 
-    def worth_holding(self, blocks: int) -> list[StoredTensor]:
-        """What a GPU needs to run that many blocks. Tables are read by the row, on the CPU."""
-        parts = (part for part in self.architecture.parts(blocks) if part.kind != "table")
-        found = (self.tensors[key] for part in parts for key in part.shapes(self.size))
-        return self.residence.derived(("worth holding", blocks), lambda: list(found))
-
-    def narrowed(self, dtype: torch.dtype | None) -> "EncoderWeights":
-        """The same, with the matrices rounded to `dtype` at first use if that is smaller."""
-        return replace(self, residence=Residence(dtype, self.matrices.values()))
+    def narrowed(self, dtype: torch.dtype) -> "EncoderWeights":
+        """The same, with each plain matrix that is wider rounded to `dtype`, in private memory."""
+        rounded = {
+            f"{name}.weight": replace(each, data=each.data.to(dtype))
+            for name, each in self.matrices.items()
+            if each.data.is_floating_point() and dtype.itemsize < each.data.itemsize
+        }
+        identity = self.identity and f"{self.identity} as {dtype}"
+        return replace(self, tensors=self.tensors | rounded, identity=identity) if rounded else self
 
     def check_formats(self, obstacle: Callable[[StoredTensor], str | None]) -> None:
         """Refuse the file if a backend says that it cannot multiply one of the tensors."""

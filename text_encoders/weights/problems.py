@@ -39,7 +39,8 @@ def refusal(
 ) -> WeightFileError:
     """The diagnosis, with a link to each encoder that the target still lacks."""
     diagnosis, target = str(problem), target or get_target("hunyuan_image")
-    slots = [target.families, (GLYPH_BYT5,)][: 1 + target.reads_lettering]
+    trained = tuple(each for each in target.families if each.rope == target.family.rope)
+    slots = [trained, (GLYPH_BYT5,)][: 1 + target.reads_lettering]
     lacking = [slot for slot in slots if not set(slot) & set(found)]
     if isinstance(needed := problem.needed, Family) and len(lacking) != 1:
         lacking = [next((slot for slot in slots if needed in slot), (needed,))]

@@ -48,9 +48,15 @@ def recognise(contents: Contents, target: Target | None) -> list[Recognised]:
                 family,
             )
         else:
-            found[layout.kind] = _validate(contents, layout, family, fits)
+            found[layout.kind] = validate(contents, layout, family, fits)
     if list(found) == ["decoder"] and "t5" in relatives:
         found["decoder"].notices.append(f"{name} also holds {relatives['t5']}, which is not used.")
+    decoder = found.get("decoder")
+    if target and decoder and decoder.family.rope != target.family.rope:
+        decoder.notices.append(
+            f"{name} is {decoder.family.title}, but {target.title} was trained with a Qwen3. It "
+            "runs as one, as in ComfyUI, which may harm the picture."
+        )
     if found:
         return list(found.values())
     for kind, relative in relatives.items():
@@ -79,7 +85,7 @@ def _choose(fits: tuple[Family, ...], target: Target | None) -> Family | None:
     return next((family for family in fits if family in allowed), None)
 
 
-def _validate(
+def validate(
     contents: Contents, layout: Layout, family: Family, fits: tuple[Family, ...]
 ) -> Recognised:
     name = contents.name

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import importlib.util
 import itertools
 import weakref
 
@@ -15,13 +14,20 @@ import pytest
 import safetensors.torch
 import torch
 from comfy.cli_args import args as flags
+from comfy.text_encoders import llama, qwen3vl
 
 import nodes
 from glyph_encoder.devtools import standins
 from glyph_encoder.devtools.fake_driver import comfyui_on
 from glyph_encoder.devtools.fake_gpu import FakeGpu
-from glyph_encoder.nodes.adapter import dynamic as cargoes
+from glyph_encoder.devtools.oracles import relative_error
+from glyph_encoder.nodes.adapter import dynamic as paging
+from glyph_encoder.nodes.adapter import loading, status, stock
+from glyph_encoder.nodes.adapter.assembly import outline_of
+from glyph_encoder.nodes.adapter.clip import GlyphCLIP
 from glyph_encoder.nodes.loader import GlyphCLIPLoader
+from glyph_encoder.nodes.twin_loaders import GlyphLoadCLIP
+from glyph_encoder.text_encoders import families
 
 # Core tells Qwen2.5-VL-7B by its four heads of keys.
 QWEN = standins.QwenSize(512, 4, 4, 4, 256, vision=standins.SMALL_VISION, lm_head=True)
@@ -35,6 +41,18 @@ CORE_SIZES = {
     },
     "_model_config": {"num_layers": BYT5.blocks, "d_ff": BYT5.feed_forward},  # ByT5 has no name
 }
+# ComfyUI's name for each Qwen: the family that is built alike, and its depth.
+QWENS = {
+    "QWEN25_3B": (families.QWEN25_VL, 36),
+    "QWEN25_7B": (families.QWEN25_VL, 28),
+    "QWEN3_06B": (families.QWEN3_4B, 28),
+    "QWEN3_2B": (families.QWEN3_4B, 28),
+    "QWEN3_4B": (families.QWEN3_4B, 36),
+    "QWEN3_8B": (families.QWEN3_8B, 36),
+    "QWEN3VL_4B": (families.QWEN3VL_4B, 36),
+    "QWEN3VL_8B": (families.QWEN3VL_8B, 36),
+    "QWEN3VL_32B": (families.QWEN3VL_32B, 50),
+}
 _numbers = itertools.count()
 
 
@@ -43,6 +61,30 @@ def fresh_host(tmp_path, monkeypatch):
     monkeypatch.setenv("GLYPH_ENCODER_CACHE_DIR", str(tmp_path / "cache"))
     yield
     management.unload_all_models()
+
+
+@pytest.fixture(autouse=True)
+def ours_alone(request, monkeypatch):
+    """Or a fault of ours would hand the work to the very encoder that it is compared with."""
+
+    def refuse(error):
+        raise error
+
+    if "may_fall_back" not in request.fixturenames:
+        monkeypatch.setattr(stock, "reason_of", refuse)
+
+
+@pytest.fixture
+def may_fall_back():
+    pass
+
+
+@pytest.fixture
+def reports(monkeypatch):
+    """Those of every encode from now on."""
+    seen = []
+    monkeypatch.setattr(status, "record", lambda made, _: seen.extend(made))
+    return seen
 
 
 @pytest.fixture(scope="session")
@@ -89,6 +131,77 @@ def core(qwen_in, byt5_file, monkeypatch):
             return comfy.sd.load_clip(paths, None, comfy.sd.CLIPType[kind], options)
 
     return core
+
+
+@pytest.fixture(scope="session")
+def narrow_file(text_encoders_dir):
+    """A stand-in of the published depth, and 64 wide, for one of ComfyUI's kinds of Qwen."""
+
+    @functools.cache
+    def narrow_file(kind, storage="fp32"):
+        family, blocks = QWENS[kind]
+        size = dataclasses.replace(standins.narrow(family), blocks=blocks)
+        if family == families.QWEN25_VL:
+            size = dataclasses.replace(size, vision=standins.SMALL_VISION)
+        name = f"narrow_{kind}_{storage}.{'gguf' if storage.isupper() else 'safetensors'}"
+        return standins.write_qwen(text_encoders_dir / name, size, storage)
+
+    return narrow_file
+
+
+@pytest.fixture
+def narrow_host(monkeypatch):
+    """ComfyUI tells Qwens apart by their published widths, and builds them at those."""
+    build, tower = llama.Llama2_.__init__, comfy.text_encoders.qwen_vl.Qwen2VLVisionTransformer
+    small = {"hidden_size": 128, "intermediate_size": 192, "num_layers": 2}
+
+    def narrowed(self, config, **others):
+        if config.hidden_size > 512:
+            config.hidden_size = config.intermediate_size = 64
+            config.num_attention_heads, config.num_key_value_heads = 2, 1
+            config.vocab_size, config.lm_head = 152064 if config.qkv_bias else 151936, False
+        build(self, config, **others)
+
+    def tell(kind):
+        monkeypatch.setattr(comfy.sd, "detect_te_model", lambda _: comfy.sd.TEModel[kind])
+        monkeypatch.setattr(llama.Llama2_, "__init__", narrowed)
+        monkeypatch.setattr(loading, "outline_of", lambda each, **_: outline_of(each, False))
+        name = "Qwen2VLVisionTransformer"
+        monkeypatch.setattr(
+            comfy.text_encoders.qwen_vl, name, lambda **given: tower(**given | small)
+        )
+        for name, settings in list(qwen3vl.QWEN3VL_VISION.items()):
+            sizes = {"hidden_size": 64, "intermediate_size": 64}
+            monkeypatch.setitem(qwen3vl.QWEN3VL_VISION, name, settings | sizes)
+
+    return tell
+
+
+@pytest.fixture
+def twins(narrow_file, narrow_host):
+    """The CLIPs of Load CLIP (Glyph) and of Load CLIP, for one kind of Qwen and one type."""
+
+    def twins(kind="QWEN3_4B", type="lumina2", name=None, **options):
+        narrow_host(kind)
+        name = name or narrow_file(kind).name
+        options = {"precision": "exact", "cache": False, "device": "cpu", **options}
+        [clip] = GlyphLoadCLIP.execute(name, type=type, **options).result
+        assert isinstance(clip, GlyphCLIP), stock.explanation(clip)
+        return clip, nodes.CLIPLoader().load_clip(narrow_file(kind).name, type, "cpu")[0]
+
+    return twins
+
+
+@pytest.fixture
+def assert_same():
+    def assert_same(found, expected):
+        [[found, found_extras]], [[expected, expected_extras]] = found, expected
+        assert relative_error(found, expected) < 1e-4
+        if expected[..., -1, :].any():
+            assert relative_error(found[..., -1, :], expected[..., -1, :]) < 1e-4
+        torch.testing.assert_close(found_extras, expected_extras)
+
+    return assert_same
 
 
 @pytest.fixture
@@ -144,10 +257,8 @@ def driver(request, monkeypatch):
     dynamic = getattr(request, "param", None) == "dynamic"
     if torch.cuda.is_available():
         pytest.skip("ComfyUI has already opened the real GPU.")
-    if dynamic and not importlib.util.find_spec("comfy.model_prefetch"):
-        pytest.skip("an older ComfyUI")
-    monkeypatch.setattr(cargoes, "_cargoes", weakref.WeakValueDictionary())  # none of other cards
-    monkeypatch.setattr(cargoes, "_passed", {})
+    monkeypatch.setattr(paging, "_paged", weakref.WeakValueDictionary())  # none of other cards
+    monkeypatch.setattr(paging, "_passed", {})
     with comfyui_on(FakeGpu(24 * 10**9), dynamic, page=1 << 18) as driver:
         yield driver
         monkeypatch.undo()  # first, or it would put back the simulated functions

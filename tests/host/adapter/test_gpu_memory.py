@@ -11,17 +11,20 @@ import comfy.ops
 import psutil
 import pytest
 import torch
+from comfy_extras import nodes_multigpu as multigpu
 
 from glyph_encoder.devtools import standins
 from glyph_encoder.devtools.fake_driver import finish_node
 from glyph_encoder.devtools.fake_gpu import GPU, SECOND_GPU
 from glyph_encoder.devtools.fake_streams import Race
 from glyph_encoder.devtools.oracles import relative_error
-from glyph_encoder.nodes.adapter import backends, dynamic
+from glyph_encoder.nodes.adapter import dynamic
 from glyph_encoder.nodes.encode import GlyphTextEncode
-from glyph_encoder.text_encoders.engine import plan
-from glyph_encoder.text_encoders.engine.placement import Working
 from glyph_encoder.text_encoders.errors import WeightFileError
+from glyph_encoder.text_encoders.files import working_set
+from glyph_encoder.text_encoders.gpu.resident import size_of
+from glyph_encoder.text_encoders.gpu.runner import GpuRunner
+from glyph_encoder.text_encoders.placement import Working
 
 GB = 10**9
 CODE_BOOKS = 4096  # the bytes of the tables for unpacking GGUF, which stay on a card
@@ -60,6 +63,11 @@ def diffusion_model(card):
     return patcher
 
 
+def matrix_bytes(clip):
+    """Of the blocks that HunyuanImage reads, which are all but the last two."""
+    return size_of(list(clip.shared.engines[0].weights.matrices.values())[:-14])
+
+
 def in_mid_block(clip, event):
     """Once, between the attention and the feed-forward layer of the second block."""
 
@@ -67,7 +75,7 @@ def in_mid_block(clip, event):
         hook.remove()
         event()
 
-    block = clip.cond_stage_model.engine.lineup.text.blocks[1]
+    block = clip.shared.engines[0].model.blocks[1]
     hook = block.mlp.gate_proj.register_forward_pre_hook(once)
 
 
@@ -108,18 +116,18 @@ def test_a_resident_encoder_uploads_only_activations(qwen, write_lora, with_lora
         card.uploaded = 0
         run(each, "a dog")
         uploads.append(card.uploaded)
-    assert uploads[0] == uploads[1] < clip.patcher.model_size() / 10
+    assert uploads[0] == uploads[1] < matrix_bytes(clip) / 10
 
 
 @on_and_off
 def test_auto_keeps_what_is_spare_and_evicts_nothing(
     qwen, driver, card, diffusion_model, monkeypatch, deep
 ):
-    working = 4_000_000
-    monkeypatch.setattr(plan, "working_bytes", lambda *_: Working(working, working))
+    working = 3_000_000
+    monkeypatch.setattr(GpuRunner, "working_bytes", lambda *_: Working(working, working))
     monkeypatch.setattr(management, "EXTRA_RESERVED_VRAM", driver.headroom)
     clip, before = qwen("auto", qwen=deep), diffusion_model.loaded_size()
-    size, (expected, _) = clip.patcher.model_size(), run(qwen("gpu_streamed", qwen=deep))
+    size, (expected, _) = matrix_bytes(clip), run(qwen("gpu_streamed", qwen=deep))
     card.size = card.used + driver.headroom + working + size // 2
     run(clip, "a cat")
     card.uploaded = 0
@@ -208,7 +216,7 @@ def test_without_comfyuis_prefetching_ours_runs_and_takes_no_pins(
     monkeypatch.delattr(dynamic.prefetch, "make_prefetch_queue")
     pinned, let_go = diffusion_model.pinned_memory_size(), []
     monkeypatch.setattr(management, "MAX_PINNED_MEMORY", pinned)
-    monkeypatch.setattr(backends, "let_go", let_go.extend)
+    monkeypatch.setattr(working_set, "let_go", let_go.extend)
     _, report = run(qwen("gpu"))
     assert "Device: gpu (" in report and "pinned memory and a copy stream" in report
     assert diffusion_model.pinned_memory_size() == pinned > 0
@@ -219,10 +227,10 @@ def test_without_comfyuis_prefetching_ours_runs_and_takes_no_pins(
 def test_each_block_leaves_the_working_set_before_the_next_is_pinned(qwen, card, monkeypatch):
     assert dynamic.is_on(GPU)
     clip, let_go, so_far = qwen("auto"), [], []
-    monkeypatch.setattr(backends, "let_go", let_go.extend)
+    monkeypatch.setattr(working_set, "let_go", let_go.extend)
     in_mid_block(clip, lambda: so_far.extend(let_go))
     run(clip)
-    matrices = clip.cond_stage_model.engine.lineup.text.weights.matrices.values()
+    matrices = clip.shared.engines[0].model.weights.matrices.values()
     assert list(map(id, so_far)) == [id(each.data) for each in matrices][:14]
 
 
@@ -285,13 +293,13 @@ def test_a_block_that_arrives_in_part_leaves_no_page_locked(qwen, driver, card, 
 
 @on_and_off
 def test_a_second_card_is_waited_for(qwen, card, monkeypatch):
-    multigpu = pytest.importorskip("comfy_extras.nodes_multigpu", reason="an older ComfyUI")
     first = qwen("gpu_streamed")
     clip = multigpu.SelectCLIPDeviceNode.execute(first, "gpu:1").result[0]
     assert clip.patcher.load_device == SECOND_GPU
     assert torch.equal(run(clip)[0], run(first)[0])
     if dynamic.is_on(SECOND_GPU):  # ComfyUI's own wait is on the current device
-        monkeypatch.setattr(torch.cuda, "device", lambda _: contextlib.nullcontext())
+        for owner, name in ((torch.cuda, "device"), (management, "cuda_device_context")):
+            monkeypatch.setattr(owner, name, lambda _: contextlib.nullcontext())
         with contextlib.suppress(Race, WeightFileError):  # which is how NaN is reported
             assert not torch.equal(run(clip, "a cat")[0], run(first, "a cat")[0])
 
@@ -374,7 +382,6 @@ def test_images_on_the_gpu(ours, card, device):
     ("loader", "choice", "mode"), [("auto", "cpu", "cpu"), ("cpu", "gpu:0", "gpu")]
 )
 def test_select_clip_device(ours, card, write_lora, with_lora, loader, choice, mode):
-    multigpu = pytest.importorskip("comfy_extras.nodes_multigpu", reason="an older ComfyUI")
     clip = with_lora(ours(device=loader), write_lora(LORA))
     text, report = run(multigpu.SelectCLIPDeviceNode.execute(clip, choice).result[0])
     assert f"Device: {mode} (" in report

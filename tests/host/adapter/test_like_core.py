@@ -88,11 +88,10 @@ def test_the_edit_nodes_equal_core(ours, core, images):
     assert relative_error(edit(ours(**QWEN_IMAGE), *images), expected) < 1e-4
 
 
-def test_the_cache_tells_images_apart(ours):
+def test_the_cache_tells_images_apart(ours, reports):
     clip, first, second = ours(cache=True, **QWEN_IMAGE), picture(64, 64), picture(65, 65)
-    with clip.cond_stage_model.recording() as seen:
-        results = [edit(clip, image, None) for image in (first, second, first.clone())]
-    assert [encoding.cached for encoding in seen] == [False, False, True]
+    results = [edit(clip, image, None) for image in (first, second, first.clone())]
+    assert [each.status.cached for each in reports] == [False, False, True]
     assert not torch.equal(results[0], results[1])
 
 
@@ -179,7 +178,7 @@ def test_quantised_layers_are_read_and_saved_as_core_reads_them(
     safetensors.torch.save_file(state, path)
     clip = ours(qwen=path, byt5=None)
     saved, found = save(clip, "quantised"), encode(clip, "a cat")[0]
-    assert len({each.storage for each in clip.cond_stage_model.stored.values()}) > len(storages)
+    assert len({each.storage for each in clip.shared.stored.values()}) > len(storages)
     assert torch.equal(encode(ours(qwen=saved, byt5=None), "a cat")[0], found)
 
     # Core's loader does not take the prefix that CLIPSave leaves on keys, even on its own files.
@@ -189,12 +188,11 @@ def test_quantised_layers_are_read_and_saved_as_core_reads_them(
     assert relative_error(found, encode(core(qwen=path), "a cat")[0]) < 0.02
 
 
-def test_load_sd_routes_a_state_dict_by_its_content(ours, encode):
-    clip = ours(cache=True)
-    before = encode(clip)
-    assert clip.load_sd(standins.byt5_state(seed=5)) == ([], [])
-    text, glyphs = encode(clip)
-    assert torch.equal(text, before[0]) and not torch.equal(glyphs, before[1])
+@pytest.mark.parametrize("target", ["hunyuan_image", "qwen_image"])
+def test_a_state_dict_is_never_written_into_the_mapped_file(ours, target):
+    model = ours(target=target).cond_stage_model
+    with pytest.raises(ge.GlyphEncoderError, match="cannot be overwritten"):
+        model.load_state_dict(model.state_dict(), strict=False)
 
 
 def test_free_memory_then_encode_again(ours, encode):

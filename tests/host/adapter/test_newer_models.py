@@ -1,15 +1,11 @@
 """The targets beyond Hunyuan and Qwen-Image, through stock nodes, against the built-in encoder."""
 
-import functools
+import dataclasses
 import json
 from pathlib import Path
 
-import comfy.lora
-import comfy.sd
 import pytest
 import torch
-import transformers
-from comfy.text_encoders import llama
 from comfy_extras.nodes_model_merging import CLIPSave
 from comfy_extras.nodes_qwen import TextEncodeQwenImageEdit, TextEncodeQwenImageEditPlus
 from comfy_extras.nodes_textgen import TextGenerate
@@ -17,87 +13,37 @@ from comfy_extras.nodes_textgen import TextGenerate
 import glyph_encoder as ge
 import nodes
 from glyph_encoder.devtools import standins, tiny_diffusion
-from glyph_encoder.devtools.oracles import reference_qwen3_vl, relative_error
+from glyph_encoder.devtools.oracles import relative_error
 from glyph_encoder.nodes.adapter import vision
 from glyph_encoder.nodes.self_check import GlyphSelfCheck
 from glyph_encoder.text_encoders import families
-from glyph_encoder.text_encoders.prompt import IMAGE_TOKEN, TARGETS
+from glyph_encoder.text_encoders.prompt import TARGETS
 
-HAS_QWEN3_VL = hasattr(comfy.sd.TEModel, "QWEN3VL_4B")
-needs_qwen3_vl = pytest.mark.skipif(not HAS_QWEN3_VL, reason="This ComfyUI has no Qwen3-VL.")
-KREA2, H3 = (pytest.param(name, marks=needs_qwen3_vl) for name in ("krea2", "minimax_h3"))
 CASES = Path(__file__).parents[2] / "prompt" / "cases" / "vendor_tokens.jsonl"
 PROMPT = "A shop sign that says \"OPEN\", and it's 'raining' on “夜市”"
 WIDTH = 64
-QWEN3_4B = llama.Qwen3_4BConfig
-
-
-@pytest.fixture(scope="module")
-def file_of(text_encoders_dir, qwen_in):
-    @functools.cache
-    def file_of(family):
-        if family == families.QWEN25_VL:
-            return qwen_in("fp32")
-        path = text_encoders_dir / f"narrow_{family.name}.safetensors"
-        return standins.write_qwen(path, standins.narrow(family), "fp32")
-
-    return file_of
 
 
 @pytest.fixture
-def glyph(ours, file_of):
-    return lambda target, byt5=None, **options: ours(
-        qwen=file_of(TARGETS[target].family), byt5=byt5, target=target, **options
-    )
+def glyph(ours, narrow_file):
+    def glyph(target, byt5=None, **options):
+        return ours(qwen=narrow_file(kind_of(target)), byt5=byt5, target=target, **options)
+
+    return glyph
 
 
 @pytest.fixture
-def told_the_sizes(monkeypatch):
-    """ComfyUI tells Qwen3 files apart by their published widths, and builds them at those."""
-
-    def tell(family):
-        size = standins.narrow(family)
-        small = {"hidden_size": WIDTH, "intermediate_size": size.feed_forward}
-        small |= {"num_attention_heads": size.heads, "num_key_value_heads": size.kv_heads}
-        kind = comfy.sd.TEModel[family.name.upper()]
-        monkeypatch.setattr(comfy.sd, "detect_te_model", lambda _: kind)
-        if family.tower is None:
-            monkeypatch.setattr(llama, "Qwen3_4BConfig", functools.partial(QWEN3_4B, **small))
-            return
-        module = comfy.text_encoders.qwen3vl
-        configuration = functools.partial(module.QWEN3VL_CONFIGS[family.name], **small)
-        tower = {"hidden_size": size.vision.width, "intermediate_size": size.vision.feed_forward}
-        monkeypatch.setitem(module.QWEN3VL_CONFIGS, family.name, configuration)
-        tower = module.QWEN3VL_VISION[family.name] | tower
-        monkeypatch.setitem(module.QWEN3VL_VISION, family.name, tower)
-
-    return tell
-
-
-@pytest.fixture(scope="module")
-def loaded():
-    return {}
-
-
-@pytest.fixture
-def built_in(core, file_of, told_the_sizes, loaded):
+def built_in(narrow_file, narrow_host, monkeypatch):
     def built_in(target):
-        family = TARGETS[target].family
-        if family != families.QWEN25_VL:
-            told_the_sizes(family)
-        if target not in loaded:
-            kind = TARGETS[target].loader_types[0].upper()
-            loaded[target] = core(qwen=file_of(family), byt5=None, kind=kind)
-        return loaded[target]
+        kind, type = kind_of(target), TARGETS[target].loader_types[0]
+        narrow_host(kind)
+        return nodes.CLIPLoader().load_clip(narrow_file(kind).name, type, "cpu")[0]
 
     return built_in
 
 
-def assert_same(found, expected):
-    [[found, found_extras]], [[expected, expected_extras]] = found, expected
-    assert relative_error(found, expected) < 1e-4
-    assert relative_error(found[:, -1], expected[:, -1]) < 1e-4
-    torch.testing.assert_close(found_extras, expected_extras)
+def kind_of(target):
+    return TARGETS[target].family.comfy_name.upper()
 
 
 def conditioning(clip, prompt=PROMPT, **options):
@@ -108,9 +54,13 @@ def picture(height, width, frames=1):
     return torch.rand(frames, height, width, 3, generator=torch.Generator().manual_seed(height))
 
 
-@pytest.mark.parametrize("target", ["z_image", "flux2_klein", "longcat_image", KREA2, H3])
-def test_tokens_names_and_conditioning_equal_the_built_in_encoders(glyph, built_in, target):
-    clip, stock = glyph(target), built_in(target)
+@pytest.mark.parametrize(
+    "target", ["z_image", "flux2_klein", "longcat_image", "krea2", "minimax_h3"]
+)
+def test_tokens_names_and_conditioning_equal_the_built_in_encoders(
+    glyph, built_in, assert_same, target
+):
+    stock, clip = built_in(target), glyph(target)
     key = stock.tokenizer.clip_name
 
     def pairs(of, prompt):  # ComfyUI's padding for LongCat has a third item
@@ -120,7 +70,7 @@ def test_tokens_names_and_conditioning_equal_the_built_in_encoders(glyph, built_
         assert pairs(clip, prompt) == pairs(stock, prompt)
         assert_same(conditioning(clip, prompt), conditioning(stock, prompt))
     names, stock_names = ({*dict(c.cond_stage_model.named_parameters())} for c in (clip, stock))
-    assert names == {name for name in stock_names if ".transformer.model." in name}
+    assert names == stock_names and type(clip.tokenizer) is type(stock.tokenizer)
     assert clip.tokenizer.clip_name == key
 
     for prompt in {json.loads(line)["prompt"] for line in CASES.read_bytes().splitlines()}:
@@ -130,7 +80,6 @@ def test_tokens_names_and_conditioning_equal_the_built_in_encoders(glyph, built_
             assert ge.tokenize(prompt, target, "comfyui").qwen_ids == expected, prompt
 
 
-@needs_qwen3_vl
 @pytest.mark.parametrize(
     ("target", "node", "sizes"),
     [
@@ -140,7 +89,7 @@ def test_tokens_names_and_conditioning_equal_the_built_in_encoders(glyph, built_
     ],
 )
 def test_the_edit_nodes_equal_the_built_in_encoder(
-    glyph, built_in, monkeypatch, target, node, sizes
+    glyph, built_in, assert_same, monkeypatch, target, node, sizes
 ):
     # The nodes would scale each picture to hundreds of tokens.
     monkeypatch.setattr("comfy.utils.common_upscale", lambda samples, *_: samples)
@@ -149,8 +98,7 @@ def test_the_edit_nodes_equal_the_built_in_encoder(
     assert_same(*(node.execute(clip, PROMPT, None, *images).result[0] for clip in clips))
 
 
-@needs_qwen3_vl
-def test_h3s_pictures_videos_and_sounds_equal_the_built_in_encoder(glyph, built_in):
+def test_h3s_pictures_videos_and_sounds_equal_the_built_in_encoder(glyph, built_in, assert_same):
     from comfy_extras.nodes_minimax_h3 import MiniMaxH3ImageToVideo
 
     class Vae:
@@ -172,43 +120,20 @@ def test_h3s_pictures_videos_and_sounds_equal_the_built_in_encoder(glyph, built_
         assert_same(*(conditioning(clip, prompt, minimax_ref_items=items) for clip in clips))
 
 
-@needs_qwen3_vl
-def test_qwen_image_21s_pictures_equal_transformers(glyph):
-    """No ComfyUI here has its node. These are the calls that the node makes."""
-    clip, size = glyph("qwen_image_21"), standins.narrow(families.QWEN3VL_8B)
-    images = [picture(64, 96), picture(128, 64)]
-    processor = transformers.Qwen2VLImageProcessor(patch_size=16, image_mean=0.5, image_std=0.5)
-    pixels = processor([i[0].permute(2, 0, 1) for i in images], do_rescale=False, do_resize=False)
-    text = "<image1>{0} <image2>{0}Swap them".format("<|vision_start|><|image_pad|><|vision_end|>")
-    ids, counts = [], iter([6, 8])
-    for id_ in ge.tokenize(text, "qwen_image_21", "vendor").qwen_ids:
-        ids += [id_] * (next(counts) if id_ == IMAGE_TOKEN else 1)
-    ids = torch.tensor([ids])
-    reference = reference_qwen3_vl(standins.qwen_state(size), size)
-    reference.language_model.norm = torch.nn.Identity()
-    is_picture = ids == IMAGE_TOKEN
-    pixels = {name: torch.as_tensor(value) for name, value in pixels.items()}
-    expected = reference(ids, mm_token_type_ids=is_picture.int(), **pixels).last_hidden_state
-
-    options = {"images": images, "prevent_empty_text": True}
-    kept = conditioning(clip, "Swap them", keep_vision=True, **options)
-    assert_same(kept, [[expected[:, 14:], {"pooled_output": None}]])
-    # "<|im_start|>user\n" is 3 tokens, a label 4, and each picture has a marker on each side.
-    extras = {"pooled_output": None, "image_slots": [8, 14]}
-    removed = conditioning(clip, "Swap them", keep_vision=False, **options)
-    assert_same(removed, [[expected[~is_picture][None, 14:], extras]])
-
-
-@pytest.mark.skipif(HAS_QWEN3_VL, reason="This ComfyUI has Qwen3-VL.")
-def test_an_older_comfyui_encodes_qwen3_vl_text_and_says_what_pictures_need(glyph):
+def test_a_model_that_this_comfyui_lacks_gets_text_and_says_what_pictures_need(glyph, monkeypatch):
+    monkeypatch.setitem(
+        TARGETS, "krea2", dataclasses.replace(TARGETS["krea2"], comfy_module="none")
+    )
     clip = glyph("krea2")
     assert conditioning(clip)[0][0].shape[2] == 12 * WIDTH
     with pytest.raises(ge.GlyphEncoderError, match="Update ComfyUI"):
         conditioning(clip, images=[picture(64, 64)])
 
 
-def test_a_target_that_reads_no_pictures_runs_no_tower_and_says_so(glyph, monkeypatch, caplog):
-    monkeypatch.delattr(vision, "embed_image")
+def test_a_target_that_reads_no_pictures_runs_no_tower_and_says_so(
+    glyph, assert_same, monkeypatch, caplog
+):
+    monkeypatch.delattr(vision.Tower, "forward")
     clip = glyph("flux3_klein")
     assert_same(conditioning(clip, images=[picture(64, 64)]), conditioning(clip))
     assert "reads no pictures" in caplog.text and "qwen_image_21" in caplog.text
@@ -241,17 +166,15 @@ def test_clip_save_round_trips(glyph, ours, base_dir, text_encoders_dir, target)
     CLIPSave().save(clip, target)
     [path] = (base_dir / "output").glob(f"{target}_0*")
     reloaded = ours(qwen=path.rename(text_encoders_dir / path.name), byt5=None, target=target)
-    options = {"images": [picture(64, 64)]} if HAS_QWEN3_VL else {}
+    options = {"images": [picture(64, 64)]}
     assert torch.equal(*(conditioning(each, **options)[0][0] for each in (clip, reloaded)))
 
 
-@needs_qwen3_vl
-def test_a_kept_picture_on_a_simulated_card(glyph, card):
+def test_a_kept_picture_on_a_simulated_card(glyph, card, assert_same, reports):
     clip, options = glyph("krea2", device="gpu_streamed"), {"images": [picture(64, 96)]}
     conditioning(clip, "Another instruction", **options)
-    with clip.cond_stage_model.recording() as seen:
-        assert_same(conditioning(clip, **options), conditioning(glyph("krea2"), **options))
-    assert seen[0].placement.mode == "gpu_streamed"
+    assert_same(conditioning(clip, **options), conditioning(glyph("krea2"), **options))
+    assert reports[1].status.placement.mode == "gpu_streamed"
 
 
 def test_the_self_check_serves_other_targets(glyph):
@@ -262,10 +185,9 @@ def write(clip, **options):
     return TextGenerate.execute(clip, "A cat", 3, {"sampling_mode": "off"}, **options)[0]
 
 
-@needs_qwen3_vl
 def test_generate_text_equals_the_built_in_encoders(glyph, built_in, write_lora, with_lora):
     clip, stock = glyph("krea2"), built_in("krea2")
-    assert clip.cond_stage_model.writer is None
+    assert clip.shared.stock is None
     for options in ({}, {"thinking": True, "image": picture(64, 64)}):
         assert write(clip, **options) == write(stock, **options)
     layers = {f"lora_te_layers_{n}_mlp_down_proj": (WIDTH, 64) for n in range(36)}
@@ -282,7 +204,7 @@ def test_generate_text_says_what_it_cannot_do(ours, text_encoders_dir):
         standins.QwenSize(64, 1, 2, 1, 64, vocabulary=64, family=families.QWEN3_4B),
         "F16",
     )
-    with pytest.raises(ge.GlyphEncoderError, match=r"cannot load that from three\.gguf"):
+    with pytest.raises(ge.GlyphEncoderError, match=r"three\.gguf is a GGUF file"):
         write(ours(qwen=gguf, byt5=None, target="z_image"))
 
 
@@ -293,6 +215,7 @@ def test_generate_text_says_what_it_cannot_do(ours, text_encoders_dir):
         "text_encoders.qwen25_7b.transformer.model.language_model.layers.0.mlp.up_proj",
         "text_encoders.transformer.model.language_model.layers.0.mlp.up_proj",
         "lora_te_layers_0_mlp_up_proj",
+        "lora_te_model_layers_0_mlp_up_proj",
     ],
 )
 def test_trainers_lora_keys_reach_qwen_beside_an_idle_byt5(
@@ -300,17 +223,11 @@ def test_trainers_lora_keys_reach_qwen_beside_an_idle_byt5(
 ):
     clip, plain = ours(target="qwen_image"), "text_encoders.transformer.model.layers.0.mlp.up_proj"
     own, other = write_lora({plain: (256, 512)}), write_lora({key: (256, 512)})
-    if key.startswith("lora_te") and not key_is_mapped_by_core():
-        pytest.skip("This ComfyUI maps no kohya keys for Qwen.")
     found = encode(with_lora(clip, other))[0]
     assert torch.equal(found, encode(with_lora(clip, own))[0])
     assert relative_error(found, encode(clip)[0]) > 0.01
     both = encode(with_lora(with_lora(clip, own), other))[0]
     assert relative_error(both, encode(with_lora(clip, own, 2.0))[0]) < 1e-5
-
-
-def key_is_mapped_by_core():
-    return "prefix_set" in comfy.lora.model_lora_keys_clip.__code__.co_varnames
 
 
 def test_a_hook_on_qwen_works_as_on_the_built_in_encoder(ours, core, encode):

@@ -10,7 +10,6 @@ import glyph_encoder as ge
 import nodes
 from glyph_encoder.devtools.oracles import relative_error
 from glyph_encoder.nodes.encode import GlyphTextEncode
-from glyph_encoder.text_encoders.kernels import compiled
 
 QWEN = {
     "text_encoders.qwen25_7b.transformer.model.layers.0.self_attn.k_proj": (512, 512),
@@ -89,17 +88,12 @@ def test_a_bypass_lora_applies_to_its_clone_alone(ours, encode, write_lora, with
 
 
 @pytest.mark.parametrize("loader", [nodes.LoraLoader, LoraLoaderBypass])
-def test_a_lora_on_a_late_block_alone_is_not_lost_in_a_replay(
-    ours, core, encode, write_lora, with_lora, monkeypatch, loader
-):
-    replays, real = [], compiled.Recording.replay
-    monkeypatch.setattr(compiled.Recording, "replay", lambda *a: replays.append(real(*a)))
+def test_a_lora_inside_comfyuis_classes(ours, core, encode, write_lora, with_lora, loader):
     name = write_lora(
         {"text_encoders.qwen25_7b.transformer.model.layers.3.mlp.up_proj": (256, 512)}
     )
     clip, stock = ours(target="qwen_image", byt5=None), core(byt5=None, kind="QWEN_IMAGE")
     found, _ = encode(loader().load_lora(None, clip, name, 0, 0.8)[1])
-    assert len(replays) == (compiled.why_not() is None)  # of block 2
     expected, plain = encode(with_lora(stock, name, 0.8))[0], encode(clip)[0]
     assert relative_error(found, expected) < 1e-4 < 0.01 < relative_error(plain, expected)
 

@@ -3,17 +3,15 @@
 import comfy.model_management as management
 import pytest
 import torch
-from comfy.text_encoders.qwen_vl import process_qwen2vl_images
-from hypothesis import given
-from hypothesis import strategies as st
 
 import glyph_encoder as ge
-from glyph_encoder.nodes.adapter import vision
-from glyph_encoder.text_encoders.engine import kept
-from glyph_encoder.text_encoders.kernels import compiled
-from glyph_encoder.text_encoders.kernels.compiled.availability import SWITCH
-from glyph_encoder.text_encoders.models.qwen import Qwen
-from glyph_encoder.text_encoders.prompt.pictures import grid_of
+from glyph_encoder.devtools.oracles import relative_error
+from glyph_encoder.nodes.adapter.vision import Tower, TowerEngine, with_checked_pictures
+from glyph_encoder.text_encoders.cache import prefixes
+from glyph_encoder.text_encoders.cpu import compiled
+from glyph_encoder.text_encoders.cpu.compiled.availability import SWITCH
+from glyph_encoder.text_encoders.models.decoder import Decoder
+from glyph_encoder.text_encoders.prompt.qwen import IMAGE_PLACEHOLDER
 
 EDIT = {"target": "qwen_image", "byt5": None}
 
@@ -23,7 +21,9 @@ def picture(seed, side=112):
 
 
 def edit(clip, prompt, *images):
-    return clip.encode_from_tokens(clip.tokenize(prompt, images=images))
+    """Several pictures need a placeholder each, as Edit Plus writes them."""
+    placed = IMAGE_PLACEHOLDER * (len(images) - 1)
+    return clip.encode_from_tokens(clip.tokenize(placed + prompt, images=images))
 
 
 @pytest.fixture(params=["auto", "torch"])
@@ -37,22 +37,23 @@ def kernels(request, monkeypatch):
 @pytest.fixture
 def work(monkeypatch):
     """Gives the tower's runs and Qwen's rows since it was last called."""
-    counts, embed, forward = [0, 0], vision.embed_image, Qwen.forward
+    counts, embed, forward = [0, 0], Tower.forward, Decoder.forward
 
     def counted_tower(*arguments):
         counts[0] += 1
         return embed(*arguments)
 
     def counted_rows(self, spans, *arguments):
-        counts[1] += sum(len(span.embeddings) for span in spans)
+        if self.weights.identity:  # not the trial at loading
+            counts[1] += sum(len(span.embeddings) for span in spans)
         return forward(self, spans, *arguments)
 
     def since():
         found, counts[:] = tuple(counts), [0, 0]
         return found
 
-    monkeypatch.setattr(vision, "embed_image", counted_tower)
-    monkeypatch.setattr(Qwen, "forward", counted_rows)
+    monkeypatch.setattr(Tower, "forward", counted_tower)
+    monkeypatch.setattr(Decoder, "forward", counted_rows)
     return since
 
 
@@ -93,13 +94,14 @@ def test_pictures_past_the_byte_limit_give_the_same_bits_without_being_kept(
     ours, work, kernels, monkeypatch
 ):
     expected = edit(ours(**EDIT), "Make it snow", picture(1))
-    for limit in ("_PICTURE_BYTES", "_RECENT_BYTES", "_TOWER_BYTES"):
-        monkeypatch.setattr(kept, limit, 10_000)
+    for limit in ("_PICTURE_BYTES", "_RECENT_BYTES"):
+        monkeypatch.setattr(prefixes, limit, 10_000)
+    monkeypatch.setattr(TowerEngine, "memory_bytes", 10_000)
     clip = ours(**EDIT)
     edit(clip, "Make it rain", picture(1))
     work()
     assert torch.equal(edit(clip, "Make it snow", picture(1)), expected)
-    assert work() == (1, 18 + 3 + 5)
+    assert work() == (1, 64 + 18 + 3 + 5)
 
 
 def test_grey_and_alpha_pictures_are_read_as_colour(ours):
@@ -109,14 +111,13 @@ def test_grey_and_alpha_pictures_are_read_as_colour(ours):
         assert torch.equal(edit(clip, "Colour it", image), expected)
 
 
-HUGE = torch.zeros(1, 1, 1, 3).expand(1, 3000, 3000, 3)
+HUGE = torch.zeros(1, 1, 1, 3).expand(1, 4096, 4096, 3)
 
 
 @pytest.mark.parametrize(
     ("images", "cause"),
     [
-        ([picture(1), HUGE], "Picture 2 is too large: it makes 11,449 Qwen tokens"),
-        ([HUGE[:, :1024, :1024]] * 6, "too many or too large: 6 pictures of 8,214 Qwen tokens"),
+        ([HUGE] * 17, "too many or too large: 17 pictures of 278,528 Qwen tokens"),
         ([torch.zeros(1, 64, 64)], r"Picture 1 has the shape \[1, 64, 64\]"),
         ([picture(1) * torch.nan], "Picture 1 has NaN"),
     ],
@@ -127,20 +128,31 @@ def test_bad_pictures_get_an_error_about_the_pictures(ours, work, images, cause)
     assert work() == (0, 0)
 
 
-@given(
-    st.integers(1, 300) | st.integers(3000, 9000), st.integers(1, 9000), st.sampled_from([14, 16])
-)
-def test_the_grid_is_known_before_the_tower_runs(height, width, patch):
-    sizes = []
+def test_the_most_that_a_stock_node_passes_is_not_refused(monkeypatch):
+    """Qwen-Image 2.1's takes 16 pictures of 4,096 pixels."""
+    image = {"type": "image", "data": HUGE}
+    monkeypatch.setattr(torch.Tensor, "isfinite", lambda _: torch.tensor(True))  # 800 M numbers
+    assert len(with_checked_pictures([image] * 16 + [0] * 8192, token_pixels=32)) == 16 + 8192
 
-    class Measured(Exception):
-        pass
 
-    def measure(image, size, **_):
-        sizes.extend(side // patch // 2 for side in size)
-        raise Measured
+def test_after_a_restart_a_picture_comes_from_the_cache(ours, work, reports):
+    edit(ours(cache=True, **EDIT), "Make it snow", picture(1))
+    work()
+    edit(ours(cache=True, **EDIT), "Make it snow", picture(1))
+    assert work() == (0, 0) and reports[-1].status.cached
+    edit(ours(cache=True, **EDIT), "Make it rain", picture(1))
+    assert work()[0] == 0 and "Cache: hit for the vision tower only" in reports[-1].text()
 
-    with pytest.MonkeyPatch.context() as patching, pytest.raises(Measured):
-        patching.setattr(torch.nn.functional, "interpolate", measure)
-        process_qwen2vl_images(torch.empty(1, height, width, 3, device="meta"), patch_size=patch)
-    assert list(grid_of(height, width, 2 * patch)) == sizes
+
+def test_a_picture_without_a_placeholder_gets_a_notice(ours, caplog):
+    clip = ours(**EDIT)
+    clip.encode_from_tokens(clip.tokenize("Join them", images=[picture(1), picture(2)]))
+    assert "1 placeholder for 2 images" in caplog.text
+
+
+def test_a_lora_on_the_tower_equals_core(ours, core, write_lora, with_lora):
+    name = write_lora({"text_encoders.transformer.visual.blocks.1.attn.proj": (128, 128)})
+    clips = ours(**EDIT), core(byt5=None, kind="QWEN_IMAGE")
+    found, expected = (edit(with_lora(each, name), "Make it snow", picture(1)) for each in clips)
+    plain = edit(clips[0], "Make it snow", picture(1))
+    assert relative_error(found, expected) < 1e-4 < 0.01 < relative_error(plain, expected)

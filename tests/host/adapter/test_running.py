@@ -40,7 +40,7 @@ def test_a_batch_is_in_order_and_one_visit(ours, encode, on_progress, text):
     clip, steps = ours(), []
     on_progress(lambda *step: steps.append(step))
     conditionings = batch(clip, text)
-    assert steps == [(done, 4) for done in (1, 2, 3, 4)]  # two blocks of each encoder
+    assert steps == [(1, 2), (2, 2)] * 2  # two blocks of each encoder
     for prompt, [[found, extras]] in zip(PROMPTS, conditionings, strict=True):
         expected, glyphs = encode(clip, prompt)
         assert relative_error(found, expected) < 1e-4
@@ -83,20 +83,20 @@ def test_with_the_stock_node_what_is_left_out_goes_to_the_log(ours, encode, capl
     assert "Left out (negated): EXIT" in caplog.text
 
 
-def test_our_node_refuses_cores_clip(core):
-    with pytest.raises(ge.GlyphEncoderError, match="Glyph CLIP Loader"):
-        GlyphTextEncode.execute(core(), "a cat")
+def test_our_node_takes_cores_clip_and_says_what_it_could_not_use(core, encode):
+    [[rows, _]], report, *_ = GlyphTextEncode.execute(core(), "a cat", "HELLO").result
+    assert torch.equal(rows, encode(core(), "a cat")[0])
+    assert "ComfyUI's own encoder" in report and "`lettering` was not used" in report
 
 
 def test_the_cache_is_on_by_default_in_comfyuis_cache_folder(
-    qwen_in, encode, base_dir, monkeypatch
+    qwen_in, encode, base_dir, monkeypatch, reports
 ):
     monkeypatch.delenv("GLYPH_ENCODER_CACHE_DIR")
     for expected in (False, True):
         [clip] = GlyphCLIPLoader.execute(qwen_in("bf16").name, "none", "hunyuan_image").result
-        with clip.cond_stage_model.recording() as seen:
-            encode(clip, "cached by default")
-        assert seen[0].cached == expected
+        encode(clip, "cached by default")
+        assert reports[-1].status.cached == expected
     assert list((base_dir / "user" / "__cache" / "glyph_encoder").rglob("*.safetensors"))
 
 

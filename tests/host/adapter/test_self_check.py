@@ -8,7 +8,7 @@ import torch
 import glyph_encoder as ge
 from glyph_encoder.devtools.fake_streams import Stream
 from glyph_encoder.nodes.self_check import GlyphSelfCheck
-from glyph_encoder.text_encoders.backends import gpu
+from glyph_encoder.text_encoders.gpu import matmul
 
 
 def check(clip):
@@ -29,8 +29,8 @@ def test_it_reports_each_placement_and_nothing_private(ours, card, base_dir, tmp
 
 
 def test_it_fails_on_wrong_products(ours, card, monkeypatch):
-    product = gpu._product
-    monkeypatch.setattr(gpu, "_product", lambda *pair: product(*pair) * 1.1)
+    product = matmul.matmul
+    monkeypatch.setattr(matmul, "matmul", lambda *pair: product(*pair) * 1.1)
     assert "FAILED. gpu_streamed is further than 0.001" in check(ours("bf16", byt5=None))
 
 
@@ -51,7 +51,7 @@ def test_a_failure_gives_its_cause_without_a_path(ours, card, monkeypatch, priva
     def fail(*_):
         raise RuntimeError(f"no kernel image is available in {private}\nsecret advice")
 
-    monkeypatch.setattr(gpu, "_product", fail)
+    monkeypatch.setattr(matmul, "matmul", fail)
     report = check(ours("bf16", byt5=None))
     assert "no kernel image is available in [path]." in report.splitlines()[0]
     assert "secret" not in report.lower()
@@ -71,5 +71,5 @@ def test_without_a_gpu_it_says_what_it_left_out(ours):
 
 
 def test_it_needs_our_clip():
-    with pytest.raises(ge.GlyphEncoderError, match="Glyph CLIP Loader"):
+    with pytest.raises(ge.GlyphEncoderError, match=r"Load CLIP \(Glyph\)"):
         check(object())

@@ -1,0 +1,178 @@
+"""What stands in for ComfyUI's `Llama2_`, inside its own wrappers."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...text_encoders.combined import check_vocabulary
+from ...text_encoders.engine.request import Request
+from ...text_encoders.errors import PromptError, WeightFileError
+from ...text_encoders.families import Taps
+from ...text_encoders.models.decoder import Decoder
+from ...text_encoders.models.layers import Layer
+from ...text_encoders.models.runner import Overlay
+from ...text_encoders.models.spans import DeepStack
+from ...text_encoders.prompt.limits import MAX_ROWS
+from .shared import NotUnderstood
+
+Compute = Callable[[Sequence[Request], Taps], list[Tensor]]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What the wrapper that is calling will read of the result. A caller unknown may read all."""
+
+    last: bool = True
+    intermediate: bool = True
+    padding: bool = True
+    common_rows: int = 0  # those of its template
+
+
+class StandInEmbedding(Layer):
+    def __init__(self, decoder: Decoder, overlay: Callable[[], Overlay]) -> None:
+        super().__init__(decoder.embed_tokens.stored)
+        self._weights, self._overlay = decoder.weights, overlay
+
+    def forward(self, ids: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
+        if not ids.numel():  # a prompt of nothing but embeddings
+            return ids.new_empty(*ids.shape, self.stored.shape[1], dtype=out_dtype or torch.float32)
+        check_vocabulary(ids.flatten().tolist(), self._weights)
+        with self._weights.reading():
+            return self._overlay().look_up(self.stored, ids.cpu()).to(ids.device, out_dtype)
+
+
+class StandInDecoder(nn.Module):
+    def __init__(
+        self, config: Any, decoder: Decoder, overlay: Callable[[], Overlay], compute: Compute
+    ) -> None:
+        super().__init__()
+        self.config, self.vocab_size = config, config.vocab_size
+        self.embed_tokens = StandInEmbedding(decoder, overlay)
+        self.layers = decoder.layers[: config.num_hidden_layers]
+        self.norm = decoder.norm if config.final_norm else None
+        self.reading = Reading()
+        self._weights, self._compute = decoder.weights, compute
+
+    def forward(
+        self,
+        x: Tensor | None,
+        attention_mask: Tensor | None = None,
+        embeds: Tensor | None = None,
+        num_tokens: object = None,
+        intermediate_output: int | list[int] | str | None = None,
+        final_layer_norm_intermediate: bool = True,
+        dtype: torch.dtype | None = None,
+        position_ids: Tensor | None = None,
+        embeds_info: object = None,
+        *,
+        deepstack_embeds: Sequence[Tensor] | None = None,
+        visual_pos_masks: Tensor | None = None,
+        **others: object,
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """The last hidden state and the intermediate one, or None for one that will not be read."""
+        if unknown := [name for name, value in others.items() if value is not None]:
+            raise NotUnderstood(f"its decoder was given the argument {unknown[0]}")
+        rows: Tensor = self.embed_tokens(x, dtype) if embeds is None else embeds
+        if rows.shape[1] > MAX_ROWS:
+            raise PromptError(
+                f"The prompt makes {rows.shape[1]:,} tokens, and the limit is {MAX_ROWS:,}. "
+                "Shorten it, or use fewer or smaller pictures."
+            )
+        if attention_mask is not None and attention_mask.shape != rows.shape[:2]:
+            raise NotUnderstood(f"its decoder was given a mask of {list(attention_mask.shape)}")
+        positions = self._positions(position_ids, rows.shape[1])
+        masks = [None] * len(rows) if attention_mask is None else attention_mask.bool().tolist()
+        added = _deepstacks(deepstack_embeds, visual_pos_masks, len(rows))
+        requests = [
+            self._request(Request(own, positions, mask, deepstack, None, self.reading.common_rows))
+            for own, mask, deepstack in zip(rows.float().cpu(), masks, added, strict=True)
+        ]
+
+        def states(taps: Taps) -> Tensor:
+            """[batch, taps, rows, width]"""
+            results = self._compute(requests, self._checked(taps))
+            out = results[0].new_zeros(len(rows), len(taps.blocks), *rows.shape[1:])
+            for own, mask, result in zip(out, masks, results, strict=True):
+                is_whole = mask is None or self.reading.padding or not any(mask)
+                own[:, slice(None) if is_whole else torch.tensor(mask)] = result.transpose(0, 1)
+            return out.to(rows)
+
+        last = (
+            states(Taps((self.config.num_hidden_layers,), normed=True))[:, 0]
+            if self.reading.last
+            else None
+        )
+        taps = self._taps(intermediate_output, final_layer_norm_intermediate)
+        if taps is None or not self.reading.intermediate:
+            return last, None
+        return last, states(taps)[:, 0] if isinstance(intermediate_output, int) else states(taps)
+
+    def _taps(self, wanted: int | list[int] | str | None, is_normed: bool) -> Taps | None:
+        """A number means after that block, counted from 0. A list means before each of them."""
+        depth = self.config.num_hidden_layers
+        if wanted is None:
+            return None
+        if isinstance(wanted, int):
+            end = depth + wanted + 1 if wanted < 0 else wanted + 1
+            return Taps((end,), is_normed) if 0 < end <= depth else None
+        if wanted != "all" and not isinstance(wanted, list):
+            raise NotUnderstood(f"its decoder was asked for the layer {wanted!r}")
+        every = range(depth + 1)
+        blocks = tuple(each for each in every if isinstance(wanted, str) or each in wanted)
+        is_last = blocks[-1] == every[-1]
+        if is_normed and self.config.final_norm and (len(blocks) > 1 or is_last):
+            raise NotUnderstood("its decoder was asked to normalise several layers")
+        return Taps(blocks, is_normed or is_last)
+
+    def _checked(self, taps: Taps) -> Taps:
+        taps, name = (
+            replace(taps, normed=taps.normed and self.config.final_norm),
+            self._weights.name,
+        )
+        if taps.blocks[-1] > len(self.layers) or (taps.normed and self.norm is None):
+            lacking = (
+                "final norm" if taps.blocks[-1] <= len(self.layers) else f"block {taps.blocks[-1]}"
+            )
+            raise WeightFileError(
+                f"{name} is incomplete: it has no {lacking}, which this model reads. Use the "
+                "encoder that is published with the model."
+            )
+        return taps
+
+    def _positions(self, given: Tensor | None, count: int) -> Tensor | None:
+        if given is None:
+            return None
+        axes = (1, 3) if self.config.rope_dims else (1,)
+        if given.shape not in [(each, count) for each in axes] or given.float().frac().any():
+            raise NotUnderstood(f"its decoder was given positions of {list(given.shape)}")
+        return given.cpu().long().expand(3, -1)
+
+    def _request(self, request: Request) -> Request:
+        mask, rows = request.key_mask, request.rows
+        assert isinstance(rows, Tensor)
+        if mask is None or all(mask):
+            return request
+        if not any(mask) and rows.eq(rows[0]).all():  # an empty prompt: every row is like the first
+            return Request(rows[:1], read=[0] * len(rows))
+        if not self.reading.padding and any(mask):
+            return replace(request, read=[row for row, has_key in enumerate(mask) if has_key])
+        if not mask[0]:  # ComfyUI's mask lets such rows look at later ones
+            raise NotUnderstood("the prompt starts with padding")
+        return request
+
+
+def _deepstacks(
+    features: Sequence[Tensor] | None, places: Tensor | None, batch: int
+) -> Sequence[DeepStack | None]:
+    """ComfyUI lists the features of all sequences' pictures end to end."""
+    if not features or places is None:
+        return [None] * batch
+    places, stacked = places.cpu(), torch.stack(list(features)).float().cpu()
+    each = torch.split(stacked, places.sum(dim=1).tolist(), dim=1)
+    return [
+        DeepStack(own.nonzero()[:, 0], added) if own.any() else None
+        for own, added in zip(places, each, strict=True)
+    ]

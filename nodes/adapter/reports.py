@@ -1,0 +1,50 @@
+"""What is told of one prompt's encode: on our nodes, on the page, and in the log."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from textwrap import shorten
+
+from torch import Tensor
+
+from ...text_encoders.conditioning_file import GLYPHS_KEY, Conditioning
+from ...text_encoders.engine.status import Status
+from ...text_encoders.prompt import Tokens, report
+from ...text_encoders.prompt.reports import left_out_lines
+
+_log = logging.getLogger(__name__)
+
+_LONGEST_LOG_LINE = 300
+
+
+@dataclass(frozen=True)
+class Report:
+    conditioning: Conditioning
+    tokens: Tokens | None  # if our tokenizer has read the prompt
+    status: Status | None  # unless ComfyUI's own encoder ran
+    notices: Sequence[str] = ()  # those that `tokens` lack
+
+    @property
+    def glyphs(self) -> Tensor | None:
+        found: Tensor | None = self.conditioning[0][1].get(GLYPHS_KEY)
+        return found
+
+    def status_lines(self) -> list[str]:
+        return [*(self.status.lines() if self.status else ()), *self.notices]
+
+    def text(self) -> str:
+        rows, lines = self.conditioning[0][0], [report(self.tokens)] if self.tokens else []
+        lines.append(f"{'Qwen output' if self.tokens else 'Output'}: {list(rows.shape)}")
+        if self.glyphs is not None:
+            lines.append(f"ByT5 output: {list(self.glyphs.shape)}")
+        return "\n".join([*lines, *self.status_lines()])
+
+
+def log(reports: Sequence[Report]) -> None:
+    """A stock node has no report."""
+    read = [each.tokens for each in reports if each.tokens]
+    told = [*(n for each in read for n in each.notices), *(n for r in reports for n in r.notices)]
+    for notice in dict.fromkeys(told):
+        _log.warning("Glyph Encoder: %s", notice)
+    for left_out in filter(None, map(left_out_lines, read)):
+        _log.info("Glyph Encoder: %s", shorten(" ".join(left_out), _LONGEST_LOG_LINE))

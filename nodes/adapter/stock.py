@@ -1,0 +1,85 @@
+"""ComfyUI's own CLIP for the same files: for what we do not compute, and for writing text."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from textwrap import shorten
+from typing import Any
+
+import comfy.sd
+import comfy.utils
+import folder_paths
+
+from ...text_encoders.buffers import CPU
+from ...text_encoders.errors import GlyphEncoderError
+from ...text_encoders.prompt.notices import Notice
+from .shared import NotUnderstood
+
+_log = logging.getLogger(__name__)
+
+_REASON = "glyph_encoder_reason"  # the name of an attachment, which a patcher's clones keep
+
+
+def clip_type(kind: str) -> Any:
+    """As Load CLIP reads its `type`."""
+    return getattr(comfy.sd.CLIPType, kind.upper(), comfy.sd.CLIPType.STABLE_DIFFUSION)
+
+
+def load_stock(paths: Sequence[Path], kind: str, device_option: str) -> Any:
+    options = {"load_device": CPU, "offload_device": CPU} if device_option == "cpu" else {}
+    embeddings = folder_paths.get_folder_paths("embeddings")
+    return comfy.sd.load_clip(list(map(str, paths)), embeddings, clip_type(kind), options)
+
+
+def read_state(path: Path) -> Any:
+    """As `load_stock` would read it."""
+    state, metadata = comfy.utils.load_torch_file(str(path), safe_load=True, return_metadata=True)
+    return comfy.utils.convert_old_quants(state, model_prefix="", metadata=metadata)[0]
+
+
+def reason_of(error: Exception) -> str:
+    """Why ComfyUI's own code has to run, to follow "since"."""
+    if isinstance(error, NotUnderstood):
+        return str(error)
+    _log.info("Glyph Encoder does not fit this ComfyUI here.", exc_info=error)
+    return f"ours does not fit this ComfyUI ({type(error).__name__}: {shorten(str(error), 120)})"
+
+
+def runs_on_comfyui(reason: str) -> str:
+    return Notice("host_code", "ComfyUI's own encoder is used, since {reason}.", reason=reason)
+
+
+def explain(clip: Any, notice: str) -> None:
+    _log.info("Glyph Encoder: %s", notice)
+    clip.patcher.set_attachments(_REASON, notice)
+
+
+def explanation(clip: Any) -> str | None:
+    """Why a twin loader gave this stock CLIP, if one did."""
+    found: str | None = getattr(getattr(clip, "patcher", None), "attachments", {}).get(_REASON)
+    return found
+
+
+def twin_of(clip: Any) -> Any:
+    """ComfyUI's own CLIP, with the patches and the settings of this clone of ours."""
+    ours, shared = clip.patcher, clip.patcher.shared
+    if ours.injections or ours.object_patches or clip.cond_stage_model is not ours.model:
+        raise GlyphEncoderError(
+            "This needs ComfyUI's own encoder, but another node has patched code into ours, which "
+            "cannot be carried over. Use ComfyUI's own loader for this."
+        )
+    if shared.stock is None:
+        shared.stock = shared.load_stock()
+    return dressed_like(clip, shared.stock.clone())
+
+
+def dressed_like(clip: Any, other: Any) -> Any:
+    """Gives another CLIP of the same files the weight patches and the settings of ours."""
+    for name in ("layer_idx", "tokenizer_options", "use_clip_schedule", "apply_hooks_to_conds"):
+        setattr(other, name, getattr(clip, name))
+    ours, patcher = clip.patcher, other.patcher
+    patcher.patches, patcher.patches_uuid = ours.by_own_name(ours.patches), ours.patches_uuid
+    patcher.hook_patches = {hook: ours.by_own_name(it) for hook, it in ours.hook_patches.items()}
+    patcher.forced_hooks = ours.forced_hooks
+    patcher.weight_wrapper_patches = ours.by_own_name(ours.weight_wrapper_patches)
+    return other

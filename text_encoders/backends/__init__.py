@@ -1,1 +1,0 @@
-"""Where the weights are and how they multiply. A backend is made for one pass."""

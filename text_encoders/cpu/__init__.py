@@ -1,0 +1,1 @@
+"""The CPU runner, and its kernels."""

@@ -1,0 +1,25 @@
+"""Optional x86 kernels, which `llvmlite` compiles at first use.
+
+They do two things that torch's cannot: fetch the next weights from memory while multiplying, and
+widen weights without leaving the first-level cache. Importing this package needs no `llvmlite`:
+`compiler` and the code that it compiles are imported only after `why_not` has found no obstacle.
+"""
+
+from .attention import attend
+from .availability import why_not
+from .matmul import Matrix, suits, takes
+from .operands import sharing
+from .rowwise import gate, rms_norm, rope, takes_rows
+
+__all__ = [
+    "Matrix",
+    "attend",
+    "gate",
+    "rms_norm",
+    "rope",
+    "sharing",
+    "suits",
+    "takes",
+    "takes_rows",
+    "why_not",
+]

@@ -1,0 +1,48 @@
+"""How a result came about, for people."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from ..placement import Placement
+from ..prompt.notices import Notice
+
+
+@dataclass(frozen=True)
+class Status:
+    seconds: float = 0  # of the whole call, which for a batch covers its other prompts too
+    placement: Placement | None = None  # None when nothing had to be computed
+    arithmetic: str = ""
+    kernels: str = ""
+    hits: tuple[str, ...] = ()  # the models whose results came from a cache
+    notices: tuple[str, ...] = ()
+
+    @classmethod
+    def of_all(cls, parts: Sequence["Status"]) -> "Status":
+        """Of one prompt that went through several models. The first that computed describes it."""
+        return replace(
+            next((each for each in parts if not each.cached), cls()),
+            seconds=sum(each.seconds for each in parts),
+            hits=tuple(dict.fromkeys(hit for each in parts for hit in each.hits)),
+            notices=tuple(dict.fromkeys(notice for each in parts for notice in each.notices)),
+        )
+
+    @property
+    def cached(self) -> bool:
+        return self.placement is None
+
+    def lines(self) -> list[str]:
+        """The device, the time and the cache's part."""
+        if self.placement is None:
+            text = "Cache: hit, in {ms} ms. Nothing was computed."
+            return [Notice("cache_hit", text, ms=round(self.seconds * 1000))]
+        mode, reason = self.placement.mode, self.placement.reason
+        cache = Notice("cache_miss", "Cache: miss")
+        if self.hits:
+            cache = Notice("cache_part", "Cache: hit for {encoder} only", encoder=self.hits[0])
+        return [
+            Notice("device", "Device: {mode} ({reason})", mode=mode, reason=reason),
+            Notice("precision", "Precision: {arithmetic}", arithmetic=self.arithmetic),
+            Notice("kernels", "Kernels: {kernels}", kernels=self.kernels),
+            Notice("time", "Time: {seconds} s", seconds=f"{self.seconds:.2f}"),
+            cache,
+        ]

@@ -1,0 +1,209 @@
+"""Runs a model on a GPU. Weights that do not stay there arrive a block at a time."""
+
+import contextlib
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.attention.bias import causal_lower_right
+
+from ..models.layers import Embedding, Layer, Model
+from ..models.runner import Advance, Overlay, Runner
+from ..placement import Placement, Vram, Working
+from ..weights import StoredTensor
+from . import matmul
+from .resident import ResidentWeights, over, parts_to_send, size_of
+from .upload import PinnedUploader, Uploader
+
+# AMD's chips with bf16 matmuls: CDNA, and RDNA from its third generation. The others emulate them.
+_AMD_WITH_BF16 = ("gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")
+_SLACK = 100_000_000  # cuBLAS's and attention's workspaces
+_VECTORS_A_CHUNK_ROW = 3  # of the feed-forward layer's width, as fp32
+
+
+class GpuRunner(Runner):
+    chunk_rows = 2048
+    least_prefix = 256  # fewer rows take a GPU less time to compute than to be sent
+
+    def __init__(self, model: Model, precision: str, gpu: torch.device) -> None:
+        super().__init__()
+        self._weights = model.weights
+        # ComfyUI says "mps", and its tensors say "mps:0".
+        self.device = gpu if gpu.index is not None else torch.empty(0, device=gpu).device
+        # Older cards get fp32 rather than fp16, whose range Qwen's activations come close to.
+        self.dtype = torch.bfloat16 if precision != "exact" and self.has_bf16() else torch.float32
+        self.resident = ResidentWeights(self.device)
+        self.wanted: Sequence[StoredTensor] = ()  # what the next pass multiplies by
+        self._of_blocks = {block: _weights_of(block) for block in model.blocks}
+        self._uploader = Uploader()
+        self._lent: dict[StoredTensor, StoredTensor] | None = None  # for the block that is running
+        self._patch_copies: Any = {}
+        self._inputs: dict[Hashable, Tensor] | None = None  # the forms of one shared input
+        self._scratch: dict[torch.Size, Tensor] = {}
+
+    def has_bf16(self) -> bool:
+        card = torch.cuda.get_device_properties(self.device)
+        if torch.version.hip:  # ROCm's capability numbers are 9 or more for every card
+            return bool(card.gcnArchName.startswith(_AMD_WITH_BF16))
+        return bool(card.major >= 8)  # Ampere
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        return isinstance(error, torch.cuda.OutOfMemoryError)
+
+    def spare_bytes(self) -> int:
+        cached = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
+        return torch.cuda.mem_get_info(self.device)[0] + cached
+
+    def new_uploader(self) -> Uploader:
+        return PinnedUploader()
+
+    @property
+    def rounding_traits(self) -> str:
+        is_cuda = self.device.type == "cuda"
+        return torch.cuda.get_device_name(self.device) if is_cuda else self.device.type
+
+    @property
+    def kernels(self) -> str:
+        return f"torch's, on weights that arrive by {self._uploader.description}"
+
+    def want(self, depth: int) -> None:
+        """The next pass runs so many blocks. Tables are read by the row, on the CPU."""
+        weights = self._weights
+        parts = (part for part in weights.architecture.parts(depth) if part.kind != "table")
+        self.wanted = [weights.tensors[key] for part in parts for key in part.shapes(weights.size)]
+
+    def working_bytes(self, rows: int, row_bytes: int) -> Working:
+        """An estimate for a pass of so many rows, which each keep `row_bytes` throughout."""
+        matrices = self._weights.matrices.values()
+        numbers = min(rows, self.chunk_rows) * self._weights.size["feed_forward"]
+        resident = _SLACK + rows * row_bytes + numbers * _VECTORS_A_CHUNK_ROW * 4
+        resident += max(matmul.dequantizing_bytes(each, self.dtype) for each in matrices)
+        loans = list(self._of_blocks.values()) or [[each] for each in matrices]
+        return Working(resident, resident + 2 * max(map(size_of, loans)))
+
+    def missing_bytes(self) -> int:
+        return self.resident.missing_bytes(self.wanted)
+
+    def vram(self, working: Working) -> Vram:
+        missing = self.missing_bytes()
+        held = size_of(self.wanted) - missing
+        return Vram(self.spare_bytes(), missing + working.resident, working.streaming, held)
+
+    @contextlib.contextmanager
+    def placed(self, placement: Placement, working: Working) -> Iterator[None]:
+        """Surrounds `running`, with as many of the weights on the GPU as the placement keeps."""
+        is_cuda = self.device.type == "cuda"  # ComfyUI waits for its copies on the current device
+        with torch.cuda.device(self.device) if is_cuda else contextlib.nullcontext():
+            self._uploader = self.new_uploader()
+            self._patch_copies = self.resident.patch_copies if placement.mode == "gpu" else {}
+            try:
+                self.hold(placement, working)
+                yield
+            finally:
+                self._uploader, self._patch_copies = Uploader(), {}
+
+    def hold(self, placement: Placement, working: Working) -> None:
+        room = placement.keeps - self.vram(working).held
+        room += self.resident.release(-room)
+        if placement.keeps:
+            self.resident.hold(self.wanted, room, self._uploader)
+
+    def release(self) -> None:
+        """Give back all VRAM."""
+        self.resident.release()
+        torch.cuda.synchronize(self.device)
+        torch.cuda.empty_cache()
+
+    @contextlib.contextmanager
+    def running(self, overlay: Overlay, advance: Advance) -> Iterator[None]:
+        try:
+            with super().running(overlay, advance):
+                yield
+        finally:
+            self._scratch.clear()
+
+    @contextlib.contextmanager
+    def block(self, block: nn.Module) -> Iterator[None]:
+        with super().block(block), self._borrowing(self._of_blocks[block]):
+            yield
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        is_there = tensor.device.type != "cpu"
+        return tensor.to(self.device) if is_there else self._uploader.send(tensor, self.device)
+
+    def fetch_patch(self, tensor: Tensor) -> Tensor:
+        if tensor.device == self.device:
+            return tensor
+        if tensor not in self._patch_copies:
+            self._patch_copies[tensor] = self.upload(tensor)
+        copy: Tensor = self._patch_copies[tensor]
+        return copy
+
+    def fetch(self, weight: StoredTensor) -> StoredTensor:
+        near = self.resident.copies.get(weight) or (self._lent or {}).get(weight)
+        return near or over(weight, map(self.upload, parts_to_send(weight)))
+
+    def project(self, x: Tensor, *layers: nn.Module) -> list[Tensor]:
+        self._inputs = {}
+        try:
+            return super().project(x, *layers)
+        finally:
+            self._inputs = None
+
+    def linear(self, x: Tensor, weight: StoredTensor, bias: StoredTensor | None) -> Tensor:
+        # A vision tower multiplies outside any block.
+        with self._borrowing([weight]) if self._lent is None else contextlib.nullcontext():
+            return super().linear(x, weight, bias)
+
+    def matmul(self, x: Tensor, weight: StoredTensor) -> Tensor:
+        weight, forms = self.fetch(weight), {} if self._inputs is None else self._inputs
+        if (form := (id(x), weight.rotation, id(weight.smoothing))) not in forms:
+            forms[form] = matmul.prepare_input(x, weight, self.dtype)
+        return matmul.matmul(forms[form], weight)
+
+    def rms_norm(self, x: Tensor, weight: StoredTensor, epsilon: float) -> Tensor:
+        return super().rms_norm(x.float(), weight, epsilon)
+
+    def rope(self, heads: Tensor, rotations: Tensor, out: Tensor | None = None) -> Tensor:
+        if out is None and (out := self._scratch.get(heads.shape)) is None:
+            out = self._scratch[heads.shape] = heads.new_empty(heads.shape, dtype=self.dtype)
+        return super().rope(heads, rotations, out)
+
+    def attention(
+        self, queries: Tensor, keys: Tensor, values: Tensor, is_causal: bool, out: Tensor
+    ) -> None:
+        # Key heads become the batch, since not every fused kernel takes grouped heads.
+        grouped, out = (
+            torch.unflatten(t, 1, (len(keys), -1)).permute(1, 2, 0, 3) for t in (queries, out)
+        )
+        keys, values = (t[:, None].expand(-1, grouped.shape[1], -1, -1) for t in (keys, values))
+        rows, seen = len(queries), keys.shape[2]
+        bias = causal_lower_right(rows, seen) if is_causal and rows < seen else None
+        is_square = is_causal and bias is None
+        mixed = functional.scaled_dot_product_attention(
+            grouped, keys, values, bias, is_causal=is_square
+        )
+        out.copy_(mixed)
+
+    @contextlib.contextmanager
+    def _borrowing(self, weights: Iterable[StoredTensor]) -> Iterator[None]:
+        absent = [each for each in weights if each not in self.resident.copies]
+        parts = [part for each in absent for part in parts_to_send(each)]
+        with self._uploader.lend(parts, self.device) as loan:
+            copies = iter(loan)
+            self._lent = {each: over(each, copies) for each in absent}
+            try:
+                yield
+            finally:
+                self._lent = None
+                if self._patch_copies is not self.resident.patch_copies:
+                    self._patch_copies.clear()
+
+
+def _weights_of(block: nn.Module) -> list[StoredTensor]:
+    """Without tables, which are read by the row on the CPU."""
+    layers = (each for each in block.modules() if isinstance(each, Layer))
+    found = (each for each in layers if not isinstance(each, Embedding))
+    return [each for layer in found for each in (layer.stored, layer.stored_bias) if each]

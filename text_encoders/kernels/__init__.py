@@ -1,1 +1,0 @@
-"""Matrix products on weights that stay as they are stored."""

@@ -1,0 +1,135 @@
+"""A decoder-only language model: Qwen2.5, Qwen3 and their VL forms."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from ..families import Rope, Taps
+from ..weights import EncoderWeights
+from .layers import Model, Scope
+from .runner import Runner
+from .spans import Chunk, Span, chunks_of
+
+
+class Decoder(Model):
+    def __init__(self, weights: EncoderWeights) -> None:
+        super().__init__(weights)
+        assert weights.family.rope is not None
+        self.rope = weights.family.rope
+        scope, size = Scope(weights) / "model", self.rope.head_size
+        self.embed_tokens = scope.embedding("embed_tokens")
+        numbers = range(weights.size["blocks"])
+        self.layers = nn.ModuleList(Block(scope / "layers" / n, n, size) for n in numbers)
+        self.norm = scope.norm("norm") if scope.has("norm") else None
+
+    @property
+    def blocks(self) -> Sequence[nn.Module]:
+        return list(self.layers)
+
+    def new_cache(self, blocks: int, rows: int, runner: Runner) -> Tensor:
+        heads, size = self.weights.size["key_width"] // self.rope.head_size, self.rope.head_size
+        return torch.empty(blocks, 2, heads, rows, size, dtype=runner.dtype, device=runner.device)
+
+    def forward(self, spans: Sequence[Span], taps: Taps, runner: Runner) -> list[Tensor]:
+        """Each span's [rows, taps, width], on the CPU.
+
+        All spans go through a block before any enters the next, so a GPU fetches each weight once.
+        """
+        x = runner.upload(torch.cat([span.embeddings for span in spans]))
+        rotations = _rotations(torch.cat([span.positions for span in spans], dim=1), self.rope)
+        chunks = list(chunks_of(spans, x, runner.upload(rotations), runner.chunk_rows))
+        lengths = [len(span.embeddings) for span in spans]
+        tapped = x.new_empty(len(x), len(taps.blocks), x.shape[1])
+        for depth, block in enumerate(self.blocks[: taps.blocks[-1]]):
+            if depth in taps.blocks:
+                tapped[:, taps.blocks.index(depth)] = x
+            with runner.block(block):
+                for chunk in chunks:
+                    block(chunk, runner)
+            for span, rows in zip(spans, torch.split(x, lengths), strict=True):
+                if span.deepstack and depth < len(span.deepstack.features):
+                    places, features = span.deepstack.rows, span.deepstack.features[depth]
+                    rows.index_add_(0, runner.upload(places), runner.upload(features))
+        tapped[:, -1] = self.norm(x, runner) if taps.normed and self.norm else x
+        return list(torch.split(tapped.cpu(), lengths))
+
+
+class Block(nn.Module):
+    def __init__(self, scope: Scope, number: int, head_size: int) -> None:
+        super().__init__()
+        self.input_layernorm = scope.norm("input_layernorm")
+        self.self_attn = Attention(scope / "self_attn", number, head_size)
+        self.post_attention_layernorm = scope.norm("post_attention_layernorm")
+        self.mlp = FeedForward(scope / "mlp")
+
+    def forward(self, chunk: Chunk, runner: Runner) -> None:
+        x = chunk.x
+        x += self.self_attn(self.input_layernorm(x, runner), chunk, runner)
+        x += self.mlp(self.post_attention_layernorm(x, runner), runner)
+
+
+class Attention(nn.Module):
+    def __init__(self, scope: Scope, number: int, head_size: int) -> None:
+        super().__init__()
+        self.number, self.head_size = number, head_size
+        self.q_proj, self.k_proj = scope.linear("q_proj"), scope.linear("k_proj")
+        self.v_proj, self.o_proj = scope.linear("v_proj"), scope.linear("o_proj")
+        self.q_norm = scope.norm("q_norm") if scope.has("q_norm") else None
+        self.k_norm = scope.norm("k_norm") if scope.has("k_norm") else None
+
+    def forward(self, x: Tensor, chunk: Chunk, runner: Runner) -> Tensor:
+        q, k, v = (
+            torch.unflatten(each, 1, (-1, self.head_size)) for each in self._qkv(x, chunk, runner)
+        )
+        if self.q_norm and self.k_norm:
+            q, k = self.q_norm(q, runner), self.k_norm(k, runner)
+        for span, rows, seen, is_padding, is_first in chunk.segments:
+            cache, rotations = span.cache[self.number % len(span.cache)], chunk.rotations[rows]
+            if is_first and span.prefix is not None:
+                kept = span.prefix[self.number % len(span.prefix), :, :, : span.start]
+                cache[:, :, : span.start] = runner.upload(kept)
+            if not is_padding:
+                count = len(rotations)
+                new_keys, new_values = cache[:, :, seen - count : seen].transpose(1, 2)
+                runner.rope(k[:count], rotations, out=new_keys)
+                new_values.copy_(v[:count])
+                k, v = k[count:], v[count:]
+            keys, values = cache[:, :, :seen]
+            runner.attention(runner.rope(q[rows], rotations), keys, values, not is_padding, q[rows])
+        out: Tensor = self.o_proj(q.flatten(1), runner)
+        return out
+
+    def _qkv(self, x: Tensor, chunk: Chunk, runner: Runner) -> list[Tensor]:
+        """Nothing looks at padding, so it needs no keys and no values."""
+        if (keyed := chunk.keyed(x)) is x:
+            return runner.project(x, self.q_proj, self.k_proj, self.v_proj)
+        q = self.q_proj(x, runner)
+        return [
+            q,
+            *(runner.project(keyed, self.k_proj, self.v_proj) if len(keyed) else [q[:0]] * 2),
+        ]
+
+
+class FeedForward(nn.Module):
+    def __init__(self, scope: Scope) -> None:
+        super().__init__()
+        self.gate_proj, self.up_proj = scope.linear("gate_proj"), scope.linear("up_proj")
+        self.down_proj = scope.linear("down_proj")
+
+    def forward(self, x: Tensor, runner: Runner) -> Tensor:
+        gates, values = runner.project(x, self.gate_proj, self.up_proj)
+        out: Tensor = self.down_proj(runner.gate(gates, values, "silu"), runner)
+        return out
+
+
+def _rotations(positions: Tensor, rope: Rope) -> Tensor:
+    """[3, n] -> a matrix for each pair of a head's numbers: [n, 1, 2, 2, head size / 2]"""
+    numbers, lengths = torch.arange(rope.head_size // 2), torch.tensor(rope.sections)
+    if rope.interleaved:  # once height and width have had their share, time has the rest
+        axis = torch.where(numbers // 3 < lengths[numbers % 3], numbers % 3, 0)
+    else:
+        axis = torch.bucketize(numbers, lengths.cumsum(0), right=True)
+    angles = positions[axis].t() * (1.0 / rope.base ** (2 * numbers / rope.head_size))
+    cos, sin = angles.cos(), angles.sin()
+    return torch.stack([cos, sin, -sin, cos], dim=1).view(len(angles), 1, 2, 2, -1)

@@ -1,0 +1,179 @@
+"""The steps that the models are made of, in plain torch. Each device's runner has quicker ones."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ..buffers import CPU
+from ..weights import StoredTensor
+
+Activation = Literal["silu", "gelu"]  # GELU has its tanh form
+Advance = Callable[[int], object]  # is told how many more steps are done, and may cancel
+Fetch = Callable[[Tensor], Tensor]  # brings one of a patch's tensors to the device
+Factors = list[tuple[Tensor, Tensor]]
+
+
+class Patch(Protocol):
+    """All that alters one weight, such as some LoRAs."""
+
+    def low_rank(self, shape: tuple[int, ...], fetch: Fetch) -> Factors | None:
+        """fp32 pairs (up, down) whose products sum to the patch, if there are such."""
+
+    def merge(self, original: Tensor, fetch: Fetch) -> Tensor:
+        """A patched copy of the fp32 values."""
+
+
+@dataclass(frozen=True)
+class Overlay:
+    """What a host adds to the stored weights for one call. The weights stay as they are."""
+
+    patches: Mapping[StoredTensor, Patch] = field(default_factory=dict)
+    key: str | None = ""  # covers the patches. None if foreign code can change a result
+    dequantize: Callable[[StoredTensor], Tensor] = StoredTensor.expand  # it may know more formats
+
+    def look_up(self, table: StoredTensor, ids: Tensor) -> Tensor:
+        """[...] -> fp32 [..., width], on the CPU, so that a table of 1 GB never moves."""
+        patch, places = self.patches.get(table), ids.flatten()
+        factors = patch.low_rank(table.shape, Tensor.cpu) if patch else []
+        rows = table.expand(places) if table.host_state is None else self.dequantize(table)[places]
+        if patch and factors is None:
+            rows = patch.merge(self.dequantize(table), Tensor.cpu)[places]
+        for up, down in factors or ():
+            rows += up[places] @ down
+        return rows.view(*ids.shape, -1)
+
+
+class Runner:
+    """Runs one model on one device. The residual stream is always fp32."""
+
+    device = CPU
+    dtype = torch.float32  # of what linear layers give, and of keys and values
+    chunk_rows = 512  # go through a block together, which bounds memory and the wait for a cancel
+    least_prefix = 1  # the fewest rows of a common prefix that are worth keeping
+
+    def __init__(self) -> None:
+        self.overlay = Overlay()
+        self._advance: Advance = lambda steps: None
+        self._vectors: dict[StoredTensor, StoredTensor] = {}
+
+    @property
+    def matmul_dtype(self) -> torch.dtype:
+        return self.dtype
+
+    @property
+    def rounding_traits(self) -> str:
+        """All else that decides the last bits of a result here."""
+        return ""
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether a row's bits depend on no other row of its pass, nor on the threads."""
+        return False
+
+    @property
+    def kernels(self) -> str:
+        """Which ones run, for people."""
+        return "plain torch"
+
+    @contextlib.contextmanager
+    def running(self, overlay: Overlay, advance: Advance) -> Iterator[None]:
+        idle = self.overlay, self._advance
+        self.overlay, self._advance = overlay, advance
+        try:
+            yield
+        finally:
+            self.overlay, self._advance = idle
+
+    @contextlib.contextmanager
+    def block(self, block: nn.Module) -> Iterator[None]:
+        """Surrounds all use of one block in a pass."""
+        yield
+        self._advance(1)
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device)
+
+    def fetch_patch(self, tensor: Tensor) -> Tensor:
+        return self.upload(tensor)
+
+    def fetch(self, weight: StoredTensor) -> StoredTensor:
+        """On this device. Norms and biases are fp32."""
+        if len(weight.shape) > 1:
+            return weight
+        if weight not in self._vectors:
+            self._vectors[weight] = replace(weight, data=weight.data.float())
+        return self._vectors[weight]
+
+    def values(self, weight: StoredTensor) -> Tensor:
+        """fp32 and patched. It may be the mapped file itself: do not write."""
+        values, patch = (
+            self.overlay.dequantize(self.fetch(weight)),
+            self.overlay.patches.get(weight),
+        )
+        return patch.merge(values, self.fetch_patch) if patch else values
+
+    def project(self, x: Tensor, *layers: nn.Module) -> list[Tensor]:
+        """What each linear layer makes of one input."""
+        return [layer(x, self) for layer in layers]
+
+    def linear(self, x: Tensor, weight: StoredTensor, bias: StoredTensor | None) -> Tensor:
+        """[rows, in] -> [rows, out]"""
+        self._advance(0)  # a long prompt's block is slow
+        patch = self.overlay.patches.get(weight)
+        factors = patch.low_rank(weight.shape, self.fetch_patch) if patch else []
+        if factors is None or weight.host_state is not None:
+            out = functional.linear(x.float(), self.values(weight)).to(self.dtype)
+        else:
+            out = self.matmul(x, weight)
+            for up, down in factors:
+                out += x.float() @ down.t() @ up.t()
+        return out if bias is None else out.add_(self.values(bias))
+
+    def matmul(self, x: Tensor, weight: StoredTensor) -> Tensor:
+        """`x @ weight.T`"""
+        return functional.linear(x, weight.expand())
+
+    def rms_norm(self, x: Tensor, weight: StoredTensor, epsilon: float) -> Tensor:
+        """Over the last dimension."""
+        return functional.rms_norm(x, weight.shape, self.values(weight), epsilon)
+
+    def gate(self, gates: Tensor, values: Tensor, activation: Activation) -> Tensor:
+        """`activation(gates) * values`, written over `gates`."""
+        if activation == "silu":
+            torch.ops.aten.silu_(gates)
+        else:
+            torch.ops.aten.gelu_(gates, approximate="tanh")
+        return gates.mul_(values)
+
+    def rope(self, heads: Tensor, rotations: Tensor, out: Tensor | None = None) -> Tensor:
+        """Turn `heads` [rows, heads, size] by fp32 matrices [rows, 1, 2, 2, size / 2]."""
+        out = heads.new_empty(heads.shape) if out is None else out
+        low, high = torch.unflatten(heads, 2, (2, 1, -1)).unbind(2)
+        first, second = rotations.unbind(2)
+        torch.addcmul(low * first, high, second, out=torch.unflatten(out, 2, (2, -1)))
+        return out
+
+    def attention(
+        self, queries: Tensor, keys: Tensor, values: Tensor, is_causal: bool, out: Tensor
+    ) -> None:
+        """`queries` and `out` are [rows, heads, size], and the others [key heads, seen, size].
+
+        If it is causal, the last query belongs to the last key.
+        """
+        rows, seen = len(queries), keys.shape[1]
+        mask = queries.new_ones(rows, seen).tril(seen - rows if is_causal else seen).bool()
+        mixed = functional.scaled_dot_product_attention(
+            queries.transpose(0, 1), keys, values, mask, enable_gqa=True
+        )
+        out.copy_(mixed.transpose(0, 1))
+
+    def biased_attention(
+        self, queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor
+    ) -> Tensor:
+        """Each [1, heads, n, size], and `bias` [1, heads or 1, n, keys] to add to the scores."""
+        return functional.scaled_dot_product_attention(queries, keys, values, bias)
