@@ -21,7 +21,7 @@ USAGE = """usage: python devtools/run.py TASK [ARGS]
   benchmark   measure speed and memory; see `benchmark --help`
   bits        print a digest of the output for each storage and precision
   labels      copy the nodes' tooltips into locales/en and the help pages
-  workflows   switch every official Qwen workflow in the real page, and validate it
+  workflows   switch every official workflow in the real page, and validate it
   setup       only prepare the environment, as each of the others does first
 
 Set COMFYUI_DIR to use your own ComfyUI, which is left unchanged."""
@@ -33,8 +33,7 @@ _MODULES = {
     "labels": "glyph_encoder.devtools.labels",
     "workflows": "glyph_encoder.devtools.official_workflows",
 }
-# Tested in the first ComfyUI alone, with the newest frontend.
-_ONCE = ("tests/host/page", "tests/host/test_gpu_benchmark.py")
+_PAGE = "tests/host/page"
 _PARALLEL_CHECKS = 3  # on two cores, since the tests of servers, the page and Ray often wait
 _NO_TEST_SELECTED = 5  # An exit status of pytest.
 
@@ -54,16 +53,16 @@ def main(argv: Sequence[str]) -> int:
         print(USAGE)
         return 0 if task in ("-h", "--help") else 2
     try:
-        python, hosts = bootstrap.prepare(every_version=task not in _MODULES)
+        python, host = bootstrap.prepare()
         if task in _MODULES:
-            return _run_module(python, _MODULES[task], arguments, hosts[0])
+            return _run_module(python, _MODULES[task], arguments, host)
         bootstrap.ensure_chromium()
         eslint = Check("eslint", [*bootstrap.ensure_eslint(), "web"])
         if task == "setup":
-            print(f"Python: {python}", *(f"ComfyUI: {host}" for host in hosts), sep="\n")
+            print(f"Python: {python}", f"ComfyUI: {host}", sep="\n")
             return 0
         with tempfile.TemporaryDirectory(prefix="glyph-link-") as folder:
-            return run_checks([eslint, *_checks(python, hosts, link_pack(Path(folder)), arguments)])
+            return run_checks([eslint, *_checks(python, host, link_pack(Path(folder)), arguments)])
     except KeyboardInterrupt:
         return 130
 
@@ -75,7 +74,7 @@ def _run_module(python: Path, module: str, arguments: Sequence[str], host: Path)
         return subprocess.call([python, "-m", module, *arguments], env={**os.environ, **variables})
 
 
-def _checks(python: Path, hosts: list[Path], link: Path, options: Sequence[str]) -> list[Check]:
+def _checks(python: Path, host: Path, link: Path, options: Sequence[str]) -> list[Check]:
     mypy = [str(python), "-m", "mypy", "--config-file", str(ROOT / "pyproject.toml")]
     mypy += ["--cache-dir", str(cache_folder() / "mypy")]
     imports = [
@@ -95,23 +94,23 @@ def _checks(python: Path, hosts: list[Path], link: Path, options: Sequence[str])
         Check("imports", imports, folder=link.parent),
     ]
 
-    def tests(title: str, paths: Sequence[str], host: Path = hosts[0], **more: str) -> Check:
+    def tests(title: str, paths: Sequence[str], **more: str) -> Check:
         return Check(title, [*pytest, *paths], {"COMFYUI_DIR": str(host), **more}, passing=passing)
 
     others = ["tests", *(f"--ignore=tests/{name}" for name in ("host", "encoder", "corpus"))]
-    in_each = ["tests/host", *(f"--ignore={path}" for path in _ONCE)]
+    adapter = "tests/host/adapter"
     # The longest come first, so that the processes end together.
     return [
         *checks,
         tests("tests of the encoder", ["tests/encoder"]),
-        *(tests(f"tests in {h.name}", in_each, h) for h in hosts),
-        tests("tests of the page and the benchmark", _ONCE),
+        tests("tests of the adapter", [adapter]),
+        tests("tests of the page", [_PAGE]),
+        tests("tests of the nodes", ["tests/host", f"--ignore={adapter}", f"--ignore={_PAGE}"]),
         tests("tests of collections", ["tests/corpus"]),
         tests("other tests", others),
         tests(
             f"tests of frontend {OLDEST_FRONTEND}",
-            ["tests/host/page", "-m", "oldest_frontend"],
-            hosts[-1],
+            [_PAGE, "-m", "oldest_frontend"],
             COMFYUI_FRONTEND=OLDEST_FRONTEND,
         ),
     ]
