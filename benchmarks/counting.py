@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -15,8 +16,10 @@ from torch.utils._pytree import tree_leaves
 from ..devtools import standins
 from ..devtools.fake_driver import comfyui_on, finish_node
 from ..devtools.fake_gpu import GPU, FakeGpu
+from ..devtools.fake_kitchen import cuda_back_end
 from ..text_encoders.options import Options
 from ..text_encoders.prompt.targets import get_target
+from ..text_encoders.weights import loading
 from .hollow import write_hollow
 
 _LOADER_TYPES = {"hunyuan_image": "HUNYUAN_IMAGE", "z_image": "LUMINA2"}
@@ -79,6 +82,7 @@ class Setting:
     has_byt5: bool = False
     free: float = 48e9
     dynamic: bool = True
+    kitchen: bool = True  # whether comfy-kitchen has its CUDA kernels
 
     @contextlib.contextmanager
     def counting(self, device: str | None) -> Iterator[Counter]:
@@ -90,7 +94,12 @@ class Setting:
 
         dynamic._passed[GPU] = True  # its sample would come back empty from a hollow card
         card, paths = FakeGpu(int(self.free), hollow=True), self._files()
-        with torch.inference_mode(), comfyui_on(card, self.dynamic):
+        with (
+            torch.inference_mode(),
+            comfyui_on(card, self.dynamic),
+            cuda_back_end(card) if self.kitchen else contextlib.nullcontext(),
+            mock.patch.object(loading, "check_filled"),  # a hollow file is all gaps
+        ):
             if device is None:
                 kind = comfy.sd.CLIPType[_LOADER_TYPES[self.target]]
                 clip = comfy.sd.load_clip(list(map(str, paths)), clip_type=kind)

@@ -23,7 +23,8 @@ _ACTIVATIONS = 10  # MB, with the template's keys and values
 # Qwen2.5-VL-7B's budgets for its 26 blocks: for plain weights, and for those that need unpacking.
 _KERNELS_A_BLOCK, _UNPACKING_KERNELS_A_BLOCK = 1211 / 26, 5000 / 26
 # 35 blocks of Qwen3-4B are read, with 101 M weights each. The budget leaves 3% over, as above.
-_QWEN3_BLOCKS, _QWEN3_WEIGHTS = 35, 35 * 101e6 * 1.03
+_QWEN3_WEIGHTS = 35 * 101e6 * 1.03
+_QWEN3_KERNELS = {"bf16": 900, "int8_convrot": 1471, "nvfp4": 1471}  # the built-in's, with bf16
 _BYTES_A_WEIGHT = {"bf16": 2, "int8_convrot": 1, "nvfp4": 9 / 16}
 
 
@@ -90,17 +91,23 @@ def _core_kernels(setting: Setting) -> str:
     return f"core with bf16, {_two_prompts(replace(setting, storage='bf16'), None)[1].kernels:,}"
 
 
-def _kernel_row(case: str, counts: Counts, limit: float, against: str) -> Row:
+def _kernel_row(case: str, setting: Setting, limit: float, against: str) -> Row:
+    """For a resident encoder, with comfy-kitchen's kernels and without."""
+    count, plain = (
+        _two_prompts(replace(setting, kitchen=each), "gpu")[1].kernels for each in (True, False)
+    )
     most = round(limit)
-    return Row(case, f"{counts.kernels:,}", against, goal=f"≤ {most:,}", met=counts.kernels <= most)
+    return Row(
+        case, f"{count:,}", against, goal=f"≤ {most:,}", met=count <= most, plain=f"{plain:,}"
+    )
 
 
 def _kernels(setting: Setting) -> Iterator[Row]:
     against = _core_kernels(setting)
     for storage in ("bf16", "fp8_scaled", "Q4_K"):
-        _, counts = _two_prompts(replace(setting, storage=storage), "gpu")
         limit = 26 * (_UNPACKING_KERNELS_A_BLOCK if storage == "Q4_K" else _KERNELS_A_BLOCK)
-        yield _kernel_row(f"{storage}: Qwen's kernels", counts, limit, against)
+        stored = replace(setting, storage=storage)
+        yield _kernel_row(f"{storage}: Qwen's kernels", stored, limit, against)
 
 
 def _resident(setting: Setting) -> Iterator[Row]:
@@ -130,13 +137,13 @@ def _qwen3(setting: Setting) -> Iterator[Row]:
     against = _core_kernels(setting)
     for storage, weight_bytes in _BYTES_A_WEIGHT.items():
         case = f"Qwen3-4B, {storage}"
-        first, warm = _two_prompts(replace(setting, storage=storage), "gpu_streamed")
+        stored = replace(setting, storage=storage)
+        first, warm = _two_prompts(stored, "gpu_streamed")
         once = _QWEN3_WEIGHTS * weight_bytes / _GB
         uploaded = max(first.uploaded, warm.uploaded) / _GB
         yield Row.below(f"{case}: uploaded when streaming", uploaded, once, "GB")
         yield Row.below(f"{case}: copies that stop the stream", first.blocking_copies, 10)
-        a_block = _KERNELS_A_BLOCK if storage == "bf16" else _UNPACKING_KERNELS_A_BLOCK
-        yield _kernel_row(f"{case}: kernels", warm, _QWEN3_BLOCKS * a_block, against)
+        yield _kernel_row(f"{case}: kernels", stored, _QWEN3_KERNELS[storage], against)
         yield Row.below(f"{case}: VRAM of `gpu_streamed`", warm.vram / _GB, 1.5, "GB")
 
 

@@ -17,10 +17,11 @@ from unittest import mock
 
 import torch
 from torch import Tensor
-from torch.nn.attention.bias import CausalBias
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
+from ..text_encoders.gpu.kitchen import tested_kernel
 from ..text_encoders.weights.constants import constant
 from .fake_streams import Clock, Event, Race, Stream
 
@@ -45,6 +46,7 @@ class FakeGpu(TorchFunctionMode):
         self.size, self.hollow = size, hollow
         self.free_as_reported: int | None = None  # another program can make the report wrong
         self.chip = SimpleNamespace(name="fake", major=8, minor=6, gcnArchName="")
+        self.has_fused_attention = True
         self.before_allocating: Callable[[int], object] = lambda size: None
         self.used = self.peak = self.peak_pinned = self.uploaded = 0
         self.blocking_copies = 0  # either way. One from memory that is not pinned always blocks
@@ -83,17 +85,25 @@ class FakeGpu(TorchFunctionMode):
             "reset_peak_memory_stats": lambda *_: setattr(self, "peak", self.used),
             **dict.fromkeys(("empty_cache", "ipc_collect"), lambda *_: None),
         }
-        constant.cache_clear()
-        try:
-            with mock.patch.multiple(torch.cuda, **answers), self:  # type: ignore[call-overload]
-                yield self
-        finally:
-            constant.cache_clear()
+        fused = {"can_use_efficient_attention": lambda _: self.has_fused_attention}
+        with (
+            _forgetting(),
+            mock.patch.multiple(torch.cuda, **answers),  # type: ignore[call-overload]
+            mock.patch.multiple(torch.backends.cuda, **fused),  # type: ignore[call-overload]
+            self,
+        ):
+            yield self
 
     def synchronize(self, device: object = None) -> None:
         for stream in self._streams:
             if stream.device == self._named(device):
                 stream.synchronize()
+
+    def launch(self, tensors: list[Tensor]) -> None:
+        """A kernel that is not torch's uses these, on the current stream."""
+        kernel = self._current[self._device].launch()
+        for tensor in tensors:
+            self._memory[id(tensor.untyped_storage())].last_kernel = kernel
 
     def take(self, size: int) -> None:
         """Count memory as used, or with a negative size as free again."""
@@ -121,6 +131,8 @@ class FakeGpu(TorchFunctionMode):
         kwargs, name = dict(kwargs or {}), getattr(func, "__name__", "")
         if name == "__get__" and func.__self__ is Tensor.device:
             return self._place(args[0]) or func(*args)
+        if name == "__get__" and func.__self__ in (Tensor.is_cpu, Tensor.is_cuda):
+            return func.__self__ is Tensor.is_cuda if self._place(args[0]) else func(*args)
         if name in _QUERIES or (name == "__getitem__" and isinstance(args[1], int | slice)):
             return func(*args, **kwargs)
         if name == "__set__" and self.hollow and getattr(args[1], "is_meta", False):
@@ -130,10 +142,6 @@ class FakeGpu(TorchFunctionMode):
             return self._copy(*args, **kwargs)
         if kwargs.pop("pin_memory", False):
             return self._pin(func(*args, **kwargs))
-        if name == "scaled_dot_product_attention" and isinstance(args[-1], CausalBias):
-            rows, keys, card = args[0].shape[2], args[1].shape[2], self._place(args[0])
-            mask = self._empty(torch.Size([rows, keys]), torch.bool, card)
-            args = *args[:-1], mask.fill_(True).tril_(keys - rows)
         leaves = tree_leaves((args, kwargs))
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         device = next(filter(None, map(self._place, tensors)), None)
@@ -164,8 +172,8 @@ class FakeGpu(TorchFunctionMode):
         args, kwargs = call
         stream, read = self._current[device], [t.untyped_storage() for t in tensors]
         kernel = None if name in _UNINITIALISED else stream.launch()
-        if name == "mm" and "out_dtype" in kwargs and not self.hollow:  # which the CPU lacks
-            args, kwargs = [each.to(kwargs["out_dtype"]) for each in args], {}
+        if name == "_efficient_attention_forward":
+            func = _fused_attention
         result = func(*args, **kwargs)
         made = [leaf.untyped_storage() for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
         for storage in made:
@@ -252,6 +260,34 @@ class FakeGpu(TorchFunctionMode):
             yield
         finally:
             self._device, self._current[stream.device] = before
+
+
+@contextlib.contextmanager
+def _forgetting() -> Iterator[None]:
+    """What is kept for each device belongs to one card alone."""
+    with contextlib.ExitStack() as stack:
+        for kept in (constant, tested_kernel):
+            kept.cache_clear()
+            stack.callback(kept.cache_clear)
+        yield
+
+
+def _fused_attention(*arguments: Any, window_size: int | None) -> tuple[Tensor]:
+    """CUDA's memory-efficient kernel, by its `kernel_forward.h`, on [batch, n, heads, size]."""
+    q, k, v, *_, mask_type = arguments
+    for each in (q, k, v):
+        steps = each.storage_offset(), *each.stride()[:3]
+        is_aligned = each.stride(3) == 1 and not any(step * each.itemsize % 16 for step in steps)
+        if not is_aligned or each.dtype != q.dtype or each.shape[::2] != q.shape[::2]:
+            raise RuntimeError("cutlassF: no kernel found to launch!")
+    if q.is_meta:
+        return (q.new_empty(q.shape),)
+    rows, keys = q.shape[1], k.shape[1]
+    sees = torch.ones(rows, keys, dtype=torch.bool).tril_([keys, 0, keys - rows][mask_type])
+    if window_size:
+        sees.triu_(keys - rows - window_size + 1)
+    q, k, v = (each.transpose(1, 2) for each in (q, k, v))
+    return (functional.scaled_dot_product_attention(q, k, v, sees).transpose(1, 2),)
 
 
 def _device_of(value: object) -> torch.device | None:

@@ -20,6 +20,7 @@ class Race(AssertionError):
 
 class Stream:
     as_context: Any  # ComfyUI sets this
+    cuda_stream = 0  # the handle that compiled kernels take
 
     def __init__(self, device: torch.device, known_to_cpu: Clock) -> None:
         self.device, self.known_to_cpu = device, known_to_cpu

@@ -58,7 +58,7 @@ def choose(option: str, vram: Vram | None) -> Placement:
     return Placement("gpu_streamed", reason, keeps)
 
 
-def step_down(placement: Placement) -> Placement:
+def step_down(placement: Placement, has_more_room: bool) -> Placement:
     """What to try after `placement` ran out of VRAM."""
     reason = Notice("out_of_vram", "{mode} ran out of VRAM", mode=placement.mode)
-    return Placement("gpu_streamed" if placement.keeps else "cpu", reason)
+    return Placement("gpu_streamed" if placement.keeps or has_more_room else "cpu", reason)

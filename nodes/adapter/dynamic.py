@@ -5,9 +5,12 @@ brings them a block at a time, as it does for its own video models.
 """
 
 import contextlib
+import importlib
+import inspect
 import logging
 import math
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from weakref import WeakValueDictionary
 
 import comfy.memory_management
@@ -53,7 +56,7 @@ def is_on(gpu: torch.device) -> bool:
 def _try_out(gpu: torch.device) -> None:
     """These parts of ComfyUI change from release to release, so a sample goes the whole way."""
     sample = torch.arange(_SMALLEST_LAYER, dtype=torch.int32)
-    pages = PagedWeights([sample], gpu)
+    pages = PagedWeights([sample], gpu, [])
     with torch.cuda.device(gpu):
         pages.patcher.partially_load(gpu)
         pages.give_way()
@@ -69,13 +72,18 @@ class PagingRunner(ComfyGpuRunner):
     pages: "PagedWeights | None" = None
 
     def want(self, depth: int) -> None:
+        before = self.wanted
         super().want(depth)
-        matrices = (weight for weight in self.wanted if len(weight.shape) > 1)
-        tensors = [part for weight in matrices for part in parts_to_send(weight)]
-        key = _address(tensors[0]), self.device
-        self.pages = _paged.get(key)
+        if self.wanted is before and self.pages and self.pages is _paged.get(self.pages.key):
+            return
+        matrices = set(self._weights.matrices.values())
+        tensors = [part for each in self.wanted if each in matrices for part in parts_to_send(each)]
+        self.pages = _paged.get((_address(tensors[0]), self.device))
         if self.pages is None or not all(_address(each) in self.pages.layers for each in tensors):
-            self.pages = _paged[key] = PagedWeights(tensors, self.device)
+            with self._weights.reading():
+                paths = [stamp.path for stamp in self._weights.stamps]
+                self.pages = PagedWeights(tensors, self.device, paths)
+            _paged[self.pages.key] = self.pages
 
     def missing_bytes(self) -> int:
         return max(0, super().missing_bytes() - self.paged_bytes)
@@ -145,10 +153,15 @@ class GlyphEncoderWeights(nn.ModuleList):
 class PagedWeights:
     """One model's matrices on one GPU. Two loaders on one file share it."""
 
-    def __init__(self, tensors: Sequence[Tensor], gpu: torch.device) -> None:
+    def __init__(self, tensors: Sequence[Tensor], gpu: torch.device, files: Sequence[Path]) -> None:
+        self.key = _address(tensors[0]), gpu
         self.layers = {_address(tensor): _Bytes(tensor) for tensor in tensors}
-        model = GlyphEncoderWeights(self.layers.values())
-        self.patcher = comfy.model_patcher.ModelPatcherDynamic(model, gpu, CPU)
+        model, options = GlyphEncoderWeights(self.layers.values()), {}
+        kind = comfy.model_patcher.ModelPatcherDynamic
+        if files and "fast_disk" in inspect.signature(kind.__init__).parameters:
+            storage = importlib.import_module("comfy.storage")  # ComfyUI then pins less of them
+            options["fast_disk"] = storage.model_fast_disk([str(each) for each in files])
+        self.patcher = kind(model, gpu, CPU, **options)
 
     @property
     def is_whole(self) -> bool:

@@ -182,7 +182,7 @@ class Engine(Generic[AnInput]):
             working = gpu.working_bytes(rows, self.row_bytes(inputs, call, gpu))
             if failed:
                 gpu.release()
-                placement = step_down(failed)
+                placement = step_down(failed, not failed.keeps and gpu.evict_others() > 0)
                 text, mode = "Fell back to {mode}: {reason}.", placement.mode
                 call.notices.append(Notice("fell_back", text, mode=mode, reason=placement.reason))
             else:

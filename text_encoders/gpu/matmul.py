@@ -6,38 +6,88 @@ import torch
 from torch import Tensor
 
 from ..weights import StoredTensor
+from ..weights.constants import constant
+from ..weights.rotation import rotate
+from . import kitchen
 
 _TILE_BYTES = 140_000_000  # of dequantised weights: the largest matrix of Qwen2.5-VL-7B, as bf16
 _TILE_ROWS = 128  # nvfp4's scales lie in groups of this many rows
 _UNPACKING_BYTES = 5  # for each weight of a GGUF or nvfp4 tile, beside the result
+_HOST_BYTES = 16  # for each weight of a matrix that ComfyUI dequantises: whole, and to fp32
 
 
-def prepare_input(x: Tensor, weight: StoredTensor, dtype: torch.dtype) -> Tensor:
-    is_mixed = weight.rotation or weight.smoothing is not None
-    return (weight.prepare_input(x.float()) if is_mixed else x).to(dtype)
+class Scratch(dict[str, Tensor]):
+    """For each purpose, memory that one step after another writes into."""
+
+    def take(self, purpose: str, like: Tensor, dtype: torch.dtype) -> Tensor:
+        if purpose not in self or len(self[purpose]) < like.numel():
+            self.pop(purpose, None)  # before its successor is made
+            self[purpose] = like.new_empty(like.numel(), dtype=dtype)
+        return self[purpose][: like.numel()].view(like.shape)
 
 
-def matmul(prepared: Tensor, weight: StoredTensor) -> Tensor:
-    """The scale stays out of the weights, which are then exact in bf16."""
-    tiles = (
-        weight.expand(rows, prepared.dtype, scaled=False) for rows in _tiles(weight, prepared.dtype)
-    )
-    parts = [torch.mm(prepared, tile.t()) for tile in tiles]
-    return weight.scale_output(torch.cat(parts, dim=1) if len(parts) > 1 else parts[0])
+def prepare_input(
+    x: Tensor, weight: StoredTensor, dtype: torch.dtype, scratch: Scratch | None = None
+) -> Tensor:
+    """Rounded only once. A smoothed one lasts until the next."""
+    if weight.smoothing is None:
+        if group := weight.rotation:
+            x = (x.reshape(-1, group) @ constant(_rotation, x.device, group, x.dtype)).view(x.shape)
+        return x.to(dtype)
+    if weight.rotation or scratch is None:
+        return weight.prepare_input(x.float()).to(dtype)
+    return torch.mul(x, weight.smoothing, out=scratch.take("input", x, dtype))
+
+
+def matmul(prepared: Tensor, weight: StoredTensor, scratch: Scratch | None = None) -> Tensor:
+    """A matrix's one scale goes into the fp32 sums, so that its numbers stay exact in bf16."""
+    scale = 1.0 if weight.scale is None or weight.scale.ndim else float(weight.scale)
+    parts, dtype, scratch = [], prepared.dtype, Scratch() if scratch is None else scratch
+    for rows in _tiles(weight, dtype):
+        tile = _dequantize(weight, rows, dtype, scratch).t()
+        if scale == 1:
+            parts.append(torch.mm(prepared, tile))
+        else:
+            parts.append(torch.addmm(prepared[:1, :1], prepared, tile, beta=0, alpha=scale))
+        del tile  # before the next is made
+    return torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
 
 
 def dequantizing_bytes(weight: StoredTensor, dtype: torch.dtype) -> int:
     """The most VRAM that a matmul takes to dequantise this matrix."""
-    if weight.data.dtype == dtype:
+    if weight.host_state is not None:
+        return math.prod(weight.shape) * _HOST_BYTES
+    if _is_ready(weight, dtype):
         return 0
     weights = min(_tiles(weight, dtype)[0].stop, weight.shape[0]) * weight.shape[1]
     is_packed = weight.data.dtype == torch.uint8
     return weights * (dtype.itemsize + _UNPACKING_BYTES * is_packed)
 
 
+def _dequantize(weight: StoredTensor, rows: slice, dtype: torch.dtype, scratch: Scratch) -> Tensor:
+    if _is_ready(weight, dtype):
+        return weight.data
+    if (tile := kitchen.dequantize(weight, rows, dtype)) is not None:
+        return tile
+    if weight.scale is None or not weight.scale.ndim:
+        return weight.expand(rows, dtype, scaled=False)
+    is_int8 = weight.data.dtype == torch.int8  # which torch multiplies as it is, unlike fp8
+    numbers = weight.data[rows] if is_int8 else weight.expand(rows, dtype, scaled=False)
+    return torch.mul(numbers, weight.scale[rows, None], out=scratch.take("tile", numbers, dtype))
+
+
+def _rotation(group: int, dtype: torch.dtype) -> Tensor:
+    """Its entries are powers of two, and so exact in bf16."""
+    return rotate(torch.eye(group), group).to(dtype)
+
+
+def _is_ready(weight: StoredTensor, dtype: torch.dtype) -> bool:
+    return weight.data.dtype == dtype and not kitchen.has_row_scales(weight)
+
+
 def _tiles(weight: StoredTensor, dtype: torch.dtype) -> list[slice]:
     """As few as may be, and of equal size."""
     rows = weight.shape[0]
-    size = 0 if weight.data.dtype == dtype else math.prod(weight.shape) * dtype.itemsize
+    size = 0 if _is_ready(weight, dtype) else math.prod(weight.shape) * dtype.itemsize
     step = math.ceil(rows / max(1, math.ceil(size / _TILE_BYTES)) / _TILE_ROWS) * _TILE_ROWS
     return [slice(start, start + step) for start in range(0, rows, step)]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -15,13 +15,14 @@ from .upload import Uploader
 # Lets two loaders on one file find each other's copies. It owns none: whoever holds a copy also
 # holds the source, so an address cannot be reused while it is listed.
 _on_any_gpu: WeakValueDictionary[Hashable, StoredTensor] = WeakValueDictionary()
+_sizes: WeakKeyDictionary[StoredTensor, int] = WeakKeyDictionary()
 
 
 class ResidentWeights:
     def __init__(self, gpu: torch.device) -> None:
         self._gpu = gpu
         self.copies: dict[StoredTensor, StoredTensor] = {}
-        # A LoRA's tensors, and their copies. An entry lasts no longer than its LoRA.
+        # Copies of single tensors, such as a LoRA's. An entry lasts no longer than its tensor.
         self.patch_copies: Any = WeakIdKeyDictionary()
 
     @property
@@ -29,11 +30,12 @@ class ResidentWeights:
         return size_of(self.copies) + self._patch_bytes
 
     def missing_bytes(self, weights: Iterable[StoredTensor]) -> int:
-        return size_of(each for each in weights if self._key(each) not in _on_any_gpu)
+        absent = (each for each in weights if each not in self.copies)
+        return size_of(each for each in absent if self._key(each) not in _on_any_gpu)
 
     def hold(self, weights: Iterable[StoredTensor], budget: float, uploader: Uploader) -> None:
         """Copy up to `budget` bytes. Another loader's copies cost nothing."""
-        for weight in weights:
+        for weight in (each for each in weights if each not in self.copies):
             copy = _on_any_gpu.get(self._key(weight))
             if copy is None and size_of([weight]) <= budget:
                 parts = (uploader.send(part, self._gpu) for part in parts_to_send(weight))
@@ -75,7 +77,9 @@ def over(weight: StoredTensor, copies: Iterator[Tensor]) -> StoredTensor:
 
 def size_of(weights: Iterable[StoredTensor]) -> int:
     """Their bytes on a GPU."""
-    return sum(
-        4 * each.shape[0] if len(each.shape) == 1 else sum(p.nbytes for p in parts_to_send(each))
-        for each in weights
-    )
+    return sum(_sizes.get(each) or _sizes.setdefault(each, _size(each)) for each in weights)
+
+
+def _size(weight: StoredTensor) -> int:
+    is_vector = len(weight.shape) == 1
+    return 4 * weight.shape[0] if is_vector else sum(p.nbytes for p in parts_to_send(weight))

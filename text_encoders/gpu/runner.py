@@ -1,26 +1,33 @@
 """Runs a model on a GPU. Weights that do not stay there arrive a block at a time."""
 
 import contextlib
+import math
+import weakref
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.nn.attention.bias import causal_lower_right
 
+from ..models.decoder import Decoder
 from ..models.layers import Embedding, Layer, Model
 from ..models.runner import Advance, Overlay, Runner
 from ..placement import Placement, Vram, Working
 from ..weights import StoredTensor
-from . import matmul
+from . import attention, matmul
 from .resident import ResidentWeights, over, parts_to_send, size_of
 from .upload import PinnedUploader, Uploader
 
 # AMD's chips with bf16 matmuls: CDNA, and RDNA from its third generation. The others emulate them.
 _AMD_WITH_BF16 = ("gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")
-_SLACK = 100_000_000  # cuBLAS's and attention's workspaces
-_VECTORS_A_CHUNK_ROW = 3  # of the feed-forward layer's width, as fp32
+_SLACK = 100_000_000  # cuBLAS's workspace, and the allocator's rounding
+_SCORE_BYTES = 12  # torch's plain attention holds the scores, their softmax and a mask, as fp32
+# How many fp32 vectors a row has at once inside a block, for each of the model's sizes.
+_VECTORS = {"feed_forward": 4, "width": 10, "query_width": 4}
+
+_runners: weakref.WeakSet["GpuRunner"] = weakref.WeakSet()
 
 
 class GpuRunner(Runner):
@@ -36,12 +43,15 @@ class GpuRunner(Runner):
         self.dtype = torch.bfloat16 if precision != "exact" and self.has_bf16() else torch.float32
         self.resident = ResidentWeights(self.device)
         self.wanted: Sequence[StoredTensor] = ()  # what the next pass multiplies by
+        self._depth = self._wanted_bytes = 0
+        self._rows_at_once = self.chunk_rows if isinstance(model, Decoder) else math.inf
         self._of_blocks = {block: _weights_of(block) for block in model.blocks}
         self._uploader = Uploader()
         self._lent: dict[StoredTensor, StoredTensor] | None = None  # for the block that is running
         self._patch_copies: Any = {}
         self._inputs: dict[Hashable, Tensor] | None = None  # the forms of one shared input
-        self._scratch: dict[torch.Size, Tensor] = {}
+        self._scratch = matmul.Scratch()
+        _runners.add(self)
 
     def has_bf16(self) -> bool:
         card = torch.cuda.get_device_properties(self.device)
@@ -70,25 +80,38 @@ class GpuRunner(Runner):
 
     def want(self, depth: int) -> None:
         """The next pass runs so many blocks. Tables are read by the row, on the CPU."""
-        weights = self._weights
-        parts = (part for part in weights.architecture.parts(depth) if part.kind != "table")
-        self.wanted = [weights.tensors[key] for part in parts for key in part.shapes(weights.size)]
+        if depth != self._depth:
+            weights = self._weights
+            parts = (part for part in weights.architecture.parts(depth) if part.kind != "table")
+            self.wanted = [weights.tensors[k] for part in parts for k in part.shapes(weights.size)]
+            self._depth, self._wanted_bytes = depth, size_of(self.wanted)
 
     def working_bytes(self, rows: int, row_bytes: int) -> Working:
         """An estimate for a pass of so many rows, which each keep `row_bytes` throughout."""
+        size, (fixed, loans) = self._weights.size, self._fixed_bytes
+        in_block = 4 * sum(count * size.get(name, 0) for name, count in _VECTORS.items())
+        resident = _SLACK + fixed + rows * row_bytes + int(min(rows, self._rows_at_once)) * in_block
+        if self.device.type != "cuda" or torch.version.hip:
+            resident += _SCORE_BYTES * attention.MOST_SCORES
+        return Working(resident, resident + loans)
+
+    @cached_property
+    def _fixed_bytes(self) -> tuple[int, int]:
+        """For dequantising, and for the two loans that streaming has at a time."""
         matrices = self._weights.matrices.values()
-        numbers = min(rows, self.chunk_rows) * self._weights.size["feed_forward"]
-        resident = _SLACK + rows * row_bytes + numbers * _VECTORS_A_CHUNK_ROW * 4
-        resident += max(matmul.dequantizing_bytes(each, self.dtype) for each in matrices)
+        fixed = max(matmul.dequantizing_bytes(each, self.dtype) for each in matrices)
+        if not self._of_blocks:  # a vision tower has all else there throughout, as fp32
+            others = set(self._weights.tensors.values()).difference(matrices)
+            fixed += sum(4 * math.prod(each.shape) for each in others)
         loans = list(self._of_blocks.values()) or [[each] for each in matrices]
-        return Working(resident, resident + 2 * max(map(size_of, loans)))
+        return fixed, 2 * max(map(size_of, loans))
 
     def missing_bytes(self) -> int:
         return self.resident.missing_bytes(self.wanted)
 
     def vram(self, working: Working) -> Vram:
         missing = self.missing_bytes()
-        held = size_of(self.wanted) - missing
+        held = self._wanted_bytes - missing
         return Vram(self.spare_bytes(), missing + working.resident, working.streaming, held)
 
     @contextlib.contextmanager
@@ -103,12 +126,24 @@ class GpuRunner(Runner):
                 yield
             finally:
                 self._uploader, self._patch_copies = Uploader(), {}
+                if is_cuda:  # after an error a copy may still be reading the mapped file
+                    torch.cuda.synchronize(self.device)
 
     def hold(self, placement: Placement, working: Working) -> None:
-        room = placement.keeps - self.vram(working).held
+        room = placement.keeps - (self._wanted_bytes - self.missing_bytes())
         room += self.resident.release(-room)
         if placement.keeps:
             self.resident.hold(self.wanted, room, self._uploader)
+        else:  # Windows does not run out of VRAM: it goes on in system memory, and crawls
+            self.evict_others(working.streaming - self.spare_bytes())
+
+    def evict_others(self, amount: float = math.inf) -> int:
+        """Take back what our other models keep on this GPU, which is only ever spare VRAM."""
+        freed = 0
+        for other in _runners:
+            if other is not self and other.device == self.device:
+                freed += other.resident.release(amount - freed)
+        return freed
 
     def release(self) -> None:
         """Give back all VRAM."""
@@ -158,34 +193,32 @@ class GpuRunner(Runner):
             return super().linear(x, weight, bias)
 
     def matmul(self, x: Tensor, weight: StoredTensor) -> Tensor:
-        weight, forms = self.fetch(weight), {} if self._inputs is None else self._inputs
-        if (form := (id(x), weight.rotation, id(weight.smoothing))) not in forms:
-            forms[form] = matmul.prepare_input(x, weight, self.dtype)
-        return matmul.matmul(forms[form], weight)
+        weight = self.fetch(weight)
+        forms = self._inputs if self._inputs is not None and weight.smoothing is None else {}
+        if (form := (id(x), weight.rotation)) not in forms:
+            forms[form] = matmul.prepare_input(x, weight, self.dtype, self._scratch)
+        return matmul.matmul(forms[form], weight, self._scratch)
 
     def rms_norm(self, x: Tensor, weight: StoredTensor, epsilon: float) -> Tensor:
+        is_plain = weight.scale is None and weight not in self.overlay.patches
+        if is_plain and x.dtype == weight.data.dtype == torch.bfloat16:
+            # A head's norm. The kernel computes in fp32, but is fused only for equal types.
+            return functional.rms_norm(x, weight.shape, self.fetch_patch(weight.data), epsilon)
         return super().rms_norm(x.float(), weight, epsilon)
 
     def rope(self, heads: Tensor, rotations: Tensor, out: Tensor | None = None) -> Tensor:
-        if out is None and (out := self._scratch.get(heads.shape)) is None:
-            out = self._scratch[heads.shape] = heads.new_empty(heads.shape, dtype=self.dtype)
+        out = self._scratch.take("queries", heads, self.dtype) if out is None else out
         return super().rope(heads, rotations, out)
 
     def attention(
         self, queries: Tensor, keys: Tensor, values: Tensor, is_causal: bool, out: Tensor
     ) -> None:
-        # Key heads become the batch, since not every fused kernel takes grouped heads.
-        grouped, out = (
-            torch.unflatten(t, 1, (len(keys), -1)).permute(1, 2, 0, 3) for t in (queries, out)
-        )
-        keys, values = (t[:, None].expand(-1, grouped.shape[1], -1, -1) for t in (keys, values))
-        rows, seen = len(queries), keys.shape[2]
-        bias = causal_lower_right(rows, seen) if is_causal and rows < seen else None
-        is_square = is_causal and bias is None
-        mixed = functional.scaled_dot_product_attention(
-            grouped, keys, values, bias, is_causal=is_square
-        )
-        out.copy_(mixed)
+        attention.attend(queries, keys, values, is_causal, out, None)
+
+    def sliding_attention(
+        self, queries: Tensor, keys: Tensor, values: Tensor, window: int, out: Tensor
+    ) -> None:
+        attention.attend(queries, keys, values, True, out, window)
 
     @contextlib.contextmanager
     def _borrowing(self, weights: Iterable[StoredTensor]) -> Iterator[None]:

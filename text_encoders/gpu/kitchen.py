@@ -1,0 +1,91 @@
+"""The dequantisers of `comfy-kitchen`, where ComfyUI has loaded it with kernels for this GPU.
+
+Each gives the bits of our plain torch, in one launch. One that does not, on a sample, is not used.
+"""
+
+import functools
+import logging
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..weights import StoredTensor, nvfp4
+from ..weights.constants import constant
+from ..weights.stored import FP8_FORMATS
+
+_log = logging.getLogger(__name__)
+
+
+def dequantize(weight: StoredTensor, rows: slice, dtype: torch.dtype) -> Tensor | None:
+    """Some rows, with the scale of each row if there is one, but without the matrix's."""
+    kitchen, data = sys.modules.get("comfy_kitchen"), weight.data
+    if weight.block_scales is not None:
+        is_known = data.shape == (weight.shape[0], weight.shape[1] // 2)
+        is_known &= not (len(data) % nvfp4.TILE_ROWS or data.shape[1] % 32)  # whole tiles of scales
+    else:
+        is_fp8 = data.dtype in FP8_FORMATS.values() and not has_row_scales(weight)
+        is_known = is_fp8 or (data.dtype == torch.int8 and not weight.ggml_type)
+    if not (kitchen and is_known and data.is_contiguous()):
+        return None
+    kernel = tested_kernel(data.dtype, data.device, dtype)
+    return kernel(**_call(weight, rows, dtype)[1]) if kernel else None
+
+
+def has_row_scales(weight: StoredTensor) -> bool:
+    return weight.scale is not None and weight.scale.ndim > 0
+
+
+@functools.cache
+def tested_kernel(
+    stored: torch.dtype, gpu: torch.device, dtype: torch.dtype
+) -> Callable[..., Tensor] | None:
+    sample = _sample(stored)
+    try:
+        copy = sample.with_parts(part.to(gpu) for part in sample.parts)
+        name, arguments = _call(copy, slice(None), dtype)
+        registry = sys.modules["comfy_kitchen"].registry
+        if (backend := registry.get_capable_backend(name, arguments)) == "eager":
+            return None  # that is plain torch too, in more launches than ours
+        kernel: Callable[..., Tensor] = registry.get_implementation(name, backend)
+        if not _is_same(kernel(**arguments), sample.expand(dtype=dtype)):
+            raise ValueError("It gave other values than plain torch.")
+    except torch.cuda.OutOfMemoryError:
+        raise
+    except Exception as error:
+        _log.warning("Glyph Encoder does not use comfy-kitchen for %s: %r", sample.storage, error)
+        return None
+    return kernel
+
+
+def _is_same(found: Tensor, expected: Tensor) -> bool:
+    return torch.equal(found.cpu(), expected)
+
+
+def _call(weight: StoredTensor, rows: slice, dtype: torch.dtype) -> tuple[str, dict[str, Any]]:
+    data, one = weight.data[rows], constant(torch.ones, weight.data.device, 1)
+    if weight.block_scales is not None:
+        scales = weight.block_scales.view(len(weight.data), -1)[rows].view(torch.float8_e4m3fn)
+        given = {"qx": data, "per_tensor_scale": one, "block_scales": scales, "output_type": dtype}
+        return "dequantize_nvfp4", given
+    if data.dtype == torch.int8:
+        scale = weight.scale[rows, None] if weight.scale is not None and weight.scale.ndim else one
+        code = sys.modules["comfy_kitchen"].DTYPE_TO_CODE[dtype]
+        return "dequantize_int8_simple_dtype", {
+            "q": data,
+            "scale": scale,
+            "output_dtype_code": code,
+        }
+    return "dequantize_per_tensor_fp8", {"x": data, "scale": one, "output_type": dtype}
+
+
+def _sample(stored: torch.dtype) -> StoredTensor:
+    """Every finite code, in four tiles of nvfp4's scales."""
+    codes = (torch.arange(256 * 64) * 7 // 3).to(torch.uint8).view(256, 64)
+    if stored == torch.uint8:
+        return StoredTensor(codes, (256, 128), block_scales=codes[:32].reshape(256, 8) % 127)
+    if stored == torch.int8:
+        return StoredTensor(codes.view(stored), (256, 64), torch.linspace(0.001, 0.1, 256))
+    return StoredTensor((codes * codes.view(stored).float().isfinite()).view(stored), (256, 64))
