@@ -26,6 +26,7 @@ from ...text_encoders.gpu.resident import parts_to_send
 from ...text_encoders.gpu.runner import GpuRunner
 from ...text_encoders.gpu.upload import Uploader, typed
 from ...text_encoders.placement import Placement, Working
+from ...text_encoders.weights import StoredTensor
 from .gpu import ComfyGpuRunner, enlist, has_copy_streams, let_go_of
 
 _log = logging.getLogger(__name__)
@@ -71,13 +72,13 @@ class PagingRunner(ComfyGpuRunner):
 
     pages: "PagedWeights | None" = None
 
-    def want(self, depth: int) -> None:
+    def want(self, depth: int, more: Sequence[StoredTensor] = ()) -> None:
         before = self.wanted
-        super().want(depth)
+        super().want(depth, more)
         if self.wanted is before and self.pages and self.pages is _paged.get(self.pages.key):
             return
-        matrices = set(self._weights.matrices.values())
-        tensors = [part for each in self.wanted if each in matrices for part in parts_to_send(each)]
+        matrices = (weight for weight in self.wanted if len(weight.shape) > 1)
+        tensors = [part for weight in matrices for part in parts_to_send(weight)]
         self.pages = _paged.get((_address(tensors[0]), self.device))
         if self.pages is None or not all(_address(each) in self.pages.layers for each in tensors):
             with self._weights.reading():

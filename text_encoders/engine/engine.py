@@ -23,6 +23,7 @@ from ..models.layers import Model
 from ..models.runner import Overlay, Runner
 from ..placement import Placement, Working, choose, step_down
 from ..prompt.notices import Notice
+from ..weights import StoredTensor
 from .host import Host, Output
 from .status import Status
 
@@ -72,6 +73,7 @@ class Engine(Generic[AnInput]):
 
     title: str  # what the status calls the model
     memory_bytes = 0  # how much of its results to keep in memory too
+    also_reads: Sequence[StoredTensor] = ()  # matrices beside the blocks'
 
     def __init__(
         self, model: Model, precision: str, store: DiskStore | None, prepared_folder: Path
@@ -174,7 +176,7 @@ class Engine(Generic[AnInput]):
             call.notices.append(host.why_no_gpu())
         if host.gpu is not None and option != "cpu" and not (failed and failed.mode == "cpu"):
             gpu = self.gpu = host.gpu_runner(self.model, self.precision, self.gpu)
-            gpu.want(call.taps.blocks[-1])
+            gpu.want(call.taps.blocks[-1], self.also_reads)
             rows = max(
                 sum(self.rows_of(each, gpu) for each in some)
                 for some in self._passes(inputs, host, gpu)

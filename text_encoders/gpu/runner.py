@@ -4,7 +4,6 @@ import contextlib
 import math
 import weakref
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -43,7 +42,8 @@ class GpuRunner(Runner):
         self.dtype = torch.bfloat16 if precision != "exact" and self.has_bf16() else torch.float32
         self.resident = ResidentWeights(self.device)
         self.wanted: Sequence[StoredTensor] = ()  # what the next pass multiplies by
-        self._depth = self._wanted_bytes = 0
+        self._asked: Hashable = None
+        self._wanted_bytes = self._fixed_bytes = self._loan_bytes = 0
         self._rows_at_once = self.chunk_rows if isinstance(model, Decoder) else math.inf
         self._of_blocks = {block: _weights_of(block) for block in model.blocks}
         self._uploader = Uploader()
@@ -78,33 +78,31 @@ class GpuRunner(Runner):
     def kernels(self) -> str:
         return f"torch's, on weights that arrive by {self._uploader.description}"
 
-    def want(self, depth: int) -> None:
-        """The next pass runs so many blocks. Tables are read by the row, on the CPU."""
-        if depth != self._depth:
-            weights = self._weights
-            parts = (part for part in weights.architecture.parts(depth) if part.kind != "table")
-            self.wanted = [weights.tensors[k] for part in parts for k in part.shapes(weights.size)]
-            self._depth, self._wanted_bytes = depth, size_of(self.wanted)
+    def want(self, depth: int, more: Sequence[StoredTensor] = ()) -> None:
+        """The next pass runs so many blocks, and multiplies by `more`. Tables stay on the CPU."""
+        if self._asked == (depth, *more):
+            return
+        weights, self._asked = self._weights, (depth, *more)
+        parts = (part for part in weights.architecture.parts(depth) if part.kind != "table")
+        keys = (key for part in parts for key in part.shapes(weights.size))
+        self.wanted = [*map(weights.tensors.__getitem__, keys), *more]
+        matrices = {*weights.matrices.values(), *more}
+        self._wanted_bytes = size_of(self.wanted)
+        self._fixed_bytes = max(matmul.dequantizing_bytes(each, self.dtype) for each in matrices)
+        if not self._of_blocks:  # a vision tower has all else there throughout, as fp32
+            others = set(weights.tensors.values()) - matrices
+            self._fixed_bytes += sum(4 * math.prod(each.shape) for each in others)
+        loans = [*self._of_blocks.values(), *([each] for each in matrices)]
+        self._loan_bytes = 2 * max(map(size_of, loans))
 
     def working_bytes(self, rows: int, row_bytes: int) -> Working:
         """An estimate for a pass of so many rows, which each keep `row_bytes` throughout."""
-        size, (fixed, loans) = self._weights.size, self._fixed_bytes
+        size, resident = self._weights.size, _SLACK + self._fixed_bytes + rows * row_bytes
         in_block = 4 * sum(count * size.get(name, 0) for name, count in _VECTORS.items())
-        resident = _SLACK + fixed + rows * row_bytes + int(min(rows, self._rows_at_once)) * in_block
+        resident += int(min(rows, self._rows_at_once)) * in_block
         if self.device.type != "cuda" or torch.version.hip:
             resident += _SCORE_BYTES * attention.MOST_SCORES
-        return Working(resident, resident + loans)
-
-    @cached_property
-    def _fixed_bytes(self) -> tuple[int, int]:
-        """For dequantising, and for the two loans that streaming has at a time."""
-        matrices = self._weights.matrices.values()
-        fixed = max(matmul.dequantizing_bytes(each, self.dtype) for each in matrices)
-        if not self._of_blocks:  # a vision tower has all else there throughout, as fp32
-            others = set(self._weights.tensors.values()).difference(matrices)
-            fixed += sum(4 * math.prod(each.shape) for each in others)
-        loans = list(self._of_blocks.values()) or [[each] for each in matrices]
-        return fixed, 2 * max(map(size_of, loans))
+        return Working(resident, resident + self._loan_bytes)
 
     def missing_bytes(self) -> int:
         return self.resident.missing_bytes(self.wanted)
