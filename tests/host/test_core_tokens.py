@@ -7,7 +7,6 @@ import pytest
 import torch
 from comfy import sd1_clip
 from comfy.text_encoders import hunyuan_image, hunyuan_video, qwen_image
-from comfyui_version import __version__ as comfyui_version
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -23,7 +22,6 @@ PROMPTS = dict.fromkeys(
 FIRST_TARGETS = ("hunyuan_image", "hunyuan_image_refiner", "hunyuan_video_15", "qwen_image")
 CHAT = "<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\n{}<|im_end|>"
 IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
-IS_OLD = tuple(map(int, comfyui_version.split(".")[:2])) < (0, 30)
 
 
 @pytest.fixture(scope="module")
@@ -87,13 +85,8 @@ def test_templates_and_images(core, target):
     assert_same_ids(core, target, f"Picture 1: {IMAGE}Picture 2: {IMAGE}Join them", CHAT, 2)
 
 
-def test_where_comfyuis_versions_differ_the_newer_one_is_followed(core):
-    prompt = "A slide about embedding:vectors"
-    ours = tokenize(prompt, rules="comfyui").qwen_ids
-    theirs = ids_of(core["hunyuan_image"].tokenize_with_weights(prompt), "qwen25_7b")
-    if ours != theirs:
-        assert IS_OLD
-        assert decode(theirs) == decode(ours).replace(" embedding:", "embedding:")
+def test_an_embedding_that_is_not_there_is_text(core):
+    assert_same_ids(core, "hunyuan_image", "A slide about embedding:vectors")
 
 
 def test_times_in_lettering_are_not_weights(core, monkeypatch):
