@@ -35,12 +35,6 @@ def main() -> int:
     parser.add_argument(
         "--tidy", action="store_true", help="delete each group's stand-ins, so that 60 GB will do"
     )
-    parser.add_argument(
-        "--avx2-llama-cpp",
-        type=Path,
-        metavar="FOLDER",
-        help="the `lib` folder of a llama-cpp-python built with -DGGML_NATIVE=OFF",
-    )
     arguments = parser.parse_args()
     if unknown := set(arguments.groups) - set(GROUPS):
         parser.error(f"unknown group {', '.join(unknown)}; choose from {', '.join(GROUPS)}")
@@ -49,7 +43,7 @@ def main() -> int:
 
     os.environ.pop("GLYPH_ENCODER_CACHE_DIR", None)  # the user's own cache stays as it is
     print(_machine(), HEADER, sep="\n\n")
-    rows, files = [], Files(arguments.folder.absolute(), arguments.avx2_llama_cpp)
+    rows, files = [], Files(arguments.folder.absolute())
     for group in arguments.groups or GROUPS:
         for row in GROUPS[group](files, arguments.runs):
             print(row)

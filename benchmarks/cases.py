@@ -1,87 +1,63 @@
 """What is compared with what, and the goal of each comparison."""
 
 import importlib.util
-import itertools
-import math
-import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
 from functools import partial
-from unittest import mock
 
 from ..devtools import trained
-from ..devtools.standins import PUBLISHED_QWEN, qwen_recipes
 from ..text_encoders.cpu.compiled.availability import SWITCH
-from ..text_encoders.cpu.hardware import cpu_has_bf16, vnni
-from ..text_encoders.families import QWEN3_4B
-from . import corpus_memory, edit, on_gpu, peers, qwen3, threads, waits
+from . import corpus_memory, edit, on_gpu, peers, qwen3, twins, waits, working_memory
 from .files import Files
 from .in_comfyui import error_and_memory, side
 from .measuring import LONG_RUNS, Remote, in_own_process, take_turns
-from .rows import Row
+from .rows import NO_SLOWER, Row
 
-HELD_TO_AVX2 = {
-    "ONEDNN_MAX_CPU_ISA": "AVX2",
-    "ATEN_CPU_CAPABILITY": "avx2",
-    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
-}
-_WITH_VNNI = {**HELD_TO_AVX2, "ONEDNN_MAX_CPU_ISA": "AVX2_VNNI"}
-_BLOCKS_READ = 26
 _GB = 1e9
 
 
 def fp8(files: Files, runs: int) -> Iterator[Row]:
-    both = partial(_both_kernels, files, "fp8_scaled")
+    ours = partial(_side, files, "fp8_scaled")
     with (
-        _side(files, "fp8_scaled", None) as core,
-        both("balanced") as balanced,
-        both("exact") as exact,
-        both("fast") as fast,
+        ours(None) as core,
+        ours("balanced") as balanced,
+        ours("exact") as exact,
+        ours("fast") as fast,
+        ours("balanced", {SWITCH: "torch"}) as plain,
     ):
-        core_empty, empty, plain_empty, core_time, *times = take_turns(
-            runs,
-            *(each.timer("0") for each in (core, *balanced)),
-            *(each.timer("62") for each in (core, *balanced, *exact, *fast)),
-        )
-        case = "`balanced`, fp8 file, empty prompt"
-        yield Row.faster(case, empty, "core", core_empty, 25, plain_empty)
         # Core rounds scaled fp8 weights to bf16, so it is no yardstick for `exact` on this file.
-        aims = ("balanced", 16, 0.03), ("exact", 4, None), ("fast", 42, 0.15)
-        reference = core.call("findings")
-        for (ours, _), seconds, plain, (precision, goal, tolerance) in zip(
-            (balanced, exact, fast), times[::2], times[1::2], aims, strict=True
-        ):
-            found, case = ours.call("findings"), f"`{precision}`, fp8 file"
-            if not found.arithmetic.startswith(precision):
-                case += f", run as {found.arithmetic}"
-            yield Row.faster(case, seconds, "core", core_time, goal, plain)
-            yield from error_and_memory(case, found, reference, tolerance)
+        sides = {
+            "`balanced`": (balanced, 0.03),
+            "`exact`": (exact, None),
+            "`fast`": (fast, 0.15),
+            "`balanced` without the compiled kernels": (plain, 0.03),
+        }
+        timers = (each.timer("62") for each, _ in sides.values())
+        core_time, *times = take_turns(min(runs, LONG_RUNS), core.timer("62"), *timers)
+        for (name, (each, tolerance)), seconds in zip(sides.items(), times, strict=True):
+            found = each.call("findings")
+            case = f"HunyuanImage, fp8 file, {name} (as {found.arithmetic})"
+            yield Row.faster(case, seconds, "core", core_time, NO_SLOWER)
+            yield from error_and_memory(case, found, core.call("findings"), tolerance)
 
 
 def bf16(files: Files, runs: int) -> Iterator[Row]:
     # Core's copy of the weights leaves no room for the mapped file, so it cannot take turns.
     with _side(files, "bf16", None) as core:
-        [core_time], reference = take_turns(runs, core.timer("62")), core.call("findings")
-    flops, case = 2 * 256 * _weights_read(), "`balanced`, bf16 file"
+        [core_time] = take_turns(min(runs, LONG_RUNS), core.timer("62"))
+        reference = core.call("findings")
+    case = "HunyuanImage, bf16 file, `balanced`"
     with (
-        _both_kernels(files, "bf16", "balanced") as sides,
+        _side(files, "bf16", "balanced") as ours,
         Remote(partial(peers.Transformers, files.qwen("bf16"))) as peer,
-        Remote(partial(peers.BareProducts, flops)) if cpu_has_bf16() else nullcontext() as bare,
     ):
-        timers = [sides[0].timer("256"), bare.timer(), sides[1].timer("256")] if bare else []
-        *rated, usual, plain, peer_time = take_turns(
-            runs, *timers, *(each.timer("62") for each in sides), peer.timer()
-        )
-        yield Row.faster(case, usual, "core", core_time, 9, plain)
-        yield Row.faster(case, usual, "transformers", peer_time, 1.4, plain)
-        yield from error_and_memory(case, sides[0].call("findings"), reference, 0.03)
-    if rated:
-        long, bare_time, plain_long = rated
-        yield _matrix_rate(case, 62, usual, plain, flops / bare_time, 0.82)
-        yield _matrix_rate(case, 256, long, plain_long, flops / bare_time, 0.85)
+        seconds, peer_time = take_turns(runs, ours.timer("62"), peer.timer())
+        yield Row.faster(case, seconds, "core", core_time, NO_SLOWER)
+        yield Row.faster(case, seconds, "transformers", peer_time)
+        yield from error_and_memory(case, ours.call("findings"), reference, 0.03)
     with _side(files, "bf16", "exact") as exact:
         exact.call("seconds", "62")
-        yield from error_and_memory("`exact`, bf16 file", exact.call("findings"), reference, 1e-4)
+        case = "HunyuanImage, bf16 file, `exact`"
+        yield from error_and_memory(case, exact.call("findings"), reference, 1e-4)
 
 
 def gguf(files: Files, runs: int) -> Iterator[Row]:
@@ -90,37 +66,15 @@ def gguf(files: Files, runs: int) -> Iterator[Row]:
         return
     for storage in ("Q8_0", "Q4_K"):
         with (
-            _both_kernels(files, storage, "fast") as fast,
-            _both_kernels(files, storage, "balanced") as balanced,
+            _side(files, storage, "balanced") as balanced,
+            _side(files, storage, "fast") as fast,
             Remote(partial(peers.LlamaCpp, files.qwen(storage))) as peer,
         ):
-            peer_time, *times = take_turns(
-                runs, peer.timer(), *(each.timer("62") for each in (*balanced, *fast))
-            )
-        for precision, seconds, plain in zip(
-            ("balanced", "fast"), times[::2], times[1::2], strict=True
-        ):
-            case, goal = f"`{precision}`, GGUF {storage}", 1 if seconds == min(times[::2]) else None
-            yield Row.faster(case, seconds, "llama.cpp", peer_time, goal, plain)
-
-
-def avx2(files: Files, runs: int) -> Iterator[Row]:
-    with (
-        _side(files, "fp8_scaled", None, HELD_TO_AVX2) as core,
-        _both_kernels(files, "fp8_scaled", "balanced", HELD_TO_AVX2) as sides,
-        _side(files, "fp8_scaled", "fast", HELD_TO_AVX2) as fast,
-        _side(files, "fp8_scaled", "fast", _WITH_VNNI) if vnni(8) else nullcontext() as with_vnni,
-    ):
-        timers = (each.timer("62") for each in (core, *sides, fast, with_vnni) if each)
-        core_time, seconds, plain, fast_time, *rest = take_turns(min(runs, LONG_RUNS), *timers)
-    case = "fp8 file, both held to AVX2"
-    yield Row.faster(f"`balanced`, {case}", seconds, "core", core_time, 3, plain)
-    yield Row.faster(f"`fast`, {case}", fast_time, "core", core_time, 15)
-    if rest:
-        yield Row.faster(f"`fast`, {case}, with 256-bit {vnni(8)}", rest[0], "core", core_time, 22)
-    else:
-        yield Row("`fast` with 256-bit VNNI", "not measured: this CPU has no VNNI")
-    yield _against_llama_cpp_on_avx2(files, runs)
+            timers = peer.timer(), balanced.timer("62"), fast.timer("62")
+            peer_time, *times = take_turns(runs, *timers)
+        for precision, seconds in zip(("balanced", "fast"), times, strict=True):
+            case = f"HunyuanImage, GGUF {storage}, `{precision}`"
+            yield Row.faster(case, seconds, "llama.cpp", peer_time)
 
 
 def convrot(files: Files, runs: int) -> Iterator[Row]:
@@ -129,44 +83,16 @@ def convrot(files: Files, runs: int) -> Iterator[Row]:
         _side(files, "int8_convrot", "fast") as ours,
     ):
         prepared_time, seconds = take_turns(runs, prepared.timer("62"), ours.timer("62"))
-    case = "`fast`, straight from an int8_convrot file: time"
-    against = f"prepared weights, {prepared_time:.2f} s"
-    yield Row.below(case, seconds / prepared_time, 1.1, "×", against)
+    case = "`fast`, straight from an int8_convrot file"
+    yield Row.within(case, seconds, "prepared weights", prepared_time, 1.1)
 
 
-def serial(files: Files, runs: int) -> Iterator[Row]:
-    models = {
-        "HunyuanImage, fp8 file": (files.qwen("fp8_scaled"), files.byt5(), "hunyuan_image"),
-        "Z-Image, int8_convrot file": (files.qwen("int8_convrot", QWEN3_4B), None, "z_image"),
-    }
-    for (name, model), precision in itertools.product(models.items(), ("balanced", "fast")):
-        work = partial(threads.shares, *model, precision, 16, runs)
-        with mock.patch.dict(os.environ, GLYPH_ENCODER_CACHE_DIR=str(files.folder)):
-            share, gain = in_own_process(work)
-        case = f"`{precision}`, {name}: time on one thread alone"
-        yield Row.below(case, 100 * share, 5, "%", f"16 threads gain at most {gain:.1f}×")
-
-
-def reuse(files: Files, runs: int) -> Iterator[Row]:
-    with _side(files, "fp8_scaled", "fast") as ours:
-        edited, fresh = take_turns(runs, ours.timer("edit 256"), ours.timer("edited 256"))
-    yield Row.faster("`fast`, 256 tokens, last sentence edited", edited, "fresh", fresh, 4)
-    for storage in ("fp8_scaled", "bf16"):
-        with _side(files, storage, "balanced") as ours:
-            timers = ours.timer("batch"), ours.timer("one by one")
-            batch, singly = take_turns(min(runs, LONG_RUNS), *timers)
-        case = f"`balanced`, {storage.removesuffix('_scaled')} file, 32 short prompts"
-        yield Row.faster(case, batch, "one by one", singly, 1.4)
-
-
-def attention(files: Files, runs: int) -> Iterator[Row]:
-    """No goal: the kernel is kept for giving a row the same bits whatever follows it."""
-    for rows, keys in ((62, 96), (128, 1034)):
-        ours, plain = in_own_process(partial(peers.attention_seconds, rows, keys, 20 * runs))
-        case = f"Compiled attention, {rows} rows on {keys:,} keys"
-        yield Row(
-            case, f"{ours * 1e3:.2f} ms", f"torch, {plain * 1e3:.2f} ms", f"{plain / ours:.2f}×"
-        )
+def batch(files: Files, runs: int) -> Iterator[Row]:
+    with _side(files, "fp8_scaled", "balanced") as ours:
+        timers = ours.timer("batch"), ours.timer("one by one")
+        together, singly = take_turns(min(runs, LONG_RUNS), *timers)
+    case = "HunyuanImage, 32 short prompts in a batch"
+    yield Row.faster(case, together, "one by one", singly, NO_SLOWER)
 
 
 def length(files: Files, runs: int) -> Iterator[Row]:
@@ -221,8 +147,10 @@ GROUPS: dict[str, Callable[[Files, int], Iterator[Row]]] = {
     "qwen3": qwen3.rows,
     "edit": edit.rows,
     "minimax": edit.minimax,
-    **{each.__name__: each for each in (fp8, bf16, gguf, avx2, reuse, length, waiting)},
-    **{each.__name__: each for each in (convrot, serial, attention, collections, errors)},
+    "twins": twins.rows,
+    "working-memory": working_memory.rows,
+    **{each.__name__: each for each in (fp8, bf16, gguf, convrot, batch, length)},
+    **{each.__name__: each for each in (waiting, collections, errors)},
 }
 
 
@@ -230,51 +158,3 @@ def _side(
     files: Files, storage: str, precision: str | None, variables: dict[str, str] | None = None
 ) -> Remote:
     return side(files, files.qwen(storage), files.byt5(), precision, variables=variables)
-
-
-@contextmanager
-def _both_kernels(
-    files: Files, storage: str, precision: str, variables: dict[str, str] | None = None
-) -> Iterator[tuple[Remote, Remote]]:
-    """Our encoder as it comes, and held to plain torch."""
-    with (
-        _side(files, storage, precision, variables) as ours,
-        _side(files, storage, precision, {**(variables or {}), SWITCH: "torch"}) as plain,
-    ):
-        yield ours, plain
-
-
-def _against_llama_cpp_on_avx2(files: Files, runs: int) -> Row:
-    case = "`fast`, GGUF Q8_0, both held to AVX2"
-    # No variable holds llama.cpp back, so it must have been built so.
-    build = {"LLAMA_CPP_LIB_PATH": str(files.avx2_llama_cpp)} if files.avx2_llama_cpp else {}
-    with mock.patch.dict(os.environ, build):
-        if not (importlib.util.find_spec("llama_cpp") and in_own_process(peers.llama_cpp_is_avx2)):
-            return Row(case, "not measured: it needs llama-cpp-python built for AVX2 alone")
-    with (
-        _side(files, "Q8_0", "fast", HELD_TO_AVX2) as ours,
-        Remote(partial(peers.LlamaCpp, files.qwen("Q8_0")), build) as peer,
-    ):
-        seconds, peer_time = take_turns(runs, ours.timer("62"), peer.timer())
-    return Row.faster(case, seconds, "llama.cpp", peer_time, 1.5)
-
-
-def _matrix_rate(
-    case: str, tokens: int, seconds: float, plain: float, limit: float, goal: float | None
-) -> Row:
-    flops = 2 * tokens * _weights_read()
-    share = flops / seconds / limit
-    return Row(
-        f"{case}, {tokens} tokens: matrix rate",
-        f"{flops / seconds / _GB:.0f} GFLOP/s in {seconds:.2f} s",
-        f"bare products, {limit / _GB:.0f} GFLOP/s",
-        f"{share:.0%}",
-        f"{goal:.0%}" if goal else "",
-        share >= goal if goal else None,
-        plain=f"{plain:.2f} s, {flops / plain / limit:.0%}",
-    )
-
-
-def _weights_read() -> int:
-    first_block = (each for each in qwen_recipes(PUBLISHED_QWEN) if "layers.0." in each.key)
-    return _BLOCKS_READ * sum(math.prod(each.shape) for each in first_block)

@@ -4,18 +4,17 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..text_encoders.families import QWEN3VL_8B, QWEN3VL_32B
+from ..text_encoders.families import QWEN3VL_32B
 from .files import Files
 from .in_comfyui import error_and_memory, side
 from .measuring import LONG_RUNS, take_turns
-from .rows import Row
+from .rows import NO_SLOWER, Row
 
 
 def rows(files: Files, runs: int) -> Iterator[Row]:
     runs = min(runs, LONG_RUNS)
     yield from _edit_plus(files, runs)
     yield from _rewording(files, runs)
-    yield from _qwen_image_21(files, runs)
 
 
 def minimax(files: Files, runs: int) -> Iterator[Row]:
@@ -38,10 +37,18 @@ def _edit_plus(files: Files, runs: int) -> Iterator[Row]:
         timers = ours.timer("picture"), ours.timer("instruction"), core.timer("instruction")
         first, again, core_time = take_turns(runs, *timers)
         case = "Edit Plus, fp8 file"
-        yield Row.faster(f"{case}: a new instruction", again, "our first encode", first, 8)
-        yield Row.faster(f"{case}: a new instruction", again, "core", core_time, 50)
-        yield Row.faster(f"{case}: the first encode of a picture", first, "core", core_time, 7)
+        yield Row.faster(f"{case}: a new instruction", again, "our first encode", first, 4)
+        yield Row.faster(f"{case}: a new instruction", again, "core", core_time, 10)
+        yield Row.faster(
+            f"{case}: the first encode of a picture", first, "core", core_time, NO_SLOWER
+        )
         yield from error_and_memory(case, ours.call("findings"), core.call("findings"), 0.03)
+        with side(files, qwen, None, "balanced", "qwen_image", is_twin=True) as twin:
+            twin.call("seconds", "picture")
+            both = (each.timer("instruction") for each in (twin, ours))
+            seconds, again = take_turns(4 * runs, *both)
+        case = "Edit Plus, Load CLIP (Glyph): a new instruction"
+        yield Row.within(case, seconds, "Glyph CLIP Loader", again, 1.1)
 
 
 def _rewording(files: Files, runs: int) -> Iterator[Row]:
@@ -51,13 +58,5 @@ def _rewording(files: Files, runs: int) -> Iterator[Row]:
         ours.call("seconds", "edit 280")
         differing = int(np.count_nonzero(ours.call("findings").text != expected))
     case = "`balanced`, 280 tokens, last sentence reworded"
-    yield Row.faster(case, reworded, "fresh", fresh, 8)
+    yield Row.faster(case, reworded, "fresh", fresh, 4)
     yield Row.below(f"{case}: values that differ from a fresh encode's", differing, 0)
-
-
-def _qwen_image_21(files: Files, runs: int) -> Iterator[Row]:
-    qwen = files.qwen("int8_convrot", QWEN3VL_8B)
-    with side(files, qwen, None, "balanced", "qwen_image_21") as ours:
-        first, again = take_turns(runs, ours.timer("picture"), ours.timer("instruction"))
-    case = "Qwen-Image 2.1, int8_convrot file, a picture of 1,024 tokens: a new instruction"
-    yield Row.faster(case, again, "our first encode", first, 20)

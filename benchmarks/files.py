@@ -18,7 +18,6 @@ def write_qwen(path: Path, size: standins.QwenSize, storage: str) -> Path:
 @dataclass(frozen=True)
 class Files:
     folder: Path
-    avx2_llama_cpp: Path | None = None  # the folder of a second build's libraries
     _used: set[Path] = field(default_factory=set)
 
     def qwen(self, storage: str, family: Family = QWEN25_VL) -> Path:

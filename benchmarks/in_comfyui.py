@@ -16,7 +16,7 @@ import torch
 from ..devtools.host import import_comfyui
 from ..devtools.oracles import relative_error
 from ..text_encoders.options import Options
-from ..text_encoders.prompt import get_target
+from ..text_encoders.prompt import TARGETS
 from . import prompts
 from .files import Files
 from .measuring import Peak, Remote, private_bytes, seconds_of
@@ -28,22 +28,19 @@ class Findings:
     private_bytes: int  # the peak above an idle ComfyUI, loading included
     text: np.ndarray[Any, Any]  # Qwen's output for the last prompt
     arithmetic: str
+    load_seconds: float
 
 
 class Side:
     """ComfyUI is imported once a process, so each wants one of its own."""
 
     def __init__(
-        self, qwen: Path, byt5: Path | None, precision: str | None, target: str = "hunyuan_image"
+        self, qwen: Path, byt5: Path | None, precision: str | None, target: str, is_twin: bool
     ) -> None:
-        """A `precision` of None means core."""
+        """A `precision` of None means core. For it and the twin, `target` may be a stock `type`."""
         self._base_dir = tempfile.TemporaryDirectory(prefix="glyph-benchmark-")
         import_comfyui(Path(self._base_dir.name), ["--cpu"])
-        import comfy.sd
-
         import nodes
-
-        from ..nodes.adapter.loading import load_target
 
         logging.disable(logging.WARNING)
         self._node, self._precision, self._arithmetic = nodes.CLIPTextEncode(), precision, ""
@@ -52,16 +49,11 @@ class Side:
         paths = [path for path in (qwen, byt5) if path]
         process = psutil.Process()
         with Peak(lambda: private_bytes(process)) as self._memory, torch.inference_mode():
+            self._load_seconds = seconds_of(lambda: self._load(paths, is_twin))
             if precision:
-                options = Options(target, "standard", precision, "cpu")
-                clip = load_target(paths, options, cache=False)
-                [first] = clip.encode_together([clip.tokenize("a first prompt")])
+                [first] = self._clip.encode_together([self._clip.tokenize("a first prompt")])
                 assert first.status is not None, first.notices
                 self._arithmetic = first.status.arithmetic
-            else:
-                kind = comfy.sd.CLIPType[get_target(target).loader_types[0].upper()]
-                clip = comfy.sd.load_clip(list(map(str, paths)), clip_type=kind)
-        self._clip = clip
 
     def seconds(self, job: str) -> float:
         """A job is a number of tokens, or a name in `_prepare`."""
@@ -72,7 +64,23 @@ class Side:
             return seconds_of(self._prepare(job))
 
     def findings(self) -> Findings:
-        return Findings(self._memory.rise, self._text.numpy(), self._arithmetic)
+        return Findings(self._memory.rise, self._text.numpy(), self._arithmetic, self._load_seconds)
+
+    def _load(self, paths: list[Path], is_twin: bool) -> None:
+        import comfy.sd
+
+        kind = TARGETS[self._target].loader_types[0] if self._target in TARGETS else self._target
+        if self._precision is None:
+            clip_type = comfy.sd.CLIPType[kind.upper()]
+            self._clip = comfy.sd.load_clip(list(map(str, paths)), clip_type=clip_type)
+            return
+        from ..nodes.adapter.loading import load_target, load_twin  # a first load pays for this
+
+        if is_twin:
+            self._clip = load_twin(paths, Options(kind, "comfyui", self._precision, "cpu"), False)
+        else:
+            options = Options(self._target, "standard", self._precision, "cpu")
+            self._clip = load_target(paths, options, cache=False)
 
     def _prepare(self, job: str) -> Callable[[], object]:
         clip = self._clip
@@ -95,7 +103,8 @@ class Side:
         elif job == "longest":
             prompt = prompts.longest()
         else:
-            prompt = prompts.of_length(int(job), target=self._target) if int(job) else ""
+            counted_as = self._target if self._target in TARGETS else "hunyuan_image"
+            prompt = prompts.of_length(int(job), target=counted_as)
         return lambda: self._encode(prompt)
 
     def _encode(self, prompt: str) -> None:
@@ -110,7 +119,7 @@ class Side:
             [[self._text, _]] = TextEncodeQwenImageEditPlus.execute(
                 clip, instruction, image1=picture
             )[0]
-        else:  # what the nodes of Qwen-Image 2.1 and MiniMax H3 call
+        else:  # what MiniMax H3's nodes call
             self._text = clip.encode_from_tokens(clip.tokenize(instruction, images=[picture]))
 
 
@@ -121,16 +130,17 @@ def side(
     precision: str | None,
     target: str = "hunyuan_image",
     variables: Mapping[str, str] | None = None,
+    is_twin: bool = False,
 ) -> Remote:
-    build = partial(Side, qwen, byt5, precision, target)
+    build = partial(Side, qwen, byt5, precision, target, is_twin)
     return Remote(build, {"GLYPH_ENCODER_CACHE_DIR": str(files.folder), **(variables or {})})
 
 
 def error_and_memory(
-    case: str, ours: Findings, core: Findings, tolerance: float | None
+    case: str, ours: Findings, core: Findings, tolerance: float | None, gigabytes: float = 1.5
 ) -> Iterator[Row]:
     if tolerance is not None:
         error = relative_error(torch.from_numpy(ours.text), torch.from_numpy(core.text))
         yield Row.below(f"{case}: distance from core", error, tolerance)
     against = f"core, {core.private_bytes / 1e9:.1f} GB"
-    yield Row.below(f"{case}: private memory", ours.private_bytes / 1e9, 1.5, "GB", against)
+    yield Row.below(f"{case}: private memory", ours.private_bytes / 1e9, gigabytes, "GB", against)

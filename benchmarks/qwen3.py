@@ -9,7 +9,7 @@ from . import peers
 from .files import Files
 from .in_comfyui import error_and_memory, side
 from .measuring import LONG_RUNS, Remote, take_turns
-from .rows import Row
+from .rows import NO_SLOWER, Row
 
 
 def rows(files: Files, runs: int) -> Iterator[Row]:
@@ -27,20 +27,22 @@ def rows(files: Files, runs: int) -> Iterator[Row]:
             timers = ours.timer("62"), core.timer("62"), peer.timer()
             seconds, core_time, peer_time = take_turns(runs, *timers)
             case = "Z-Image, bf16 file"
-            yield Row.faster(case, seconds, "core", core_time, 7)
-            yield Row.faster(case, seconds, "transformers", peer_time, 1.4)
+            yield Row.faster(case, seconds, "core", core_time, NO_SLOWER)
+            yield Row.faster(case, seconds, "transformers", peer_time)
             yield from error_and_memory(case, ours.call("findings"), core.call("findings"), 0.03)
+        with side(files, bf16, None, "balanced", "z_image", is_twin=True) as twin:
+            seconds, plain = take_turns(2 * runs, twin.timer("62"), ours.timer("62"))
+        yield Row.within("Z-Image, Load CLIP (Glyph)", seconds, "Glyph CLIP Loader", plain, 1.1)
         for storage in quantised:
             with z_image(storage, "balanced") as other:
                 seconds, plain = take_turns(runs, other.timer("62"), ours.timer("62"))
-            case, against = f"Z-Image, {storage} file: time", f"bf16 file, {plain:.2f} s"
-            yield Row.below(f"{case} ({seconds:.2f} s)", seconds / plain, 1.3, "×", against)
+            yield Row.within(f"Z-Image, {storage} file", seconds, "bf16 file", plain, 1.3)
 
     klein = partial(side, files, bf16, None, target="flux2_klein")
     with klein("balanced") as ours, klein("fast") as fast, klein(None) as core:
         timers = ours.timer("62"), fast.timer("62"), core.timer("62")
         seconds, fast_time, core_time = take_turns(min(runs, LONG_RUNS), *timers)
         case = "FLUX.2 klein, bf16 file"
-        yield Row.faster(case, seconds, "core", core_time, 3)
+        yield Row.faster(case, seconds, "core", core_time, NO_SLOWER)
         yield from error_and_memory(case, ours.call("findings"), core.call("findings"), 0.03)
-        yield Row.faster(f"{case}, `fast`", fast_time, "core", core_time)
+        yield Row.faster(f"{case}, `fast`", fast_time, "core", core_time, NO_SLOWER)

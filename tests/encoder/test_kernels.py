@@ -5,7 +5,6 @@ import sys
 import pytest
 import torch
 
-from glyph_encoder.benchmarks.cases import HELD_TO_AVX2
 from glyph_encoder.devtools.oracles import relative_error
 from glyph_encoder.text_encoders import buffers
 from glyph_encoder.text_encoders.cpu import hardware, tiled
@@ -89,7 +88,12 @@ def test_int8_survives_an_outlying_channel_and_rows_of_zeros(rows, kernels, int8
 
 
 def output_when_held_to_avx2(script, *arguments):
-    held = {**os.environ, **HELD_TO_AVX2}
+    held = {
+        **os.environ,
+        "ONEDNN_MAX_CPU_ISA": "AVX2",
+        "ATEN_CPU_CAPABILITY": "avx2",
+        "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    }
     command = [sys.executable, "-P" if sys.version_info >= (3, 11) else "-B", "-c", script]
     return subprocess.check_output([*command, *arguments], env=held, text=True)
 

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from glyph_encoder import tokenize
-from glyph_encoder.text_encoders.prompt import IMAGE_TOKEN, TARGETS, decode
+from glyph_encoder.text_encoders.prompt import IMAGE_TOKEN, TARGETS
 
 CASES = Path(__file__).parent.parent / "prompt" / "cases"
 PROMPTS = dict.fromkeys(
