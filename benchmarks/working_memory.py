@@ -19,8 +19,9 @@ from .files import Files
 from .measuring import Peak, in_own_process, private_bytes
 from .rows import Row
 
-_SIZE = standins.QwenSize(width=256, blocks=2, heads=2, kv_heads=1, feed_forward=512)
-_LENGTHS = (2_000, 8_000, 32_000, 128_000)  # only MiniMax H3's pictures reach the last two
+_SIZE = standins.QwenSize(width=256, blocks=2, heads=1, kv_heads=1, feed_forward=512)
+_LENGTHS = (2_000, 8_000, 65_536)  # the last is a long MiniMax H3 video
+_SLACK = 1.25  # over linear growth
 
 
 def rows(files: Files, runs: int) -> Iterator[Row]:
@@ -28,8 +29,9 @@ def rows(files: Files, runs: int) -> Iterator[Row]:
     peaks = {length: in_own_process(partial(_peak, path, length)) for length in _LENGTHS}
     for (few, small), (many, large) in itertools.pairwise(peaks.items()):
         case, against = f"Working memory at {many:,} tokens", f"{few:,}, {small / 1e6:.0f} MB"
-        ratio = large / small
-        yield Row(case, f"{large / 1e6:.0f} MB", against, f"{ratio:.1f}×", "≤ 5×", ratio <= 5)
+        ratio, limit = large / small, _SLACK * many / few
+        result, goal = f"{ratio:.1f}×", f"≤ {limit:.3g}×"
+        yield Row(case, f"{large / 1e6:.0f} MB", against, result, goal, ratio <= limit)
 
 
 def _peak(path: Path, length: int) -> int:

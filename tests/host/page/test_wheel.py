@@ -16,7 +16,16 @@ from glyph_encoder.devtools.links import ROOT
 from glyph_encoder.devtools.server import start_server
 
 NOT_SOURCE = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist", "venv")
-NOT_SHIPPED = {"benchmarks", "devtools", "docs", "tests", "LICENSE", "Makefile", "README.md"}
+NOT_SHIPPED = {
+    "benchmarks",
+    "devtools",
+    "docs",
+    "tests",
+    "CHANGELOG.md",
+    "LICENSE",
+    "Makefile",
+    "README.md",
+}
 
 
 @pytest.fixture(scope="module")
