@@ -15,9 +15,9 @@ _TABLES = ("embed_tokens", "shared", "relative_attention_bias", "lm_head", "visu
 _ROTATION = 256  # the group size of the published int8_convrot files
 
 
-def write_hollow(path: Path, recipes: Iterable[Recipe], storage: str) -> Path:
+def write_hollow(path: Path, recipes: Iterable[Recipe], storage: str, **extras: Tensor) -> Path:
     """`storage` is bf16, fp16, fp8, fp8_scaled, int8_convrot, nvfp4 or the name of a GGML type."""
-    entries = dict(_entries(recipes, storage))
+    entries = dict(_entries(recipes, storage)) | extras
     header = header_for([(key, t.dtype, tuple(t.shape)) for key, t in entries.items()], {})
     with path.open("wb") as file:
         file.write(encode_header(header))

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ..devtools.host import import_comfyui
-from . import prompts
+from . import others, prompts
 from .counting import Counter, Counts, Setting
 from .files import Files
 from .measuring import in_own_process
@@ -47,6 +47,7 @@ def _all_rows() -> list[Row]:
             *(row for each in settings for row in _resident(replace(each, has_byt5=False))),
             *_qwen3(replace(alone, target="z_image")),
             *_minimax(replace(alone, target="minimax_h3")),
+            *(row for each in settings for row in others.traffic_rows(Path(name), each.dynamic)),
         ]
 
 

@@ -4,15 +4,18 @@ They prove wiring and speed, never picture quality. A tensor's values depend on 
 and its shape alone, so every storage holds a rounding of the same numbers.
 """
 
+import io
 import math
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import gguf
 import numpy as np
+import sentencepiece
 import torch
 from torch import Tensor
 
@@ -124,7 +127,7 @@ def _recipes(architecture: Architecture, size: Size, query_gain: float = 1.0) ->
             if key.endswith(".bias"):
                 yield Recipe(key, shape, 0.2)
             elif part.kind == "norm":
-                yield Recipe(key, shape, deviation=0.1, mean=1.0)
+                yield Recipe(key, shape, deviation=0.1, mean=0.0 if part.adds_one else 1.0)
             elif part.kind == "table" and len(shape) == 2:
                 yield Recipe(key, shape, 1.0)
             else:
@@ -153,6 +156,33 @@ def byt5_recipes(size: Byt5Size) -> Iterator[Recipe]:
     return _recipes(GLYPH_BYT5.architecture, lengths, query_gain=size.head_size**-0.5)
 
 
+def recipes_of(family: Family, **sizes: int) -> list[Recipe]:
+    """At the published size, but for these lengths."""
+    size = {**family.architecture.published, **sizes}
+    return list(_recipes(family.architecture, size, query_gain=1 / 8))  # as in `byt5_recipes`
+
+
+def spiece_model(family: Family) -> Tensor:
+    """A tokenizer of some 300 pieces, with the settings of Gemma's or of UMT5's."""
+    text = ["a red fox runs over the snow", "the shop sign says open", "rain falls on a quiet road"]
+    settings: dict[str, Any] = {"pad_id": 0, "eos_id": 1, "bos_id": 2, "unk_id": 3}
+    if family.rope:
+        settings |= {f"{role}_piece": f"<{role}>" for role in ("pad", "eos", "bos")}
+        settings |= {"model_type": "bpe", "normalization_rule_name": "identity"}
+        settings |= {"add_dummy_prefix": False, "remove_extra_whitespaces": False}
+        settings["user_defined_symbols"] = ["<start_of_turn>", "\n", "▁▁"]
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(text),
+        model_writer=(model := io.BytesIO()),
+        vocab_size=320,
+        hard_vocab_limit=False,
+        byte_fallback=True,
+        minloglevel=2,
+        **settings,
+    )
+    return torch.tensor(list(model.getvalue()), dtype=torch.uint8)
+
+
 def qwen_state(size: QwenSize = SMALL_QWEN, seed: int = 0) -> dict[str, Tensor]:
     return {recipe.key: recipe.make(seed) for recipe in qwen_recipes(size)}
 
@@ -179,7 +209,13 @@ def write_byt5(
     return Path(path)
 
 
-def write_safetensors(path: Path, recipes: list[Recipe], storage: str, seed: int) -> None:
+def write_safetensors(
+    path: Path,
+    recipes: list[Recipe],
+    storage: str,
+    seed: int,
+    extras: Mapping[str, Tensor] | None = None,
+) -> None:
     """Stream the file, which the safetensors package can only write from a whole state dict."""
     plain = torch.bfloat16 if storage == "fp8_scaled" else _DTYPES[storage]
     scales = {
@@ -192,6 +228,7 @@ def write_safetensors(path: Path, recipes: list[Recipe], storage: str, seed: int
     layout = [(key.removesuffix("weight") + "scale_weight", torch.float32, ()) for key in scales]
     layout += [("scaled_fp8", _FP8, (0,))] if scales else []
     layout += [(each.key, _FP8 if each.key in scales else plain, each.shape) for each in recipes]
+    layout += [(key, each.dtype, tuple(each.shape)) for key, each in (extras or {}).items()]
 
     def store(key: str) -> Callable[[Tensor], Tensor]:
         if key in scales:
@@ -204,6 +241,8 @@ def write_safetensors(path: Path, recipes: list[Recipe], storage: str, seed: int
         file.write(torch.tensor(list(scales.values()), dtype=torch.float32).numpy().data)
         for recipe in recipes:
             file.write(recipe.make(seed, store(recipe.key)).view(torch.uint8).numpy().data)
+        for each in (extras or {}).values():
+            file.write(each.view(torch.uint8).numpy().data)
 
 
 def _write_gguf(

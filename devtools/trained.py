@@ -71,7 +71,10 @@ def byt5_errors() -> dict[str, float]:
     expected = torch.cat([hidden_states(reference, ids)[0] for ids in sequences])
     narrow = _as_bf16(reference)
     weights = _weights(GLYPH_BYT5, reference.state_dict())
-    engine, whole = T5Engine(T5(weights), "exact", None, Path()), Taps((weights.size["blocks"],))
+    engine, whole = (
+        T5Engine(T5(weights), "exact", None, Path()),
+        Taps((weights.size["blocks"],), normed=True),
+    )
     outputs = engine.encode([T5Request(ids) for ids in sequences], whole, _host(None))
     found = {
         "every precision": [each.rows for each in outputs],

@@ -10,7 +10,7 @@ from .loader import GlyphCLIPLoader
 from .routes import add_routes
 from .self_check import GlyphSelfCheck
 from .table import GlyphPromptsFromTable
-from .twin_loaders import GlyphDualLoadCLIP, GlyphLoadCLIP
+from .twin_loaders import GlyphDualLoadCLIP, GlyphLoadCLIP, GlyphLTXTextEncoderLoader
 
 
 class GlyphExtension(ComfyExtension):
@@ -23,6 +23,7 @@ class GlyphExtension(ComfyExtension):
         return [
             GlyphLoadCLIP,
             GlyphDualLoadCLIP,
+            GlyphLTXTextEncoderLoader,
             GlyphCLIPLoader,
             GlyphTextEncode,
             GlyphTextEncodeBatch,

@@ -1,8 +1,10 @@
-"""Twins of Load CLIP and DualCLIPLoader: the same inputs, and then ours."""
+"""Twins of ComfyUI's loaders of text encoders: the same inputs, and then ours."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
+import folder_paths
 from comfy_api.latest import io
 
 import nodes
@@ -14,6 +16,7 @@ from .inputs import LOADERS, cache_input, device_input, precision_input
 from .watch import Watch
 
 _STOCK_DEVICE = "default"  # which means `auto`
+_FILE_TIP = "From models/text_encoders: safetensors or GGUF. Of shards, pick any one."
 
 _loaded = Watch(change_mark)
 
@@ -25,11 +28,12 @@ class GlyphLoadCLIP(io.ComfyNode):
             node_id="GlyphLoadCLIP",
             display_name="Load CLIP (Glyph)",
             category=LOADERS,
-            description="Load CLIP, with Glyph Encoder computing every Qwen text encoder. Any "
-            "other encoder runs on ComfyUI's own code.",
+            description="Load CLIP, with Glyph Encoder computing Qwen, T5, UMT5, Gemma 2 and 3, "
+            "Mistral and Llama. Any other encoder runs on ComfyUI's own code.",
             search_aliases=["load clip", "clip loader", "text encoder", "qwen", "gguf clip"],
             inputs=_inputs(nodes.CLIPLoader, ["clip_name"]),
             outputs=[io.Clip.Output(tooltip="For any node that takes a CLIP.")],
+            has_intermediate_output=True,
         )
 
     @classmethod
@@ -39,7 +43,7 @@ class GlyphLoadCLIP(io.ComfyNode):
 
     @classmethod
     def execute(cls, clip_name: str, **choices: Any) -> io.NodeOutput:
-        return _load([clip_name], **choices)
+        return _load([_watched(clip_name)], **choices)
 
 
 class GlyphDualLoadCLIP(io.ComfyNode):
@@ -49,11 +53,12 @@ class GlyphDualLoadCLIP(io.ComfyNode):
             node_id="GlyphDualLoadCLIP",
             display_name="Load Dual CLIP (Glyph)",
             category=LOADERS,
-            description="DualCLIPLoader, with Glyph Encoder computing every Qwen text encoder. Any "
-            "other encoder runs on ComfyUI's own code.",
+            description="DualCLIPLoader, with Glyph Encoder computing Qwen, T5, UMT5, Gemma 2 "
+            "and 3, Mistral and Llama. Any other encoder runs on ComfyUI's own code.",
             search_aliases=["dual clip", "dual clip loader", "text encoder", "gguf clip"],
             inputs=_inputs(nodes.DualCLIPLoader, ["clip_name1", "clip_name2"]),
             outputs=[io.Clip.Output(tooltip="For any node that takes a CLIP.")],
+            has_intermediate_output=True,
         )
 
     @classmethod
@@ -64,23 +69,57 @@ class GlyphDualLoadCLIP(io.ComfyNode):
 
     @classmethod
     def execute(cls, clip_name1: str, clip_name2: str, **choices: Any) -> io.NodeOutput:
-        return _load([clip_name1, clip_name2], **choices)
+        return _load([_watched(clip_name1), _watched(clip_name2)], **choices)
+
+
+class GlyphLTXTextEncoderLoader(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="GlyphLTXTextEncoderLoader",
+            display_name="Load LTX Text Encoder (Glyph)",
+            category=LOADERS,
+            description="LTX's loader of text encoders, with Glyph Encoder computing Gemma 3. "
+            "Gemma 4 runs on ComfyUI's own code.",
+            search_aliases=["ltxv audio text encoder", "ltxav", "gemma", "gguf clip"],
+            inputs=[
+                io.Combo.Input("text_encoder", options=file_names(), tooltip=_FILE_TIP),
+                io.Combo.Input(
+                    "ckpt_name",
+                    options=folder_paths.get_filename_list("checkpoints"),
+                    tooltip="LTX's checkpoint, of which only the text projection is used.",
+                ),
+                *_our_inputs(),
+            ],
+            outputs=[io.Clip.Output(tooltip="For any node that takes a CLIP.")],
+            has_intermediate_output=True,
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, text_encoder: str | None = None, **_: object) -> object:
+        return _loaded.fingerprint(text_encoder)
+
+    @classmethod
+    def execute(cls, text_encoder: str, ckpt_name: str, **choices: Any) -> io.NodeOutput:
+        checkpoint = Path(folder_paths.get_full_path_or_raise("checkpoints", ckpt_name))
+        return _load([_watched(text_encoder), checkpoint], "ltxv", **choices)
 
 
 def _inputs(stock: Any, file_inputs: Sequence[str]) -> list[Any]:
     names = file_names()
-    file_tip = "From models/text_encoders: safetensors or GGUF. Of shards, pick any one."
     return [
-        *(io.Combo.Input(name, options=names, tooltip=file_tip) for name in file_inputs),
+        *(io.Combo.Input(name, options=names, tooltip=_FILE_TIP) for name in file_inputs),
         io.Combo.Input(
             "type",
             options=_stock_options(stock, "type"),
             tooltip="The kind of diffusion model, as in ComfyUI's own loader.",
         ),
-        device_input([_STOCK_DEVICE, *DEVICES]),
-        precision_input(),
-        cache_input(),
+        *_our_inputs(),
     ]
+
+
+def _our_inputs() -> list[Any]:
+    return [device_input([_STOCK_DEVICE, *DEVICES]), precision_input(), cache_input()]
 
 
 def _stock_options(stock: Any, name: str) -> list[str]:
@@ -89,8 +128,13 @@ def _stock_options(stock: Any, name: str) -> list[str]:
     return list(settings[0]["options"] if kind == "COMBO" else kind)
 
 
+def _watched(name: str) -> Path:
+    _loaded.add(name)
+    return path_of(name)
+
+
 def _load(
-    names: Sequence[str],
+    paths: Sequence[Path],
     type: str,
     device: str = _STOCK_DEVICE,
     precision: str = "balanced",
@@ -99,9 +143,7 @@ def _load(
     from .adapter import stock  # Here, to keep ComfyUI's start quick.
     from .adapter.loading import load_twin
 
-    for name in names:
-        _loaded.add(name)
     options = Options(type, "comfyui", precision, "auto" if device == _STOCK_DEVICE else device)
-    clip = load_twin([path_of(name) for name in names], options, cache)
+    clip = load_twin(paths, options, cache)
     notice = stock.explanation(clip)
     return io.NodeOutput(clip, ui={"glyph_notices": [coded(notice)] if notice else []})

@@ -20,6 +20,7 @@ class Part:
     axes: str  # lengths of the size, numbers or products, as in "3*width width"
     gguf_name: str = ""
     bias: bool = False
+    adds_one: bool = False  # Gemma's norms multiply by one more than their weight
 
     def shapes(self, size: Size) -> dict[str, tuple[int, ...]]:
         shape = tuple(
@@ -65,48 +66,59 @@ class Architecture:
             yield replace(part, name=name, gguf_name=f"{self.gguf_stem}.{number}.{part.gguf_name}")
 
 
-def qwen(
-    generation: Literal["2.5", "3"],
+def decoder(
+    kind: Literal["qwen2.5", "qwen3", "llama", "gemma2", "gemma3"],
     *,
     width: int,
     blocks: int,
     heads: int,
     key_heads: int,
     feed_forward: int,
+    vocabulary: int = 151936,
     has_final_norm: bool = True,
 ) -> Architecture:
-    """Qwen3 has a norm for each head's queries and keys, where Qwen2.5 has biases."""
-    bias = generation == "2.5"
-    head_norms = (
-        Part("norm", "self_attn.q_norm", str(HEAD_SIZE), "attn_q_norm"),
-        Part("norm", "self_attn.k_norm", str(HEAD_SIZE), "attn_k_norm"),
+    """Llama's block, to which Qwen2.5 adds biases, the third generations a norm for each head's
+    queries and keys, and Gemma a norm after the attention and after the feed-forward layer."""
+    bias, is_qwen, is_gemma = kind == "qwen2.5", "qwen" in kind, "gemma" in kind
+    head_size = 256 if is_gemma else HEAD_SIZE
+
+    def norm(name: str, gguf_name: str, axes: str = "width") -> Part:
+        return Part("norm", name, axes, gguf_name, adds_one=is_gemma)
+
+    head = str(head_size) if is_qwen else "head_size"
+    head_norms = [norm(f"self_attn.{each}_norm", f"attn_{each}_norm", head) for each in "qk"]
+    gemma_norms = (
+        norm("pre_feedforward_layernorm", "ffn_norm"),
+        norm("post_feedforward_layernorm", "post_ffw_norm"),
     )
     return Architecture(
         published={
             "width": width,
             "blocks": blocks,
-            "query_width": heads * HEAD_SIZE,
-            "key_width": key_heads * HEAD_SIZE,
+            "query_width": heads * head_size,
+            "key_width": key_heads * head_size,
             "feed_forward": feed_forward,
-            "vocabulary": 152064 if generation == "2.5" else 151936,
+            "vocabulary": vocabulary,
+            **({"head_size": head_size} if kind == "gemma3" else {}),
         },
         before=(Part("table", "model.embed_tokens", "vocabulary width", "token_embd"),),
         stem="model.layers",
         gguf_stem="blk",
         block=(
-            Part("norm", "input_layernorm", "width", "attn_norm"),
+            norm("input_layernorm", "attn_norm"),
             Part("linear", "self_attn.q_proj", "query_width width", "attn_q", bias),
             Part("linear", "self_attn.k_proj", "key_width width", "attn_k", bias),
             Part("linear", "self_attn.v_proj", "key_width width", "attn_v", bias),
-            *(() if bias else head_norms),
+            *(head_norms if kind.endswith("3") else ()),
             Part("linear", "self_attn.o_proj", "width query_width", "attn_output"),
-            Part("norm", "post_attention_layernorm", "width", "ffn_norm"),
+            norm("post_attention_layernorm", "post_attention_norm" if is_gemma else "ffn_norm"),
+            *(gemma_norms if is_gemma else ()),
             Part("linear", "mlp.gate_proj", "feed_forward width", "ffn_gate"),
             Part("linear", "mlp.up_proj", "feed_forward width", "ffn_up"),
             Part("linear", "mlp.down_proj", "width feed_forward", "ffn_down"),
         ),
-        after=(Part("norm", "model.norm", "width", "output_norm"),) if has_final_norm else (),
-        divisors=(("key_width", HEAD_SIZE), ("query_width", "key_width")),
+        after=(norm("model.norm", "output_norm"),) if has_final_norm else (),
+        divisors=(("key_width", HEAD_SIZE if is_qwen else 2), ("query_width", "key_width")),
         unbuilt_gguf_names={"output": "lm_head"},
     )
 
@@ -167,37 +179,46 @@ QWEN25_TOWER = Architecture(
     ),
 )
 
-BYT5 = Architecture(
-    published={
-        "width": 1472,
-        "blocks": 12,
-        "heads": 6,
-        "attention_width": 384,
-        "feed_forward": 3584,
-        "vocabulary": 1510,
-    },
-    before=(
-        Part("table", "shared", "vocabulary width", "token_embd"),
-        Part(
-            "table",
-            "encoder.block.0.layer.0.SelfAttention.relative_attention_bias",
-            "32 heads",
-            "enc.blk.0.attn_rel_b",
+
+def t5(
+    *,
+    width: int,
+    blocks: int,
+    heads: int,
+    feed_forward: int,
+    vocabulary: int,
+    has_bias_in_each_block: bool = False,
+) -> Architecture:
+    """With a gated feed-forward layer. T5's blocks share the first one's bias; UMT5's do not."""
+    bias = Part("table", "layer.0.SelfAttention.relative_attention_bias", "32 heads", "attn_rel_b")
+    first = replace(bias, name=f"encoder.block.0.{bias.name}", gguf_name="enc.blk.0.attn_rel_b")
+    return Architecture(
+        published={
+            "width": width,
+            "blocks": blocks,
+            "heads": heads,
+            "attention_width": heads * 64,
+            "feed_forward": feed_forward,
+            "vocabulary": vocabulary,
+        },
+        before=(
+            Part("table", "shared", "vocabulary width", "token_embd"),
+            *(() if has_bias_in_each_block else (first,)),
         ),
-    ),
-    stem="encoder.block",
-    gguf_stem="enc.blk",
-    block=(
-        Part("norm", "layer.0.layer_norm", "width", "attn_norm"),
-        Part("linear", "layer.0.SelfAttention.q", "attention_width width", "attn_q"),
-        Part("linear", "layer.0.SelfAttention.k", "attention_width width", "attn_k"),
-        Part("linear", "layer.0.SelfAttention.v", "attention_width width", "attn_v"),
-        Part("linear", "layer.0.SelfAttention.o", "width attention_width", "attn_o"),
-        Part("norm", "layer.1.layer_norm", "width", "ffn_norm"),
-        Part("linear", "layer.1.DenseReluDense.wi_0", "feed_forward width", "ffn_gate"),
-        Part("linear", "layer.1.DenseReluDense.wi_1", "feed_forward width", "ffn_up"),
-        Part("linear", "layer.1.DenseReluDense.wo", "width feed_forward", "ffn_down"),
-    ),
-    after=(Part("norm", "encoder.final_layer_norm", "width", "enc.output_norm"),),
-    divisors=(("attention_width", "heads"),),
-)
+        stem="encoder.block",
+        gguf_stem="enc.blk",
+        block=(
+            *((bias,) if has_bias_in_each_block else ()),
+            Part("norm", "layer.0.layer_norm", "width", "attn_norm"),
+            Part("linear", "layer.0.SelfAttention.q", "attention_width width", "attn_q"),
+            Part("linear", "layer.0.SelfAttention.k", "attention_width width", "attn_k"),
+            Part("linear", "layer.0.SelfAttention.v", "attention_width width", "attn_v"),
+            Part("linear", "layer.0.SelfAttention.o", "width attention_width", "attn_o"),
+            Part("norm", "layer.1.layer_norm", "width", "ffn_norm"),
+            Part("linear", "layer.1.DenseReluDense.wi_0", "feed_forward width", "ffn_gate"),
+            Part("linear", "layer.1.DenseReluDense.wi_1", "feed_forward width", "ffn_up"),
+            Part("linear", "layer.1.DenseReluDense.wo", "width feed_forward", "ffn_down"),
+        ),
+        after=(Part("norm", "encoder.final_layer_norm", "width", "enc.output_norm"),),
+        divisors=(("attention_width", "heads"),),
+    )

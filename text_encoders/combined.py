@@ -55,8 +55,8 @@ class CombinedEncoder:
         lettered = [T5Request(each.byt5_ids) for each in prompts if each.byt5_ids]
         spelled = []
         if self.glyphs and lettered:
-            for each in lettered:
-                check_vocabulary(each.ids, self.glyphs.weights)
+            for ids in filter(None, (each.byt5_ids for each in prompts)):
+                check_vocabulary(ids, self.glyphs.weights)
             whole = Taps((self.glyphs.weights.size["blocks"],), normed=True)
             spelled = host.submit(self.glyphs, lettered, whole)
         encodings, pending = [], iter(spelled)

@@ -2,7 +2,15 @@
 
 from dataclasses import dataclass, field, replace
 
-from .architectures import BYT5, HEAD_SIZE, QWEN25_TOWER, Architecture, qwen, qwen3_tower
+from .architectures import HEAD_SIZE, QWEN25_TOWER, Architecture, decoder, qwen3_tower, t5
+
+
+@dataclass(frozen=True)
+class Sliding:
+    """Blocks whose rows see only the last keys, and turn them with a base of their own."""
+
+    windows: tuple[int, ...]  # for each block in turn, how many keys it sees, or 0 for all
+    base: float
 
 
 @dataclass(frozen=True)
@@ -11,6 +19,8 @@ class Rope:
     base: float
     sections: tuple[int, ...]  # how many frequencies follow time, height and width
     interleaved: bool = False  # whether the three take turns, or come one after the other
+    scale: float = 1.0  # divides the frequencies
+    sliding: Sliding | None = None
 
 
 @dataclass(frozen=True)
@@ -66,7 +76,15 @@ QWEN25_VL = Family(
     file_pattern=r"(?i)qwen.?2.?5.?vl.?7b",
     comfy_name="qwen25_7b",
     token_key="qwen25_7b",
-    architecture=qwen("2.5", width=3584, blocks=28, heads=28, key_heads=4, feed_forward=18944),
+    architecture=decoder(
+        "qwen2.5",
+        width=3584,
+        blocks=28,
+        heads=28,
+        key_heads=4,
+        feed_forward=18944,
+        vocabulary=152064,
+    ),
     rope=Rope(HEAD_SIZE, base=1e6, sections=(16, 24, 24)),
     tower=QWEN25_TOWER,
     token_pixels=28,
@@ -78,7 +96,7 @@ QWEN3_4B = Family(
     file_pattern=r"(?i)qwen.?3.?4b",
     comfy_name="qwen3_4b",
     token_key="qwen3_4b",
-    architecture=qwen("3", width=2560, blocks=36, heads=32, key_heads=8, feed_forward=9728),
+    architecture=decoder("qwen3", width=2560, blocks=36, heads=32, key_heads=8, feed_forward=9728),
     rope=Rope(HEAD_SIZE, base=1e6, sections=(64, 0, 0)),
 )
 QWEN3_8B = replace(
@@ -89,7 +107,7 @@ QWEN3_8B = replace(
     file_pattern=r"(?i)qwen.?3.?8b",
     comfy_name="qwen3_8b",
     token_key="qwen3_8b",
-    architecture=qwen("3", width=4096, blocks=36, heads=32, key_heads=8, feed_forward=12288),
+    architecture=decoder("qwen3", width=4096, blocks=36, heads=32, key_heads=8, feed_forward=12288),
 )
 QWEN3VL_4B = Family(
     name="qwen3vl_4b",
@@ -132,8 +150,14 @@ QWEN3VL_32B = replace(
     comfy_name="qwen3vl_32b",
     token_key="qwen3vl_32b",
     comfy_tower_prefix="",
-    architecture=qwen(
-        "3", width=5120, blocks=50, heads=64, key_heads=8, feed_forward=25600, has_final_norm=False
+    architecture=decoder(
+        "qwen3",
+        width=5120,
+        blocks=50,
+        heads=64,
+        key_heads=8,
+        feed_forward=25600,
+        has_final_norm=False,
     ),
 )
 GLYPH_BYT5 = Family(
@@ -143,7 +167,59 @@ GLYPH_BYT5 = Family(
     file_pattern=r"(?i)byt5",
     comfy_name="byt5_small",
     token_key="byt5",
-    architecture=BYT5,
+    architecture=t5(width=1472, blocks=12, heads=6, feed_forward=3584, vocabulary=1510),
+)
+
+
+def _without_target(name: str, title: str, built: Architecture, rope: Rope | None = None) -> Family:
+    """One that only runs inside ComfyUI's classes, which know its size and its settings."""
+    return Family(name, title, (), "", name, name, built, rope=rope)
+
+
+T5 = _without_target(
+    "t5xxl", "T5", t5(width=4096, blocks=24, heads=64, feed_forward=10240, vocabulary=32128)
+)
+UMT5 = _without_target(
+    "umt5xxl",
+    "UMT5",
+    t5(
+        width=4096,
+        blocks=24,
+        heads=64,
+        feed_forward=10240,
+        vocabulary=256384,
+        has_bias_in_each_block=True,
+    ),
+)
+GEMMA2 = _without_target(
+    "gemma2_2b",
+    "Gemma 2",
+    decoder(
+        "gemma2", width=2304, blocks=26, heads=8, key_heads=4, feed_forward=9216, vocabulary=256000
+    ),
+    Rope(256, 1e4, (128,)),
+)
+GEMMA3 = _without_target(
+    "gemma3_12b",
+    "Gemma 3",
+    decoder(
+        "gemma3",
+        width=3840,
+        blocks=48,
+        heads=16,
+        key_heads=8,
+        feed_forward=15360,
+        vocabulary=262208,
+    ),
+    Rope(256, 1e6, (128,), scale=8, sliding=Sliding((*[1024] * 5, 0), 1e4)),
+)
+LLAMA = _without_target(
+    "llama",
+    "Llama or Mistral",
+    decoder(
+        "llama", width=4096, blocks=32, heads=32, key_heads=8, feed_forward=14336, vocabulary=128320
+    ),
+    Rope(HEAD_SIZE, 5e5, (64,)),
 )
 
 QWEN3_FAMILIES = (QWEN3_4B, QWEN3_8B, QWEN3VL_4B, QWEN3VL_8B, QWEN3VL_32B)

@@ -1,6 +1,6 @@
 """What stands in for ComfyUI's `Llama2_`, inside its own wrappers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,13 +12,14 @@ from ...text_encoders.engine.request import Request
 from ...text_encoders.errors import PromptError, WeightFileError
 from ...text_encoders.families import Taps
 from ...text_encoders.models.decoder import Decoder
-from ...text_encoders.models.layers import Layer
+from ...text_encoders.models.layers import Embedding, Layer
 from ...text_encoders.models.runner import Overlay
 from ...text_encoders.models.spans import DeepStack
 from ...text_encoders.prompt.limits import MAX_ROWS
+from ...text_encoders.weights import EncoderWeights
 from .shared import NotUnderstood
 
-Compute = Callable[[Sequence[Request], Taps], list[Tensor]]
+Compute = Callable[[Sequence[Any], Taps], list[Tensor]]
 
 
 @dataclass(frozen=True)
@@ -31,17 +32,31 @@ class Reading:
     common_rows: int = 0  # those of its template
 
 
+def check_call(kind: str, rows: Tensor, mask: Tensor | None, others: Mapping[str, object]) -> None:
+    if unknown := [name for name, value in others.items() if value is not None]:
+        raise NotUnderstood(f"its {kind} was given the argument {unknown[0]}")
+    if rows.shape[1] > MAX_ROWS:
+        raise PromptError(
+            f"The prompt makes {rows.shape[1]:,} tokens, and the limit is {MAX_ROWS:,}. "
+            "Shorten it, or use fewer or smaller pictures."
+        )
+    if mask is not None and mask.shape != rows.shape[:2]:
+        raise NotUnderstood(f"its {kind} was given a mask of {list(mask.shape)}")
+
+
 class StandInEmbedding(Layer):
-    def __init__(self, decoder: Decoder, overlay: Callable[[], Overlay]) -> None:
-        super().__init__(decoder.embed_tokens.stored)
-        self._weights, self._overlay = decoder.weights, overlay
+    def __init__(
+        self, table: Embedding, weights: EncoderWeights, overlay: Callable[[], Overlay]
+    ) -> None:
+        super().__init__(table.stored)
+        self._look_up, self._weights, self._overlay = table.forward, weights, overlay
 
     def forward(self, ids: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
         if not ids.numel():  # a prompt of nothing but embeddings
             return ids.new_empty(*ids.shape, self.stored.shape[1], dtype=out_dtype or torch.float32)
         check_vocabulary(ids.flatten().tolist(), self._weights)
         with self._weights.reading():
-            return self._overlay().look_up(self.stored, ids.cpu()).to(ids.device, out_dtype)
+            return self._look_up(ids.cpu(), self._overlay()).to(ids.device, out_dtype)
 
 
 class StandInDecoder(nn.Module):
@@ -50,10 +65,13 @@ class StandInDecoder(nn.Module):
     ) -> None:
         super().__init__()
         self.config, self.vocab_size = config, config.vocab_size
-        self.embed_tokens = StandInEmbedding(decoder, overlay)
+        self.embed_tokens = StandInEmbedding(decoder.embed_tokens, decoder.weights, overlay)
         self.layers = decoder.layers[: config.num_hidden_layers]
         self.norm = decoder.norm if config.final_norm else None
         self.reading = Reading()
+        self.first_position = 0  # how much padding was left out before the rows
+        sliding = decoder.rope.sliding
+        self._window = min(filter(None, sliding.windows if sliding else ()), default=MAX_ROWS)
         self._weights, self._compute = decoder.weights, compute
 
     def forward(
@@ -73,16 +91,8 @@ class StandInDecoder(nn.Module):
         **others: object,
     ) -> tuple[Tensor | None, Tensor | None]:
         """The last hidden state and the intermediate one, or None for one that will not be read."""
-        if unknown := [name for name, value in others.items() if value is not None]:
-            raise NotUnderstood(f"its decoder was given the argument {unknown[0]}")
         rows: Tensor = self.embed_tokens(x, dtype) if embeds is None else embeds
-        if rows.shape[1] > MAX_ROWS:
-            raise PromptError(
-                f"The prompt makes {rows.shape[1]:,} tokens, and the limit is {MAX_ROWS:,}. "
-                "Shorten it, or use fewer or smaller pictures."
-            )
-        if attention_mask is not None and attention_mask.shape != rows.shape[:2]:
-            raise NotUnderstood(f"its decoder was given a mask of {list(attention_mask.shape)}")
+        check_call("decoder", rows, attention_mask, others)
         positions = self._positions(position_ids, rows.shape[1])
         masks = [None] * len(rows) if attention_mask is None else attention_mask.bool().tolist()
         added = _deepstacks(deepstack_embeds, visual_pos_masks, len(rows))
@@ -142,9 +152,9 @@ class StandInDecoder(nn.Module):
             )
         return taps
 
-    def _positions(self, given: Tensor | None, count: int) -> Tensor | None:
+    def _positions(self, given: Tensor | None, count: int) -> Tensor:
         if given is None:
-            return None
+            return torch.arange(count).expand(3, -1) + self.first_position
         axes = (1, 3) if self.config.rope_dims else (1,)
         if given.shape not in [(each, count) for each in axes] or given.float().frac().any():
             raise NotUnderstood(f"its decoder was given positions of {list(given.shape)}")
@@ -155,6 +165,8 @@ class StandInDecoder(nn.Module):
         assert isinstance(rows, Tensor)
         if mask is None or all(mask):
             return request
+        if len(mask) > self._window:
+            raise NotUnderstood("the prompt has padding, and is longer than the sliding window")
         if not any(mask) and rows.eq(rows[0]).all():  # an empty prompt: every row is like the first
             return Request(rows[:1], read=[0] * len(rows))
         if not self.reading.padding and any(mask):

@@ -22,7 +22,7 @@ from ...text_encoders.errors import GlyphEncoderError
 from ...text_encoders.families import GLYPH_BYT5
 from ...text_encoders.options import Options
 from ...text_encoders.prompt import Target, get_target
-from ...text_encoders.weights import EncoderWeights, open_decoder
+from ...text_encoders.weights import EncoderWeights, open_for_host
 from . import stock
 from .assembly import assemble, outline_of
 from .clip import GlyphCLIP
@@ -46,7 +46,7 @@ def load_target(paths: Sequence[Path], options: Options, cache: bool) -> GlyphCL
         shared = new_shared()
         try:  # the target has said what it is
             outline = outline_of(text, as_published=True)
-            clip = GlyphCLIP.around(*assemble(text, [outline], kind, shared), shared)
+            clip = GlyphCLIP.around(*assemble([text], [outline], kind, shared), shared)
         except Exception as error:
             _log.warning("Glyph Encoder uses its own tokenizer, since %s.", stock.reason_of(error))
         else:
@@ -57,15 +57,16 @@ def load_target(paths: Sequence[Path], options: Options, cache: bool) -> GlyphCL
 
 def load_twin(paths: Sequence[Path], options: Options, cache: bool) -> Any:
     """For the twins of the stock loaders, whose `type` is the target of `options`."""
-    opened = [open_decoder(path, mmap=not flags.disable_mmap) for path in paths]
+    opened = [open_for_host(path, mmap=not flags.disable_mmap) for path in paths]
     files = [
-        path if isinstance(each, str) else each for path, each in zip(paths, opened, strict=True)
+        path if isinstance(each, str) else _narrowed(each)
+        for path, each in zip(paths, opened, strict=True)
     ]
-    ours = [each for each in opened if not isinstance(each, str)]
-    reason = next((each for each in opened if isinstance(each, str)), "it has two decoders")
-    if len(ours) == 1:
-        ours[0].check_formats(ComfyHost.obstacle)
-        weights = _narrowed(ours[0])
+    ours = [each for each in files if not isinstance(each, Path)]
+    reason = next((each for each in opened if isinstance(each, str)), "it has two of one kind")
+    if ours and len({each.family.rope is None for each in ours}) == len(ours):
+        for each in ours:
+            each.check_formats(ComfyHost.obstacle)
         shared = _shared(load_twin, paths, options, cache, options.target, files)
         shared.is_twin = True
         states = [
@@ -73,7 +74,7 @@ def load_twin(paths: Sequence[Path], options: Options, cache: bool) -> Any:
             for f in files
         ]
         try:
-            model, tokenizer = assemble(weights, states, options.target, shared)
+            model, tokenizer = assemble(ours, states, options.target, shared)
             return _finished(GlyphCLIP.around(model, tokenizer, shared), None)
         except Exception as error:
             reason = stock.reason_of(error)

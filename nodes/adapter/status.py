@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 Graph = Mapping[str, Mapping[str, Any]]  # ComfyUI's API format
 
-_LOADERS = ("GlyphCLIPLoader", "GlyphLoadCLIP", "GlyphDualLoadCLIP")
+_LOADERS = ("GlyphCLIPLoader", "GlyphLoadCLIP", "GlyphDualLoadCLIP", "GlyphLTXTextEncoderLoader")
 MAX_BYTES = 4_000_000  # of all records, as JSON. An ordinary one takes about 1,000.
 
 

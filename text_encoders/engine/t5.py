@@ -4,24 +4,30 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import torch
 from torch import Tensor
 
 from ..cache import keys
 from ..models.runner import Runner
+from ..models.t5 import T5
 from .engine import Call, Engine
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class T5Request:
-    ids: Sequence[int]  # without padding
+    rows: Sequence[int] | Tensor  # token ids where they are known, else fp32 [n, width]
+    padding: int = 0  # how many of the last rows are read, but looked at by none
 
     @cached_property
     def key(self) -> str:
-        return keys.digest(list(self.ids))
+        rows = self.rows
+        return keys.digest(
+            keys.of_tensor(rows) if isinstance(rows, Tensor) else [*rows], self.padding
+        )
 
     @property
     def length(self) -> int:
-        return len(self.ids)
+        return len(self.rows)
 
     def answer(self, result: Tensor) -> Tensor:
         return result.clone()
@@ -31,8 +37,16 @@ class T5Engine(Engine[T5Request]):
     """A result is fp32 [rows, width]."""
 
     title = "ByT5"
+    model: T5
 
     def run(self, inputs: Sequence[T5Request], call: Call, runner: Runner) -> list[Tensor]:
-        results: list[Tensor] = self.model([each.ids for each in inputs], runner)
+        sequences = [
+            rows
+            if isinstance(rows, Tensor)
+            else self.model.shared(torch.tensor(rows), call.overlay)
+            for rows in (each.rows for each in inputs)
+        ]
+        keyed = [each.length - each.padding for each in inputs]
+        results: list[Tensor] = self.model(sequences, keyed, call.taps, runner)
         self.check(results)
         return results

@@ -198,7 +198,9 @@ class GpuRunner(Runner):
         return matmul.matmul(forms[form], weight, self._scratch)
 
     def rms_norm(self, x: Tensor, weight: StoredTensor, epsilon: float) -> Tensor:
-        is_plain = weight.scale is None and weight not in self.overlay.patches
+        is_plain = (
+            weight.scale is None and weight not in self.overlay.patches and not weight.adds_one
+        )
         if is_plain and x.dtype == weight.data.dtype == torch.bfloat16:
             # A head's norm. The kernel computes in fp32, but is fused only for equal types.
             return functional.rms_norm(x, weight.shape, self.fetch_patch(weight.data), epsilon)

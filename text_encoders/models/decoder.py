@@ -1,4 +1,4 @@
-"""A decoder-only language model: Qwen2.5, Qwen3 and their VL forms."""
+"""A decoder-only model: Qwen2.5, Qwen3, their VL forms, Gemma 2 and 3, Llama, Mistral."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ..families import Rope, Taps
 from ..weights import EncoderWeights
 from .layers import Model, Scope
-from .runner import Runner
+from .runner import Activation, Runner
 from .spans import Chunk, Span, chunks_of
 
 
@@ -17,10 +17,12 @@ class Decoder(Model):
         super().__init__(weights)
         assert weights.family.rope is not None
         self.rope = weights.family.rope
-        scope, size = Scope(weights) / "model", self.rope.head_size
+        scope = Scope(weights) / "model"
         self.embed_tokens = scope.embedding("embed_tokens")
+        if _is_gemma(scope / "layers" / 0):
+            self.embed_tokens.scale = weights.size["width"] ** 0.5
         numbers = range(weights.size["blocks"])
-        self.layers = nn.ModuleList(Block(scope / "layers" / n, n, size) for n in numbers)
+        self.layers = nn.ModuleList(Block(scope / "layers" / n, n, self.rope) for n in numbers)
         self.norm = scope.norm("norm") if scope.has("norm") else None
 
     @property
@@ -56,23 +58,35 @@ class Decoder(Model):
 
 
 class Block(nn.Module):
-    def __init__(self, scope: Scope, number: int, head_size: int) -> None:
+    def __init__(self, scope: Scope, number: int, rope: Rope) -> None:
         super().__init__()
+        self.is_gemma = _is_gemma(scope)
         self.input_layernorm = scope.norm("input_layernorm")
-        self.self_attn = Attention(scope / "self_attn", number, head_size)
+        self.self_attn = Attention(scope / "self_attn", number, rope)
         self.post_attention_layernorm = scope.norm("post_attention_layernorm")
-        self.mlp = FeedForward(scope / "mlp")
+        if self.is_gemma:
+            self.pre_feedforward_layernorm = scope.norm("pre_feedforward_layernorm")
+            self.post_feedforward_layernorm = scope.norm("post_feedforward_layernorm")
+        self.mlp = FeedForward(scope / "mlp", "gelu" if self.is_gemma else "silu")
 
     def forward(self, chunk: Chunk, runner: Runner) -> None:
         x = chunk.x
-        x += self.self_attn(self.input_layernorm(x, runner), chunk, runner)
-        x += self.mlp(self.post_attention_layernorm(x, runner), runner)
+        attended = self.self_attn(self.input_layernorm(x, runner), chunk, runner)
+        if self.is_gemma:  # it also normalises what each half adds
+            x += self.post_attention_layernorm(attended, runner)
+            fed = self.mlp(self.pre_feedforward_layernorm(x, runner), runner)
+            x += self.post_feedforward_layernorm(fed, runner)
+        else:
+            x += attended
+            x += self.mlp(self.post_attention_layernorm(x, runner), runner)
 
 
 class Attention(nn.Module):
-    def __init__(self, scope: Scope, number: int, head_size: int) -> None:
+    def __init__(self, scope: Scope, number: int, rope: Rope) -> None:
         super().__init__()
-        self.number, self.head_size = number, head_size
+        self.number, self.head_size = number, rope.head_size
+        windows = rope.sliding.windows if rope.sliding else (0,)
+        self.window = windows[number % len(windows)]
         self.q_proj, self.k_proj = scope.linear("q_proj"), scope.linear("k_proj")
         self.v_proj, self.o_proj = scope.linear("v_proj"), scope.linear("o_proj")
         self.q_norm = scope.norm("q_norm") if scope.has("q_norm") else None
@@ -85,7 +99,8 @@ class Attention(nn.Module):
         if self.q_norm and self.k_norm:
             q, k = self.q_norm(q, runner), self.k_norm(k, runner)
         for span, rows, seen, is_padding, is_first in chunk.segments:
-            cache, rotations = span.cache[self.number % len(span.cache)], chunk.rotations[rows]
+            cache = span.cache[self.number % len(span.cache)]
+            rotations = chunk.rotations[1 if self.window else 0, rows]
             if is_first and span.prefix is not None:
                 kept = span.prefix[self.number % len(span.prefix), :, :, : span.start]
                 cache[:, :, : span.start] = runner.upload(kept)
@@ -96,7 +111,12 @@ class Attention(nn.Module):
                 new_values.copy_(v[:count])
                 k, v = k[count:], v[count:]
             keys, values = cache[:, :, :seen]
-            runner.attention(runner.rope(q[rows], rotations), keys, values, not is_padding, q[rows])
+            queries = runner.rope(q[rows], rotations)
+            if 0 < self.window < seen:
+                assert not is_padding, "a window counts rows, of which the cache has only the keyed"
+                runner.sliding_attention(queries, keys, values, self.window, q[rows])
+            else:
+                runner.attention(queries, keys, values, not is_padding, q[rows])
         out: Tensor = self.o_proj(q.flatten(1), runner)
         return out
 
@@ -112,24 +132,34 @@ class Attention(nn.Module):
 
 
 class FeedForward(nn.Module):
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, scope: Scope, activation: Activation) -> None:
         super().__init__()
+        self.activation = activation
         self.gate_proj, self.up_proj = scope.linear("gate_proj"), scope.linear("up_proj")
         self.down_proj = scope.linear("down_proj")
 
     def forward(self, x: Tensor, runner: Runner) -> Tensor:
         gates, values = runner.project(x, self.gate_proj, self.up_proj)
-        out: Tensor = self.down_proj(runner.gate(gates, values, "silu"), runner)
+        out: Tensor = self.down_proj(runner.gate(gates, values, self.activation), runner)
         return out
 
 
+def _is_gemma(block: Scope) -> bool:
+    return block.has("pre_feedforward_layernorm")
+
+
 def _rotations(positions: Tensor, rope: Rope) -> Tensor:
-    """[3, n] -> a matrix for each pair of a head's numbers: [n, 1, 2, 2, head size / 2]"""
+    """[3, n] -> a matrix for each pair of a head's numbers: [kinds, n, 1, 2, 2, head size / 2]
+
+    The second kind is that of the sliding blocks, if there are any.
+    """
     numbers, lengths = torch.arange(rope.head_size // 2), torch.tensor(rope.sections)
     if rope.interleaved:  # once height and width have had their share, time has the rest
         axis = torch.where(numbers // 3 < lengths[numbers % 3], numbers % 3, 0)
     else:
         axis = torch.bucketize(numbers, lengths.cumsum(0), right=True)
-    angles = positions[axis].t() * (1.0 / rope.base ** (2 * numbers / rope.head_size))
+    kinds = [(rope.base, rope.scale), *([(rope.sliding.base, 1)] if rope.sliding else [])]
+    frequencies = [1.0 / base ** (2 * numbers / rope.head_size) / scale for base, scale in kinds]
+    angles = positions[axis].t() * torch.stack(frequencies)[:, None]
     cos, sin = angles.cos(), angles.sin()
-    return torch.stack([cos, sin, -sin, cos], dim=1).view(len(angles), 1, 2, 2, -1)
+    return torch.stack([cos, sin, -sin, cos], dim=2).view(*angles.shape[:2], 1, 2, 2, -1)

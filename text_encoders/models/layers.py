@@ -35,8 +35,11 @@ class Linear(Layer):
 
 
 class Embedding(Layer):
+    scale = 1.0
+
     def forward(self, ids: Tensor, overlay: Overlay) -> Tensor:
-        return overlay.look_up(self.stored, ids)
+        rows = overlay.look_up(self.stored, ids)
+        return rows if self.scale == 1 else rows * self.scale
 
 
 class RMSNorm(Layer):

@@ -1,6 +1,7 @@
 """The steps that the models are made of, in plain torch. Each device's runner has quicker ones."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol
@@ -16,6 +17,8 @@ Activation = Literal["silu", "gelu"]  # GELU has its tanh form
 Advance = Callable[[int], object]  # is told how many more steps are done, and may cancel
 Fetch = Callable[[Tensor], Tensor]  # brings one of a patch's tensors to the device
 Factors = list[tuple[Tensor, Tensor]]
+
+_SLIDING_ROWS = 256  # at a time, which bounds the mask
 
 
 class Patch(Protocol):
@@ -115,7 +118,13 @@ class Runner:
             self.overlay.dequantize(self.fetch(weight)),
             self.overlay.patches.get(weight),
         )
-        return patch.merge(values, self.fetch_patch) if patch else values
+        values = patch.merge(values, self.fetch_patch) if patch else values
+        if not weight.adds_one:
+            return values
+        # ComfyUI rounds the sum to the file's type, which moves a result by 1e-3 in bf16.
+        return (
+            (values + 1).to(weight.data.dtype).float() if weight.data.itemsize == 2 else values + 1
+        )
 
     def project(self, x: Tensor, *layers: nn.Module) -> list[Tensor]:
         """What each linear layer makes of one input."""
@@ -171,6 +180,24 @@ class Runner:
             queries.transpose(0, 1), keys, values, mask, enable_gqa=True
         )
         out.copy_(mixed.transpose(0, 1))
+
+    def sliding_attention(
+        self, queries: Tensor, keys: Tensor, values: Tensor, window: int, out: Tensor
+    ) -> None:
+        """As causal `attention`, but each query sees only so many keys, with its own."""
+        key_heads, total, size = keys.shape
+        for first in range(0, len(queries), _SLIDING_ROWS):
+            some = queries[first : first + _SLIDING_ROWS].transpose(0, 1)
+            heads, rows, _ = some.shape
+            seen = total - len(queries) + first + rows
+            hidden = some.new_full((heads // key_heads, rows, seen), -math.inf)
+            bias = hidden.triu(seen - rows + 1) + hidden.tril(seen - rows - window)
+            # Heads that share keys become more rows of one head, so that no key is copied.
+            grouped, bias = some.reshape(1, key_heads, -1, size), bias.view(1, 1, -1, seen)
+            mixed = self.biased_attention(
+                grouped, keys[None, :, :seen], values[None, :, :seen], bias
+            )
+            out[first : first + rows] = mixed.reshape(heads, rows, size).transpose(0, 1)
 
     def biased_attention(
         self, queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor

@@ -51,7 +51,7 @@ class Segment(NamedTuple):
 
 class Chunk(NamedTuple):
     x: Tensor  # a view of the residual stream
-    rotations: Tensor
+    rotations: Tensor  # [kinds of block, rows, ...]
     segments: list[Segment]
 
     def keyed(self, x: Tensor) -> Tensor:
@@ -68,7 +68,7 @@ def chunks_of(spans: Sequence[Span], x: Tensor, rotations: Tensor, most: int) ->
         count = math.ceil(len(rows) / most)
         for first, last in itertools.pairwise(len(rows) * n // count for n in range(count + 1)):
             own = slice(done + first, done + last)
-            yield Chunk(x[own], rotations[own], list(_segments(rows[first:last])))
+            yield Chunk(x[own], rotations[:, own], list(_segments(rows[first:last])))
         done += len(rows)
 
 

@@ -1,4 +1,4 @@
-"""A T5 encoder, as Glyph-ByT5 is, for several unpadded sequences."""
+"""A T5 encoder, as Glyph-ByT5 and UMT5 are too, for several sequences."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -7,20 +7,21 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..families import Taps
 from ..weights import EncoderWeights
-from .layers import Model, Scope
+from .layers import Embedding, Model, Scope
 from .runner import Runner
 
 _FARTHEST = 128  # T5's relative_attention_max_distance
-_QUERY_ROWS = 512
+_MOST_SCORES = 1 << 24  # at a time
 
 
 class _Segment(NamedTuple):
-    """Some queries, and the sequence that they look at."""
+    """Some queries, and the keys that they look at."""
 
     rows: slice
-    sequence: slice
-    bias: Tensor  # [heads, rows, sequence]
+    keys: slice
+    bias: Tensor  # [heads, rows, keys]
 
 
 class T5(Model):
@@ -33,23 +34,26 @@ class T5(Model):
         self.encoder.block = nn.ModuleList(blocks)
         self.encoder.final_layer_norm = scope.norm("final_layer_norm")
 
-    def forward(self, sequences: Sequence[Sequence[int]], runner: Runner) -> list[Tensor]:
-        """One [length, width] for each sequence of ids, on the CPU."""
-        lengths = [len(ids) for ids in sequences]
-        biases = [self._bias(length, runner) for length in lengths]
-        ids = torch.tensor([id_ for sequence in sequences for id_ in sequence])
-        x = runner.upload(self.shared(ids, runner.overlay))
-        # Short texts keep their biases for all blocks; a long one's would fill memory.
-        kept = list(_segments(biases)) if len(x) <= _QUERY_ROWS else None
-        for block in self.blocks:
+    def forward(
+        self, sequences: Sequence[Tensor], keyed: Sequence[int], taps: Taps, runner: Runner
+    ) -> list[Tensor]:
+        """[n, width] -> the same, on the CPU. So many of each one's first rows have keys."""
+        lengths, blocks = [len(each) for each in sequences], self.blocks[: taps.blocks[-1]]
+        x, biases = runner.upload(torch.cat([*sequences])), self._biases(max(lengths), runner)
+        # Short texts keep a bias that all blocks share; a long one's would fill memory.
+        is_kept = len(biases) == 1 and biases.shape[1] * len(x) ** 2 <= _MOST_SCORES
+        kept = list(_segments(biases[0], lengths, keyed)) if is_kept else None
+        for number, block in enumerate(blocks):
             with runner.block(block):
-                block(x, kept or _segments(biases), runner)
-        return list(self.get_submodule("encoder.final_layer_norm")(x, runner).cpu().split(lengths))
+                block(x, kept or _segments(biases[number % len(biases)], lengths, keyed), runner)
+        x = self.get_submodule("encoder.final_layer_norm")(x, runner) if taps.normed else x
+        return list(torch.split(x.cpu(), lengths))
 
-    def _bias(self, length: int, runner: Runner) -> Tensor:
-        table = self.blocks[0].get_submodule("layer.0.SelfAttention.relative_attention_bias")
-        buckets = _buckets(torch.arange(1 - length, length), len(table.get_parameter("weight")))
-        return runner.upload(table(buckets, runner.overlay).t().contiguous())
+    def _biases(self, length: int, runner: Runner) -> Tensor:
+        """[blocks that have their own, heads, 2 * length - 1], by key's position minus query's."""
+        tables = [each for each in self.encoder.modules() if isinstance(each, Embedding)]
+        buckets = _buckets(torch.arange(1 - length, length), tables[0].stored.shape[0])
+        return runner.upload(torch.stack([each(buckets, runner.overlay).t() for each in tables]))
 
 
 class Block(nn.Module):
@@ -76,13 +80,12 @@ class Attention(nn.Module):
             self.relative_attention_bias = scope.embedding("relative_attention_bias")
 
     def forward(self, x: Tensor, segments: Iterable[_Segment], runner: Runner) -> Tensor:
-        q, k, v = (each.contiguous() for each in runner.project(x, self.q, self.k, self.v))
-        for rows, sequence, bias in segments:
-            queries, keys, values = (
-                torch.unflatten(each, 1, (len(bias), -1)).transpose(0, 1)[
-                    None
-                ]  # [1, heads, rows, size]
-                for each in (q[rows], k[sequence], v[sequence])
+        # Its scores are not scaled down, and so need fp32 on any device.
+        q, k, v = (each.float().contiguous() for each in runner.project(x, self.q, self.k, self.v))
+        for rows, seen, bias in segments:
+            queries, keys, values = (  # [1, heads, rows, size]
+                torch.unflatten(each, 1, (len(bias), -1)).transpose(0, 1)[None]
+                for each in (q[rows], k[seen], v[seen])
             )
             # T5 does not divide scores by the root of the head size, so undo that beforehand.
             scaled = queries * math.sqrt(queries.shape[-1])
@@ -102,16 +105,15 @@ class FeedForward(nn.Module):
         return out
 
 
-def _segments(biases: Sequence[Tensor]) -> Iterator[_Segment]:
-    """`biases` are [heads, 2 * length - 1] for each sequence: by key's position minus query's."""
-    first = 0
-    for bias in biases:
-        length = (bias.shape[1] + 1) // 2
-        windows = bias.unfold(1, length, 1)  # window w belongs to query length - 1 - w
-        for start in range(0, length, _QUERY_ROWS):
-            stop = min(start + _QUERY_ROWS, length)
-            own = windows[:, length - stop : length - start].flip(1).contiguous()
-            yield _Segment(slice(first + start, first + stop), slice(first, first + length), own)
+def _segments(bias: Tensor, lengths: Sequence[int], keyed: Sequence[int]) -> Iterator[_Segment]:
+    first, longest = 0, max(lengths)
+    for length, keys in zip(lengths, keyed, strict=True):
+        windows = bias.unfold(1, keys, 1)  # window w belongs to query longest - 1 - w
+        step = max(1, _MOST_SCORES // (len(bias) * keys))
+        for start in range(0, length, step):
+            stop = min(start + step, length)
+            own = windows[:, longest - stop : longest - start].flip(1).contiguous()
+            yield _Segment(slice(first + start, first + stop), slice(first, first + keys), own)
         first += length
 
 

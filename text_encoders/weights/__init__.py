@@ -4,8 +4,8 @@
 tensors canonical keys, `recognition` checks them, and `loading` makes `EncoderWeights` of them.
 """
 
-from .decoders import open_decoder
 from .description import describe, pair_conflict
+from .for_host import is_computed, open_for_host
 from .loading import EncoderWeights, change_mark, open_encoders, targets_of, weights_from_state_dict
 from .stored import StoredTensor, saved_entries
 from .vision import open_tower, tower_identity
@@ -15,8 +15,9 @@ __all__ = [
     "StoredTensor",
     "change_mark",
     "describe",
-    "open_decoder",
+    "is_computed",
     "open_encoders",
+    "open_for_host",
     "open_tower",
     "pair_conflict",
     "saved_entries",

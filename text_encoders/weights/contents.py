@@ -35,6 +35,7 @@ class Contents:
     layer_markers: dict[str, Any] = field(default_factory=dict)
     gguf_architecture: str | None = None
     gguf_rope_base: float | None = None
+    gguf_settings: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
 
 def entries_of(state: Mapping[Any, Any]) -> dict[str, Listing]:

@@ -8,19 +8,22 @@ import math
 import re
 import struct
 import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 from types import ModuleType
 from typing import Any, BinaryIO
 
 import torch
+from torch import Tensor
 
 from ..errors import UnusableFile
-from ..families import GLYPH_BYT5, QWEN3_4B
+from ..families import GEMMA3, QWEN3_4B, UMT5
 from ..files.mapping import WeightFile
 from .contents import Contents, Listing, check_spans
 from .problems import cut_off, damaged
 
-_LONGEST_HEADER = 64 * 1024**2  # Qwen's takes 6 MB
+_LONGEST_HEADER = 64 * 1024**2  # Gemma's takes 7 MB
 _MOST_RECORDS = 65536
 _MOST_DIMENSIONS = 5  # GGML has four; some converters keep a video patch embedding's five
 _DEEPEST_ARRAY = 8
@@ -37,6 +40,23 @@ _PLAIN_DTYPES = {
 # The `struct` codes of GGUF's value types, by their numbers. 8 and 9 are strings and arrays.
 _SCALARS = {number: f"<{code}" for number, code in enumerate("BbHhIif?..Qqd") if code != "."}
 _BLOCK_NUMBER = re.compile(r"(?<=blk\.)[0-9]+")
+
+
+@dataclass(frozen=True)
+class Array:
+    """A long setting, which is unpacked only when it is iterated."""
+
+    layout: str | None  # of an item. None for a string, which is given as bytes
+    data: bytes
+
+    def __iter__(self) -> Iterator[Any]:
+        if self.layout:
+            yield from (item for (item,) in struct.iter_unpack(self.layout, self.data))
+            return
+        end = 0
+        while (start := end + 8) <= len(self.data):
+            end = start + _LENGTH.unpack_from(self.data, end)[0]
+            yield self.data[start:end]
 
 
 def read_gguf(file: WeightFile) -> Contents:
@@ -58,9 +78,11 @@ def read_gguf(file: WeightFile) -> Contents:
     if not isinstance(alignment, int) or alignment <= 0:
         raise damaged(file.name, "its header gives an impossible alignment")
     data_start = header.position + -header.position % alignment
-    is_t5 = any(name.startswith(GLYPH_BYT5.architecture.gguf_stem) for name, *_ in records)
-    # Qwen3's names include Qwen2.5's.
-    layers = (GLYPH_BYT5 if is_t5 else QWEN3_4B).architecture.gguf_names()
+    architecture = str(settings.get(gguf.Keys.General.ARCHITECTURE) or "")
+    is_t5 = any(name.startswith(UMT5.architecture.gguf_stem) for name, *_ in records)
+    # Each has all the names of its relatives.
+    family = UMT5 if is_t5 else GEMMA3 if architecture.startswith("gemma") else QWEN3_4B
+    layers = family.architecture.gguf_names()
     entries = {}
     for name, shape, type_number, offset in records:
         if offset % alignment:
@@ -68,15 +90,39 @@ def read_gguf(file: WeightFile) -> Contents:
         original = settings.get(_ORIGINAL_SHAPE + name)
         entries[name] = _entry(file, gguf, name, shape, original, type_number, data_start + offset)
     check_spans(file, entries)
-    architecture = str(settings.get(gguf.Keys.General.ARCHITECTURE) or "")
     base = settings.get(gguf.Keys.Rope.FREQ_BASE.format(arch=architecture))
     return Contents(
         file.name,
-        {rename(name, layers): entry for name, entry in entries.items()},
+        {
+            rename(name, layers): _restored(name, entry, architecture, settings)
+            for name, entry in entries.items()
+        },
         (file.stamp,),
         gguf_architecture=architecture,
         gguf_rope_base=base if isinstance(base, int | float) else None,
+        gguf_settings=settings,
     )
+
+
+def _restored(name: str, entry: Listing, architecture: str, settings: dict[str, Any]) -> Listing:
+    """As it was before llama.cpp's converter changed it. That takes a copy in memory."""
+    if architecture.startswith("gemma") and re.fullmatch(r"(blk\..*|output)_norm\.weight", name):
+        return entry if entry.ggml_type else replace(entry, load=lambda: entry.load().float() - 1)
+    turned = re.fullmatch(r"blk\.[0-9]+\.attn_([qk])\.weight", name)
+    if not turned or architecture not in ("llama", "mistral3"):
+        return entry
+    heads = settings.get(f"{architecture}.attention.head_count")
+    if turned[1] == "k":
+        heads = settings.get(f"{architecture}.attention.head_count_kv", heads)
+
+    def load() -> Tensor:
+        """It puts the two rows that RoPE turns together side by side."""
+        rows = entry.load()
+        if not (isinstance(heads, int) and heads > 0 and rows.ndim == 2) or len(rows) % (2 * heads):
+            raise damaged(str(entry.path and entry.path.name), f"its heads do not divide {name}")
+        return rows.view(heads, -1, 2, rows.shape[1]).transpose(1, 2).reshape(rows.shape)
+
+    return replace(entry, load=load)
 
 
 def rename(name: str, layers: dict[str, str]) -> str:
@@ -150,7 +196,7 @@ class _Header:
         return self._bytes[start : self.position].decode(errors="replace")
 
     def value(self) -> object:
-        """A setting's value, or None for an array that cannot be a shape."""
+        """A setting's value. An array that could be a shape is a tuple."""
         (value_type,) = self.unpack("<I")
         if value_type == self._types.STRING:
             return self.string()
@@ -158,19 +204,22 @@ class _Header:
             return self.unpack(self._scalar_layout(value_type))[0]
         return self._array()
 
-    def _array(self, depth: int = 0) -> tuple[Any, ...] | None:
+    def _array(self, depth: int = 0) -> tuple[Any, ...] | Array | None:
         item_type, count = self.unpack("<IQ")
+        start, layout = self.position, None
         if item_type == self._types.STRING:
             self._skip_strings(count)
         elif item_type == self._types.ARRAY and depth < _DEEPEST_ARRAY:
             self._read_to(self.position + 12 * count)  # each has a type and a length
             for _ in range(count):
                 self._array(depth + 1)
+            return None
         elif count <= _MOST_DIMENSIONS:
             return tuple(self.unpack(self._scalar_layout(item_type))[0] for _ in range(count))
         else:
-            self._advance(count * struct.calcsize(self._scalar_layout(item_type)))
-        return None
+            layout = self._scalar_layout(item_type)
+            self._advance(count * struct.calcsize(layout))
+        return Array(layout, bytes(self._bytes[start : self.position]))
 
     def tensor_record(self) -> tuple[str, tuple[int, ...], int, int]:
         """A tensor's name, shape in torch's order, type and offset."""

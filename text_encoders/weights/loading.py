@@ -166,13 +166,21 @@ def load(encoder: Recognised, mmap: bool) -> EncoderWeights:
         architecture=encoder.family.architecture,
         size=encoder.size,
         name=name,
-        tensors=tensors,
+        tensors=marked(tensors, encoder.family.architecture, encoder.size),
         unbuilt=unbuilt,
         notices=encoder.notices,
         identity=identify(encoder.family.name, stamps) if stamps else None,
         stamps=stamps,
         mmap=mmap,
     )
+
+
+def marked(
+    tensors: dict[str, StoredTensor], architecture: Architecture, size: Size
+) -> dict[str, StoredTensor]:
+    """With `adds_one` wherever the architecture has it."""
+    keys = (f"{part.name}.weight" for part in architecture.parts(size["blocks"]) if part.adds_one)
+    return tensors | {key: replace(tensors[key], adds_one=True) for key in keys}
 
 
 def choose_pair(sources: list[list[Recognised]]) -> tuple[Recognised, Recognised | None]:

@@ -45,6 +45,8 @@ class StoredTensor:
     """AWQ's factor for each column, which ComfyUI calls `pre_quant_scale`."""
     rotation: int = 0
     """The size of the groups of columns that were rotated before they were rounded, if any."""
+    adds_one: bool = False
+    """Whether a model uses one more than these values, as Gemma's norms do."""
 
     @property
     def storage(self) -> str:

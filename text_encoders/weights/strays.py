@@ -27,10 +27,7 @@ _HARMLESS = re.compile(
 )
 
 
-def stray_fault(
-    architecture: Architecture, size: Size, weights: Mapping[str, Weight]
-) -> str | None:
-    """Why the model would come out wrong without some tensor of its file, to follow its name."""
+def strays_of(architecture: Architecture, size: Size, weights: Mapping[str, Weight]) -> list[str]:
     needed = architecture.shapes(size)
     outer = [part.name for part in (*architecture.before, *architecture.after)]
     layers = tuple(f"{name}." for name in (architecture.stem, architecture.gguf_stem, *outer))
@@ -39,17 +36,33 @@ def stray_fault(
         for key, weight in weights.items()
         if key.startswith(layers) and key not in needed and not _is_harmless(key, weight)
     ]
+    # The scales of a weight that is missing are no strays: the file is incomplete.
+    missing = needed.keys() - weights.keys()
+    return [
+        key
+        for key in strays
+        if f"{key.rpartition('.')[0]}.weight" not in missing or foreign_scheme([key], weights)
+    ]
+
+
+def foreign_scheme(strays: list[str], weights: Mapping[str, Weight]) -> str | None:
     for ending, scheme in _FOREIGN_SCHEMES.items():
         for key in strays:
             layer = weights.get(f"{key.removesuffix(ending)}.weight")
             # llama.cpp has a `.scale` of its own, beside GGUF blocks.
             if key.endswith(ending) and not (layer and layer.entry.ggml_type):
-                return f"is quantised with {scheme}, which is not supported"
-    # The scales of a weight that is missing are no strays: the file is incomplete.
-    missing = needed.keys() - weights.keys()
-    strays = [key for key in strays if f"{key.rpartition('.')[0]}.weight" not in missing]
-    if not strays:
+                return scheme
+    return None
+
+
+def stray_fault(
+    architecture: Architecture, size: Size, weights: Mapping[str, Weight]
+) -> str | None:
+    """Why the model would come out wrong without some tensor of its file, to follow its name."""
+    if not (strays := strays_of(architecture, size, weights)):
         return None
+    if scheme := foreign_scheme(strays, weights):
+        return f"is quantised with {scheme}, which is not supported"
     others = f" and {len(strays) - 1:,} more" * (len(strays) > 1)
     return (
         f"has tensors in its layers that cannot be applied ({strays[0][:120]}{others}), so it is "

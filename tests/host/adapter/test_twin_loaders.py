@@ -26,7 +26,7 @@ from glyph_encoder.nodes.self_check import GlyphSelfCheck
 from glyph_encoder.nodes.twin_loaders import GlyphDualLoadCLIP, GlyphLoadCLIP
 from glyph_encoder.text_encoders import families
 from glyph_encoder.text_encoders.models.decoder import Decoder
-from glyph_encoder.text_encoders.weights import open_decoder, open_encoders
+from glyph_encoder.text_encoders.weights import open_encoders, open_for_host
 
 PROMPT = 'A (red:1.3) shop sign that says "OPEN", and it is raining on “夜市”'
 KINDS = [
@@ -116,7 +116,7 @@ def test_comfyui_knows_each_published_encoder_by_its_outline(family, narrow_file
 def test_sizes_that_no_target_reads_are_opened_and_known(tmp_path, width, kv_heads, family, kind):
     size = standins.QwenSize(width, 1, 2, kv_heads, 64, vocabulary=64, family=family)
     for storage in ("bf16", "F16"):
-        weights = open_decoder(standins.write_qwen(tmp_path / storage, size, storage))
+        weights = open_for_host(standins.write_qwen(tmp_path / storage, size, storage))
         assert comfy.sd.detect_te_model(outline_of(weights, False)) == comfy.sd.TEModel[kind]
 
 

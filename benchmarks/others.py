@@ -1,0 +1,154 @@
+"""Wan's UMT5 and LTX's Gemma 3, behind the twin loaders."""
+
+import logging
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from ..devtools import standins
+from ..devtools.fake_driver import comfyui_on
+from ..devtools.fake_gpu import GPU, FakeGpu
+from ..devtools.host import import_comfyui
+from ..devtools.oracles import relative_error
+from ..devtools.resizing import resized
+from ..text_encoders.families import GEMMA3, UMT5, Family
+from ..text_encoders.options import Options
+from .counting import Counter
+from .files import Files
+from .hollow import write_hollow
+from .measuring import LONG_RUNS, Peak, Remote, private_bytes, seconds_of, take_turns
+from .rows import Row
+
+_TOKENS = 100
+_GEMMA_BLOCKS = 8  # with all 48, one encode by core takes five minutes on two cores
+_PROJECTION = (4096, 2048)
+
+
+class Side:
+    def __init__(self, paths: list[Path], kind: str, is_ours: bool) -> None:
+        self._base_dir = tempfile.TemporaryDirectory(prefix="glyph-benchmark-")
+        import_comfyui(Path(self._base_dir.name), ["--cpu"])
+        import comfy.sd
+
+        from ..nodes.adapter.loading import load_twin
+
+        logging.disable(logging.WARNING)
+        process, self._is_watched = psutil.Process(), False
+        self._memory = Peak(lambda: private_bytes(process))
+        with (
+            self._memory,
+            torch.inference_mode(),
+            resized({"num_hidden_layers": _GEMMA_BLOCKS}, {}),
+        ):
+            if is_ours:
+                self._clip = load_twin(paths, Options(kind, "comfyui", "balanced", "cpu"), False)
+                [first] = self._clip.encode_together([self._clip.tokenize("a first prompt")])
+                assert first.status is not None, first.notices
+            else:
+                clip_type = comfy.sd.CLIPType[kind.upper()]
+                self._clip = comfy.sd.load_clip(list(map(str, paths)), clip_type=clip_type)
+        self._prompt, self._is_ours = _prompt_for(self._clip), is_ours
+
+    def seconds(self) -> float:
+        for engine in self._clip.shared.engines if self._is_ours else ():
+            if hasattr(engine, "prefixes"):
+                engine.prefixes.clear()
+        # Watching memory takes a little time, so only the first run is watched.
+        watch, self._is_watched = nullcontext() if self._is_watched else self._memory, True
+        with watch, torch.inference_mode():
+            return seconds_of(self._encode)
+
+    def findings(self) -> tuple[int, Any]:
+        return self._memory.rise, self._text.numpy()
+
+    def _encode(self) -> None:
+        self._text = self._clip.encode(self._prompt)
+
+
+def rows(files: Files, runs: int) -> Iterator[Row]:
+    def kept(name: str, family: Family, **sizes: int) -> Path:
+        recipes, extras = standins.recipes_of(family, **sizes), _tokenizer(family)
+        write = partial(standins.write_safetensors, recipes=recipes, storage="fp8_scaled", seed=0)
+        return files.kept(f"{name}_fp8_scaled.safetensors", partial(write, extras=extras))
+
+    yield from _compared("Wan, fp8 file", [kept("umt5", UMT5)], "wan", runs, 10, 1)
+    recipes = _projection(_GEMMA_BLOCKS, _PROJECTION)
+    paths = [
+        kept(f"gemma3_{_GEMMA_BLOCKS}_blocks", GEMMA3, blocks=_GEMMA_BLOCKS),
+        files.kept(
+            f"ltx_projection_{_GEMMA_BLOCKS}_blocks.safetensors",
+            lambda path: standins.write_safetensors(path, recipes, "bf16", 0),
+        ),
+    ]
+    case = f"LTX, fp8 file, {_GEMMA_BLOCKS} of 48 blocks and their projection on both sides"
+    yield from _compared(case, paths, "ltxv", runs, 15, None)
+
+
+def _compared(
+    case: str, paths: list[Path], kind: str, runs: int, goal: float, most_gb: float | None
+) -> Iterator[Row]:
+    with ExitStack() as stack:
+        sides = [stack.enter_context(Remote(partial(Side, paths, kind, o))) for o in (True, False)]
+        seconds, core_time = take_turns(min(runs, LONG_RUNS), *(each.timer() for each in sides))
+        (memory, found), (core_memory, expected) = (each.call("findings") for each in sides)
+    yield Row.faster(f"{case}, {_TOKENS} tokens", seconds, "core", core_time, goal)
+    error = relative_error(torch.from_numpy(found), torch.from_numpy(expected))
+    yield Row.below(f"{case}: distance from core", error, 0.03)
+    name, against = f"{case}: private memory", f"core, {core_memory / 1e9:.1f} GB"
+    if most_gb is None:
+        yield Row(name, f"{memory / 1e9:.2f} GB", against)
+    else:
+        yield Row.below(name, memory / 1e9, most_gb, "GB", against)
+
+
+def traffic_rows(folder: Path, is_dynamic: bool) -> Iterator[Row]:
+    """For `traffic`, which has imported ComfyUI. LTX's projection is ComfyUI's, and is left out."""
+    from ..nodes.adapter import dynamic
+    from ..nodes.adapter.loading import load_twin
+
+    dynamic._passed[GPU] = True  # its sample would come back empty from a hollow card
+    for family, kind, storage in ((UMT5, "wan", "fp8_scaled"), (GEMMA3, "ltxv", "nvfp4")):
+        recipes, own = standins.recipes_of(family), Path(tempfile.mkdtemp(dir=folder))
+        paths = [write_hollow(own / "encoder.safetensors", recipes, storage, **_tokenizer(family))]
+        if family == GEMMA3:
+            paths.append(write_hollow(own / "ltx.safetensors", _projection(48, (1, 1)), "bf16"))
+        card = FakeGpu(48 * 10**9, hollow=True)
+        with torch.inference_mode(), comfyui_on(card, is_dynamic), resized({}, {}, (1, 1)):
+            clip = load_twin(paths, Options(kind, "comfyui", "balanced", "gpu_streamed"), False)
+            counts = Counter(card, clip).encode(_prompt_for(clip))
+            [weights] = clip.shared.prefixes
+        once = sum(part.nbytes for each in weights.matrices.values() for part in each.parts)
+        case = f"{family.title}, {storage}, dynamic VRAM {'on' if is_dynamic else 'off'}"
+        name = f"{case}: uploaded when streaming"
+        yield Row.below(name, counts.uploaded / 1e9, 1.03 * once / 1e9, "GB")
+        yield Row.below(f"{case}: VRAM of `gpu_streamed`", counts.vram / 1e9, 2, "GB")
+
+
+def _tokenizer(family: Family) -> dict[str, torch.Tensor]:
+    return {"spiece_model": standins.spiece_model(family)}
+
+
+def _projection(blocks: int, widths: tuple[int, int]) -> list[standins.Recipe]:
+    inputs = GEMMA3.architecture.published["width"] * (blocks + 1)
+    return [
+        standins.Recipe(
+            f"text_embedding_projection.{kind}_aggregate_embed.{name}", shape, inputs**-0.5
+        )
+        for kind, width in zip(("video", "audio"), widths, strict=True)
+        for name, shape in (("weight", (width, inputs)), ("bias", (width,)))
+    ]
+
+
+def _prompt_for(clip: Any) -> str:
+    def length(prompt: str) -> int:
+        [[section]] = clip.tokenize(prompt).values()
+        return sum(token != 0 for token, _ in section)
+
+    text = "a red fox runs over the snow " * _TOKENS
+    return next(text[:end] for end in range(len(text)) if length(text[:end]) >= _TOKENS)
