@@ -1,4 +1,4 @@
-"""Us and core beside a 17 GB diffusion model, in real servers, on a card held to 24 GB.
+"""Us and core beside a 17 GB diffusion model, in real servers, on a card held to each size.
 
 Servers, because only ComfyUI's own start-up turns its dynamic VRAM on.
 """
@@ -7,7 +7,7 @@ import itertools
 import re
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -24,7 +24,8 @@ from .files import Files
 from .measuring import Peak, in_own_process
 from .rows import Row
 
-_BUDGET_BYTES = 24 * 2**30
+_CARDS = (24, 12, 8)  # GiB
+_ENCODER_FITS = 12  # GiB
 _PUBLISHED_DIFFUSION = {"heads": 28, "depth": 20, "depth_single_blocks": 40}
 _MANY_STEPS = 1000
 
@@ -35,6 +36,7 @@ class Times(NamedTuple):
     encode: float  # with nothing else on the card
     edit: float  # to the end of one small sampling step
     after_cancel: float  # the same
+    instruction: float  # the encode of an edit, for the picture of the last one
     vram: int  # of the encode, in bytes
 
 
@@ -46,35 +48,47 @@ def rows(files: Files, runs: int) -> Iterator[Row]:
         "diffusion.safetensors",
         lambda path: in_own_process(partial(_write_published_diffusion, path)),
     )
-    excess = max(0, torch.cuda.mem_get_info()[0] - _BUDGET_BYTES)
-    ballast = torch.empty(excess, dtype=torch.uint8, device="cuda")
-    yield from _compare(files.qwen("fp8_scaled"), files.byt5(), diffusion, runs)
-    del ballast
+    for size in _CARDS:
+        free, total = torch.cuda.mem_get_info()
+        if total < 0.95 * size * 2**30:  # a card has a little less than its name says
+            yield Row(f"GPU, {size} GB", "not measured: this card is smaller")
+            continue
+        ballast = torch.empty(max(0, free - size * 2**30), dtype=torch.uint8, device="cuda")
+        yield from _compare(files.qwen("fp8_scaled"), files.byt5(), diffusion, size, runs)
+        del ballast
+        torch.cuda.empty_cache()
 
 
-def _compare(qwen: Path, byt5: Path, diffusion: Path, runs: int) -> Iterator[Row]:
-    names = {"clip_name1": qwen.name, "clip_name2": byt5.name}
-    core = measure(node("DualCLIPLoader", **names, type="hunyuan_image"), diffusion, runs)
+def _compare(qwen: Path, byt5: Path, diffusion: Path, size: int, runs: int) -> Iterator[Row]:
+    loader = node(
+        "DualCLIPLoader", clip_name1=qwen.name, clip_name2=byt5.name, type="hunyuan_image"
+    )
+    editor = node("CLIPLoader", clip_name=qwen.name, type="qwen_image")
+    core = measure(loader, editor, diffusion, runs)
     for device in ("auto", "gpu", "gpu_streamed"):
-        options = {"target": "hunyuan_image", "device": device, "cache": False}
-        loader = node("GlyphCLIPLoader", qwen_name=qwen.name, byt5_name=byt5.name, **options)
-        yield from rows_of(device, measure(loader, diffusion, runs), core)
+        ours = partial(node, "GlyphCLIPLoader", qwen_name=qwen.name, device=device, cache=False)
+        loader = ours(byt5_name=byt5.name, target="hunyuan_image")
+        editor = ours(byt5_name="none", target="qwen_image")
+        yield from rows_of(device, size, measure(loader, editor, diffusion, runs), core)
 
 
-def rows_of(device: str, ours: Times, core: Times) -> Iterator[Row]:
+def rows_of(device: str, size: int, ours: Times, core: Times) -> Iterator[Row]:
     """`gpu_streamed` gives up speed for VRAM, and so has no goals."""
+    name, fits = f"GPU, {size} GB, `{device}`", size >= _ENCODER_FITS
     for case, seconds, theirs, goal in (
-        ("encode on an empty card", ours.encode, core.encode, 1.5),
-        ("prompt edit to first step", ours.edit, core.edit, 1.0),
-        ("the same after a cancelled run", ours.after_cancel, core.after_cancel, 1.0),
+        ("encode on an empty card", ours.encode, core.encode, 3 if fits else None),
+        ("prompt edit to first step", ours.edit, core.edit, 1),
+        ("the same after a cancelled run", ours.after_cancel, core.after_cancel, 1),
+        ("new instruction for a picture", ours.instruction, core.instruction, 10 if fits else None),
     ):
         aim = None if device == "gpu_streamed" else goal
-        yield Row.faster(f"GPU, `{device}`: {case}", seconds, "core", theirs, aim)
+        yield Row.faster(f"{name}: {case}", seconds, "core", theirs, aim)
     vram, against = (f"{each.vram / 1e9:.2f} GB" for each in (ours, core))
-    yield Row(f"GPU, `{device}`: peak VRAM", vram, f"core, {against}")
+    yield Row(f"{name}: peak VRAM", vram, f"core, {against}")
 
 
-def measure(loader: dict[str, Any], diffusion: Path, runs: int) -> Times:
+def measure(loader: dict[str, Any], editor: dict[str, Any], diffusion: Path, runs: int) -> Times:
+    """`loader` is for HunyuanImage, and `editor` for Qwen-Image-Edit."""
     alone = {"save": node("GlyphSaveConditioning", conditioning=["text", 0], filename_prefix="a")}
     one_step, endless = (
         sampling(diffusion.name, "text", "text", steps=n) for n in (1, _MANY_STEPS)
@@ -85,13 +99,20 @@ def measure(loader: dict[str, Any], diffusion: Path, runs: int) -> Times:
         text = node("CLIPTextEncode", clip=["clip", 0], text=f"{prompts.usual()} {next(edits)}")
         return {"clip": loader, "text": text, **rest}
 
+    def instructed(rest: Graph) -> Graph:
+        picture = node("EmptyImage", width=1024, height=1024, batch_size=1, color=0x336699)
+        inputs = {"clip": ["clip", 0], "image1": ["picture", 0]}
+        prompt = f"{next(edits)}: {prompts.INSTRUCTIONS[0]}"
+        text = node("TextEncodeQwenImageEditPlus", prompt=prompt, **inputs)
+        return {"clip": editor, "picture": picture, "text": text, **rest}
+
     with tempfile.TemporaryDirectory(prefix="glyph-benchmark-") as name:
         flags = model_folder_flags(Path(name), [diffusion.parent])
         with start_server(Path(name), flags=flags) as server:
 
-            def best(rest: Graph) -> float:
-                _seconds(server, edited(rest))  # loads the files
-                return min(_seconds(server, edited(rest)) for _ in range(runs))
+            def best(rest: Graph, changed: Callable[[Graph], Graph] = edited) -> float:
+                _seconds(server, changed(rest))  # loads the files
+                return min(_seconds(server, changed(rest)) for _ in range(runs))
 
             def after_cancel() -> float:
                 _cancel_while_sampling(server, edited(endless))
@@ -99,8 +120,9 @@ def measure(loader: dict[str, Any], diffusion: Path, runs: int) -> Times:
 
             with Peak(_used_vram) as vram:
                 encode = best(alone)
-            edit = best(one_step)
-            return Times(encode, edit, min(after_cancel() for _ in range(runs)), vram.rise)
+            edit, cancelled = best(one_step), min(after_cancel() for _ in range(runs))
+            server.post("/free", {"unload_models": True})
+            return Times(encode, edit, cancelled, best(alone, instructed), vram.rise)
 
 
 def _seconds(server: Server, graph: Graph) -> float:

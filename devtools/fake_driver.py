@@ -202,7 +202,8 @@ def comfyui_on(card: FakeGpu, dynamic: bool, page: int = 32 << 20) -> Iterator[D
             yield driver
         finally:
             finish_node()
-            management.free_memory(1e30, torch.device("cuda", 1))
+            for index in range(1, torch.cuda.device_count()):
+                management.free_memory(1e30, torch.device("cuda", index))
             management.unload_all_models()
 
 

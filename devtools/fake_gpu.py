@@ -44,9 +44,7 @@ class _Memory:
 class FakeGpu(TorchFunctionMode):
     def __init__(self, size: int, hollow: bool = False) -> None:
         self.size, self.hollow = size, hollow
-        self.free_as_reported: int | None = None  # another program can make the report wrong
         self.chip = SimpleNamespace(name="fake", major=8, minor=6, gcnArchName="")
-        self.has_fused_attention = True
         self.before_allocating: Callable[[int], object] = lambda size: None
         self.used = self.peak = self.peak_pinned = self.uploaded = 0
         self.blocking_copies = 0  # either way. One from memory that is not pinned always blocks
@@ -57,20 +55,27 @@ class FakeGpu(TorchFunctionMode):
         self._device = GPU
         self._current = {device: self._new_stream(device) for device in (GPU, SECOND_GPU)}
 
+    def meters(self) -> dict[str, Callable[..., object]]:
+        """What `torch.cuda` says of the card's memory."""
+        statistics = {"active_bytes.all.current": 0, "reserved_bytes.all.current": 0}
+        return {
+            "mem_get_info": lambda *_: (self.size - self.used, self.size),
+            "memory_stats": lambda *_, **__: statistics,
+            **dict.fromkeys(("memory_reserved", "memory_allocated"), lambda *_: self.used),
+            "max_memory_allocated": lambda *_: self.peak,
+            "reset_peak_memory_stats": lambda *_: setattr(self, "peak", self.used),
+        }
+
     @contextlib.contextmanager
     def installed(self) -> Iterator["FakeGpu"]:
-        def memory(*_: object) -> tuple[int, int]:
-            free = self.size - self.used if self.free_as_reported is None else self.free_as_reported
-            return free, self.size
-
-        statistics = {"active_bytes.all.current": 0, "reserved_bytes.all.current": 0}
         answers: dict[str, Callable[..., object]] = {
             "is_available": lambda: True,
             "device_count": lambda: 2,
             "current_device": lambda: self._device.index,
             "set_device": lambda device: setattr(self, "_device", self._named(device)),
             "device": lambda device: self._using(self._current[self._named(device)]),
-            "Stream": self._new_stream,
+            # A class, since modules that are imported meanwhile name it in their annotations.
+            "Stream": type("Stream", (), {"__new__": lambda _, *a, **k: self._new_stream(*a, **k)}),
             "stream": self._using,
             "current_stream": lambda device=None: self._current[self._named(device)],
             "synchronize": self.synchronize,
@@ -78,16 +83,12 @@ class FakeGpu(TorchFunctionMode):
             "get_device_properties": lambda *_: self.chip,
             "get_device_capability": lambda *_: (self.chip.major, self.chip.minor),
             "is_bf16_supported": lambda: True,  # torch counts emulation
-            "mem_get_info": memory,
-            "memory_stats": lambda *_, **__: statistics,
-            **dict.fromkeys(("memory_reserved", "memory_allocated"), lambda *_: self.used),
-            "max_memory_allocated": lambda *_: self.peak,
-            "reset_peak_memory_stats": lambda *_: setattr(self, "peak", self.used),
+            **self.meters(),
             **dict.fromkeys(("empty_cache", "ipc_collect"), lambda *_: None),
         }
-        fused = {"can_use_efficient_attention": lambda _: self.has_fused_attention}
+        fused = {"can_use_efficient_attention": lambda _: True}
         with (
-            _forgetting(),
+            forgetting(),
             mock.patch.multiple(torch.cuda, **answers),  # type: ignore[call-overload]
             mock.patch.multiple(torch.backends.cuda, **fused),  # type: ignore[call-overload]
             self,
@@ -98,6 +99,10 @@ class FakeGpu(TorchFunctionMode):
         for stream in self._streams:
             if stream.device == self._named(device):
                 stream.synchronize()
+
+    @property
+    def is_copying(self) -> bool:
+        return any(stream.pending for stream in self._streams)
 
     def launch(self, tensors: list[Tensor]) -> None:
         """A kernel that is not torch's uses these, on the current stream."""
@@ -263,7 +268,7 @@ class FakeGpu(TorchFunctionMode):
 
 
 @contextlib.contextmanager
-def _forgetting() -> Iterator[None]:
+def forgetting() -> Iterator[None]:
     """What is kept for each device belongs to one card alone."""
     with contextlib.ExitStack() as stack:
         for kept in (constant, tested_kernel):

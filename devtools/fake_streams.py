@@ -25,16 +25,16 @@ class Stream:
     def __init__(self, device: torch.device, known_to_cpu: Clock) -> None:
         self.device, self.known_to_cpu = device, known_to_cpu
         self.clock: Clock = Counter()
-        self._pending: deque[Callable[[], object]] = deque()
+        self.pending: deque[Callable[[], object]] = deque()
         self._done = 0
 
     def put_off(self, work: Callable[[], object]) -> None:
-        self._pending.append(work)
+        self.pending.append(work)
 
     def catch_up(self, until: int | None = None) -> None:
-        while self._pending and (until is None or self._done < until):
+        while self.pending and (until is None or self._done < until):
             self._done += 1
-            self._pending.popleft()()
+            self.pending.popleft()()
 
     def launch(self) -> "Event":
         """Count a kernel, which follows all that this stream was given before."""
@@ -47,7 +47,7 @@ class Stream:
         return max(self.clock[stream], self.known_to_cpu[stream]) >= event.clock[stream]
 
     def record_event(self) -> "Event":
-        return Event(self, self._done + len(self._pending), self.clock.copy())
+        return Event(self, self._done + len(self.pending), self.clock.copy())
 
     def wait_event(self, event: "Event") -> None:
         self.put_off(lambda: event.stream.catch_up(event.place))

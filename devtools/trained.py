@@ -42,7 +42,10 @@ _LAYER = -3
 
 
 def qwen_errors(gpu: torch.device | None = None) -> dict[str, float]:
-    """Relative L2 against fp32 `transformers`, of our precisions and of two yardsticks."""
+    """Relative L2 against fp32 `transformers`, of our precisions and of two yardsticks.
+
+    On a GPU, of `balanced` alone.
+    """
     reference, sequences = _load(LIKE_QWEN, transformers.AutoModel)
     state = {f"model.{key}": value for key, value in reference.state_dict().items()}
     settings = reference.config
@@ -51,13 +54,14 @@ def qwen_errors(gpu: torch.device | None = None) -> dict[str, float]:
     model, taps = Decoder(weights), Taps((settings.num_hidden_layers + 1 + _LAYER,))
 
     found, requests = {}, [Request(ids) for ids in sequences]
-    for precision in PRECISIONS:
+    for precision in ("balanced",) if gpu else PRECISIONS:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             engine = DecoderEngine(model, precision, None, Path(folder))
             found[precision] = [
                 each.rows[:, 0] for each in engine.encode(requests, taps, _host(gpu))
             ]
-    found |= _qwen_in_transformers()
+    yardsticks = ("fp32",) if gpu else ("fp32", "all bf16", "fp8 file")
+    found |= {name: _qwen_in_transformers(name) for name in yardsticks}
 
     # A sequence's first row is hundreds of times as long as the others and would hide their
     # error. It is always cropped.
@@ -84,13 +88,10 @@ def byt5_errors() -> dict[str, float]:
 
 
 @functools.cache
-def _qwen_in_transformers() -> dict[str, list[Tensor]]:
-    reference, sequences = _load(LIKE_QWEN, transformers.AutoModel)
-    models = {"fp32": reference, "all bf16": _as_bf16(reference), "fp8 file": _as_fp8(reference)}
-    return {
-        name: [hidden_states(model, ids, _LAYER)[0] for ids in sequences]
-        for name, model in models.items()
-    }
+def _qwen_in_transformers(name: str) -> list[Tensor]:
+    model, sequences = _load(LIKE_QWEN, transformers.AutoModel)
+    model = model if name == "fp32" else {"all bf16": _as_bf16, "fp8 file": _as_fp8}[name](model)
+    return [hidden_states(model, ids, _LAYER)[0] for ids in sequences]
 
 
 @functools.cache

@@ -1,22 +1,32 @@
 import contextlib
 import ctypes
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 
+from glyph_encoder.devtools import quantised_standins, standins, trained
 from glyph_encoder.devtools.fake_gpu import GPU, FakeGpu
+from glyph_encoder.devtools.fake_kitchen import cuda_back_end
 from glyph_encoder.devtools.fake_streams import Event, Race, Stream
+from glyph_encoder.devtools.metered_gpu import best_card
 from glyph_encoder.devtools.oracles import relative_error
+from glyph_encoder.text_encoders.cpu.compiled import rowwise
+from glyph_encoder.text_encoders.engine.host import Host
+from glyph_encoder.text_encoders.engine.t5 import T5Request
 from glyph_encoder.text_encoders.errors import WeightFileError
+from glyph_encoder.text_encoders.families import Taps
 from glyph_encoder.text_encoders.files import working_set
-from glyph_encoder.text_encoders.gpu import matmul, upload
-from glyph_encoder.text_encoders.gpu.resident import size_of
+from glyph_encoder.text_encoders.gpu import attention, kitchen, matmul, upload
+from glyph_encoder.text_encoders.gpu.resident import over, parts_to_send, size_of
 from glyph_encoder.text_encoders.gpu.runner import GpuRunner
+from glyph_encoder.text_encoders.models.runner import Runner
+from glyph_encoder.text_encoders.options import Options
 from glyph_encoder.text_encoders.placement import Vram, Working, choose
-from glyph_encoder.text_encoders.weights import StoredTensor
+from glyph_encoder.text_encoders.weights import StoredTensor, open_encoders
 
 PROMPT = 'A sign that says "OPEN"'
 GB = 10**9
@@ -42,13 +52,21 @@ def test_the_policy(option, free, expected):
 
 @pytest.fixture
 def card():
+    """The real one, if there is one."""
+    with best_card(24 * GB).installed() as card:
+        yield card
+
+
+@pytest.fixture
+def simulated():
     with FakeGpu(24 * GB).installed() as card:
         yield card
 
 
-def test_the_fake_card_refuses_mixed_devices_and_counts_memory(card):
+def test_the_card_refuses_mixed_devices_and_counts_memory(card):
     tensor = torch.ones(1000).to(GPU)
     assert (tensor.device, tensor.cpu().device.type, card.used) == (GPU, "cpu", 4000)
+    assert tensor.is_cuda and not (tensor.is_cpu or rowwise.takes_rows(tensor[None], tensor))
     with pytest.raises(RuntimeError, match="two devices"):
         tensor + torch.ones(1000)
     del tensor
@@ -67,6 +85,110 @@ def test_the_gpu_path_computes_what_the_cpu_does(load, card, storage, device):
         assert (result.status.placement.mode, keeps_weights) == (device, device == "gpu")
         assert relative_error(result.text, expected.text) < tolerance
         assert relative_error(result.glyphs, expected.glyphs) < 1e-4
+
+
+@pytest.mark.parametrize("step", ["rms_norm", "rope", "attention"])
+def test_a_broken_step_of_the_gpu_runner_shows(load, card, monkeypatch, step):
+    [expected], real = load(precision="exact", byt5=None).encode([PROMPT]), getattr(GpuRunner, step)
+    broken = {
+        "rms_norm": lambda self, x, weight, _: real(self, x, weight, 0.01),
+        "rope": lambda self, heads, turns, out=None: real(self, heads, turns.flip(2), out),
+        "attention": lambda self, q, k, v, _, out: real(self, q, k, v, False, out),
+    }
+    monkeypatch.setattr(GpuRunner, step, broken[step])
+    [result] = load(precision="exact", device="gpu", byt5=None).encode([PROMPT])
+    assert relative_error(result.text, expected.text) > 1e-3
+
+
+@pytest.mark.parametrize("is_fused", [True, False])
+@pytest.mark.parametrize(
+    ("rows", "is_causal", "window"),
+    [(70, True, None), (65, True, None), (1, True, None), (9, False, None), (65, True, 8)],
+)
+def test_attention(card, monkeypatch, is_fused, rows, is_causal, window):
+    """Without the fused kernel, as on other makers' GPUs, it holds a few scores at a time."""
+    queries, (keys, values) = torch.randn(rows, 6, 64), torch.randn(2, 2, 70, 64)
+    expected = torch.empty_like(queries)
+    for row in range(rows):
+        end = 70 - rows + row + 1 if is_causal else 70
+        seen, own = slice(max(0, end - (window or end)), end), slice(row, row + 1)
+        Runner().attention(queries[own], keys[:, seen], values[:, seen], False, expected[own])
+    plain = mock.Mock(wraps=attention.functional.scaled_dot_product_attention)
+    monkeypatch.setattr(attention, "functional", mock.Mock(scaled_dot_product_attention=plain))
+    monkeypatch.setattr(attention, "MOST_SCORES", 6 * 70 * 16)
+    monkeypatch.setattr(torch.version, "hip", None if is_fused else "7.0")
+    queries, keys, values = (each.to(GPU) for each in (queries, keys, values))
+    attention.attend(queries, keys, values, is_causal, queries, window)
+    assert relative_error(queries.cpu(), expected) < 1e-5
+    assert plain.call_count == (0 if is_fused else -(-rows // 16))
+
+
+def test_balanced_on_trained_blocks(card):
+    try:
+        assert 1e-4 < trained.qwen_errors(GPU)["balanced"] <= 0.01
+    except OSError as error:
+        pytest.skip(f"The trained model cannot be downloaded: {error}")
+
+
+@pytest.mark.parametrize("storage", ["fp8_scaled", *quantised_standins.STORAGES])
+def test_comfy_kitchen_gives_our_bits_or_is_left_out(simulated, tmp_path, monkeypatch, storage):
+    size, path = replace(standins.SMALL_QWEN, blocks=3), tmp_path / "qwen"
+    if storage == "fp8_scaled":
+        standins.write_qwen(path, size, storage)
+    else:
+        quantised_standins.write_quantised(path, standins.qwen_recipes(size), storage)
+    stored = open_encoders([path])[0].matrices["model.layers.0.mlp.up_proj"]
+    weight, x = over(stored, (p.to(GPU) for p in parts_to_send(stored))), torch.randn(5, 256)
+    monkeypatch.setattr(matmul, "_TILE_BYTES", 140_000)
+
+    def product():
+        kitchen.tested_kernel.cache_clear()
+        scratch = matmul.Scratch()
+        prepared = matmul.prepare_input(x.to(GPU), weight, torch.bfloat16, scratch)
+        return matmul.matmul(prepared, weight, scratch).cpu()
+
+    plain = product()
+    assert relative_error(plain, x @ stored.expand().t()) < 0.005
+    with cuda_back_end(simulated) as library:
+        kernels = {name: mock.Mock(wraps=each) for name, each in vars(library).items()}
+        vars(library).update(kernels)
+        assert torch.equal(product(), plain)
+        # A sample and two tiles. It has no kernel for fp8 with a scale for each row.
+        assert sum(each.call_count for each in kernels.values()) == 3 * (storage != "fp8_by_row")
+        vars(library).update(dict.fromkeys(kernels, lambda *_: None))
+        assert torch.equal(product(), plain)
+
+
+def test_nothing_comes_back_to_the_host_between_blocks(load, card):
+    encoder, counts = load(device="gpu", byt5=None), []
+    for block in encoder.combined.text.model.blocks:
+        block.register_forward_hook(lambda *_: counts.append(card.blocking_copies))
+    encoder.encode([PROMPT])
+    assert counts == [0, 0] and card.blocking_copies == 1
+
+
+def test_a_model_that_runs_out_takes_its_siblings_vram_before_the_cpu(load, card, monkeypatch):
+    encoder, request = load(device="auto"), ([T5Request([5, 6, 1])], Taps((2,)))
+    text, byt5 = encoder.combined.text, encoder.combined.glyphs
+    host = Host(Options("", "", "exact", "gpu_streamed"), GPU)
+    byt5.encode(*request, host)
+    needed = card.peak
+    encoder.encode(["A red fox"])
+    card.size = needed
+    monkeypatch.setattr(GpuRunner, "working_bytes", lambda *_: Working(0, 0))  # far too little
+    [output] = byt5.encode(*request, host)
+    assert (output.status.placement.mode, text.gpu.resident.size) == ("gpu_streamed", 0)
+
+
+def test_a_model_takes_only_the_vram_that_it_lacks_from_a_sibling(load, card, monkeypatch):
+    encoder = load(device="auto")
+    encoder.encode(["A red fox"])
+    text, byt5 = encoder.combined.text, encoder.combined.glyphs
+    held, card.size = text.gpu.resident.size, card.used + GB
+    monkeypatch.setattr(GpuRunner, "working_bytes", lambda *_: Working(*[GB + held // 4] * 2))
+    host = Host(Options("", "", "exact", "auto"), GPU)
+    [output] = byt5.encode([T5Request([5, 6, 1])], Taps((2,)), host)
+    assert not output.status.notices and 0.5 < text.gpu.resident.size / held <= 0.75
 
 
 def test_auto_keeps_what_there_is_room_for_and_says_why(load, card, monkeypatch):
@@ -109,7 +231,7 @@ def test_streaming_gives_the_bits_of_a_resident_encoder(load, card, small_stages
     ids=["kernels for the copy", "the copy for older kernels", "the CPU for a pinned stage"],
 )
 def test_the_simulated_card_shows_each_missing_wait(
-    load, card, small_stages, monkeypatch, owner, wait
+    load, simulated, small_stages, monkeypatch, owner, wait
 ):
     encoder = load(device="gpu_streamed", byt5=None, target="qwen_image")  # which reads 4 blocks
     real = getattr(owner, wait)
@@ -138,8 +260,8 @@ def test_a_tiled_product_equals_a_whole_one(monkeypatch):
     ("major", "amd", "kind"),
     [(8, None, "bf16"), (7, None, "fp32"), (10, "gfx1030", "fp32"), (11, "gfx1100", "bf16")],
 )
-def test_products_are_bf16_only_where_the_card_has_them(load, card, monkeypatch, major, amd, kind):
-    card.chip.major, card.chip.gcnArchName = major, amd
+def test_products_are_bf16_only_on_cards_with_it(load, simulated, monkeypatch, major, amd, kind):
+    simulated.chip.major, simulated.chip.gcnArchName = major, amd
     monkeypatch.setattr(torch.version, "hip", amd and "7.0")
     [result] = load(device="gpu", byt5=None).encode([PROMPT])
     assert result.status.arithmetic == f"balanced ({kind} products)"
@@ -204,15 +326,3 @@ def test_two_encoders_on_one_file_share_its_memory(load, card):
 def test_asking_for_a_missing_gpu_gets_the_cpu_and_a_notice(load):
     [result] = load(device="gpu").encode([PROMPT])
     assert result.notices == ["Device gpu needs a GPU, so the CPU was used."]
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("storage", ["bf16", "fp8_scaled", "Q8_0", "Q4_K"])
-@pytest.mark.parametrize("device", ["gpu_streamed", "gpu"])
-def test_on_a_real_gpu(load, storage, device):
-    [expected] = load(storage, precision="exact").encode([PROMPT])
-    for precision, tolerance in (("exact", 1e-4), ("balanced", 0.01), ("fast", 0.01)):
-        [result] = load(storage, precision=precision, device=device).encode([PROMPT])
-        assert (result.status.placement.mode, result.text.device.type) == (device, "cpu")
-        assert relative_error(result.text, expected.text) < tolerance
-        assert relative_error(result.glyphs, expected.glyphs) < 1e-4

@@ -85,7 +85,7 @@ class GpuRunner(Runner):
         weights, self._asked = self._weights, (depth, *more)
         parts = (part for part in weights.architecture.parts(depth) if part.kind != "table")
         keys = (key for part in parts for key in part.shapes(weights.size))
-        self.wanted = [*map(weights.tensors.__getitem__, keys), *more]
+        self.wanted = [*filter(None, map(weights.tensors.get, keys)), *more]
         matrices = {*weights.matrices.values(), *more}
         self._wanted_bytes = size_of(self.wanted)
         self._fixed_bytes = max(matmul.dequantizing_bytes(each, self.dtype) for each in matrices)

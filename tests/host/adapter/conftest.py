@@ -19,7 +19,7 @@ from comfy.text_encoders import llama, qwen3vl
 import nodes
 from glyph_encoder.devtools import standins
 from glyph_encoder.devtools.fake_driver import comfyui_on
-from glyph_encoder.devtools.fake_gpu import FakeGpu
+from glyph_encoder.devtools.metered_gpu import best_card
 from glyph_encoder.devtools.oracles import relative_error
 from glyph_encoder.nodes.adapter import dynamic as paging
 from glyph_encoder.nodes.adapter import loading, status, stock
@@ -253,13 +253,11 @@ def set_flag(monkeypatch):
 
 @pytest.fixture
 def driver(request, monkeypatch):
-    """ComfyUI on a simulated card. The parameter "dynamic" turns its dynamic VRAM on."""
+    """ComfyUI on the real card, or a simulated one. "dynamic" turns its dynamic VRAM on."""
     dynamic = getattr(request, "param", None) == "dynamic"
-    if torch.cuda.is_available():
-        pytest.skip("ComfyUI has already opened the real GPU.")
     monkeypatch.setattr(paging, "_paged", weakref.WeakValueDictionary())  # none of other cards
     monkeypatch.setattr(paging, "_passed", {})
-    with comfyui_on(FakeGpu(24 * 10**9), dynamic, page=1 << 18) as driver:
+    with comfyui_on(best_card(24 * 10**9), dynamic, page=1 << 18) as driver:
         yield driver
         monkeypatch.undo()  # first, or it would put back the simulated functions
 

@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import gc
+import sys
+from types import SimpleNamespace
 
 import comfy.memory_management
 import comfy.model_management as management
@@ -22,6 +24,7 @@ from glyph_encoder.nodes.adapter import dynamic
 from glyph_encoder.nodes.encode import GlyphTextEncode
 from glyph_encoder.text_encoders.errors import WeightFileError
 from glyph_encoder.text_encoders.files import working_set
+from glyph_encoder.text_encoders.gpu import runner as gpu_runner
 from glyph_encoder.text_encoders.gpu.resident import size_of
 from glyph_encoder.text_encoders.gpu.runner import GpuRunner
 from glyph_encoder.text_encoders.placement import Working
@@ -32,6 +35,7 @@ PROMPT = 'A shop sign that says "OPEN"'
 LORA = {"text_encoders.qwen25_7b.transformer.model.layers.1.mlp.down_proj": (512, 256)}
 
 on_and_off = pytest.mark.parametrize("driver", ["plain", "dynamic"], indirect=True)
+simulated = pytest.mark.skipif(torch.cuda.is_available(), reason="it changes the card itself")
 with_dynamic_vram = pytest.mark.parametrize("driver", ["dynamic"], indirect=True)
 
 
@@ -250,6 +254,56 @@ def test_a_cancel_in_mid_block_leaves_nothing_behind(qwen, driver, card, device)
     assert card.used == 0
 
 
+@simulated
+@on_and_off
+def test_after_an_error_no_copy_is_still_reading_the_file(qwen, card):
+    clip = qwen("gpu_streamed")
+    clip.shared.engines[0].model.blocks[1].register_forward_pre_hook(lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        clip.encode_from_tokens(clip.tokenize(PROMPT))
+    assert not card.is_copying
+
+
+@with_dynamic_vram
+def test_a_comfyui_that_knows_fast_disks_is_asked_about_the_file(qwen, qwen_in, card, monkeypatch):
+    """It has had the argument and the module since after the releases that can be installed."""
+    kind, given = comfy.model_patcher.ModelPatcherDynamic, []
+
+    class Newer(kind):
+        def __new__(cls, *arguments, fast_disk=False):
+            return kind.__new__(cls, *arguments)
+
+        def __init__(self, *arguments, fast_disk=False):
+            given.append(fast_disk)
+            super().__init__(*arguments)
+
+    storage = SimpleNamespace(model_fast_disk=lambda paths: paths == [str(qwen_in("bf16"))])
+    monkeypatch.setitem(sys.modules, "comfy.storage", storage)
+    monkeypatch.setattr(comfy.model_patcher, "ModelPatcherDynamic", Newer)
+    assert "dynamic VRAM" in run(qwen("auto"))[1]
+    assert given == [False, True]  # the sample, which has no file, and the encoder
+
+
+@pytest.mark.parametrize("storage", ["fp32", "Q4_K"])
+def test_the_estimate_covers_a_tower_and_a_kept_picture(ours, card, monkeypatch, storage):
+    placed, shares = GpuRunner.placed, []
+
+    @contextlib.contextmanager
+    def measured(self, placement, working):
+        card.peak = before = card.used
+        with placed(self, placement, working):
+            yield
+        shares.append((card.peak - before) / working.streaming)
+
+    monkeypatch.setattr(GpuRunner, "placed", measured)
+    monkeypatch.setattr(GpuRunner, "chunk_rows", 64)
+    monkeypatch.setattr(gpu_runner, "_SLACK", 0)
+    clip = ours(storage, byt5=None, target="qwen_image", device="gpu_streamed")
+    images = [torch.rand(1, 448, 448, 3)] if storage == "fp32" else []  # GGUF has no tower
+    clip.encode_from_tokens(clip.tokenize("make it snow" * 20, images=images))
+    assert len(shares) == 1 + len(images) and all(0.4 < each <= 1 for each in shares), shares
+
+
 @on_and_off
 def test_running_out_of_vram_in_mid_block_steps_down(qwen, driver, card):
     def refuse_once(size):
@@ -291,6 +345,7 @@ def test_a_block_that_arrives_in_part_leaves_no_page_locked(qwen, driver, card, 
     assert torch.equal(found, expected) and card.used == 0
 
 
+@simulated
 @on_and_off
 def test_a_second_card_is_waited_for(qwen, card, monkeypatch):
     first = qwen("gpu_streamed")
@@ -304,6 +359,7 @@ def test_a_second_card_is_waited_for(qwen, card, monkeypatch):
             assert not torch.equal(run(clip, "a cat")[0], run(first, "a cat")[0])
 
 
+@simulated
 @pytest.mark.parametrize(("chip", "kind"), [("gfx1030", "fp32"), ("gfx1100", "bf16")])
 def test_comfyui_says_which_products_a_card_has(qwen, card, monkeypatch, chip, kind):
     monkeypatch.setattr(torch.version, "hip", "7.0")
@@ -393,14 +449,3 @@ def test_lowvram_keeps_auto_off_the_gpu(qwen, card, monkeypatch):
     monkeypatch.setattr(management, "vram_state", management.VRAMState.LOW_VRAM)
     assert "Device: cpu (" in run(qwen("auto"))[1]
     assert card.peak == 0
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("storage", ["bf16", "fp8_scaled", "Q4_K"])
-@pytest.mark.parametrize("device", ["auto", "gpu", "gpu_streamed"])
-def test_on_a_real_gpu(ours, write_lora, with_lora, storage, device):
-    name = write_lora(LORA)
-    expected, _ = run(with_lora(ours(storage), name))
-    found, report = run(with_lora(ours(storage, device=device, precision="balanced"), name))
-    assert "Device: gpu" in report
-    assert relative_error(found, expected) < 0.01

@@ -23,7 +23,7 @@ def test_it_reports_each_placement_and_nothing_private(ours, card, base_dir, tmp
     errors = [float(each) for each in re.findall("Error from exact: (.*)", report)]
     assert len(errors) == 4 and all(1e-4 < each < 0.01 for each in errors[1:])
     assert re.findall("Peak VRAM: (.*) GB", report)[-1] == "0.01"
-    assert "fake" in report and report.startswith("Verdict: PASSED. Every placement")
+    assert card.chip.name in report and report.startswith("Verdict: PASSED. Every placement")
     assert not any(private in report for private in (base_dir.name, "like_7b", "safetensors"))
     assert not list(tmp_path.rglob("*.safetensors")) and card.used == 0
 
@@ -34,6 +34,7 @@ def test_it_fails_on_wrong_products(ours, card, monkeypatch):
     assert "FAILED. gpu_streamed is further than 0.001" in check(ours("bf16", byt5=None))
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it changes the card itself")
 def test_it_fails_on_a_missing_wait_and_names_no_file(ours, card, monkeypatch):
     monkeypatch.setattr(Stream, "wait_stream", lambda *_: None)
     report = check(ours("bf16", byt5=None))
