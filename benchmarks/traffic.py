@@ -97,10 +97,8 @@ def _kernel_row(case: str, setting: Setting, limit: float, against: str) -> Row:
     count, plain = (
         _two_prompts(replace(setting, kitchen=each), "gpu")[1].kernels for each in (True, False)
     )
-    most = round(limit)
-    return Row(
-        case, f"{count:,}", against, goal=f"≤ {most:,}", met=count <= most, plain=f"{plain:,}"
-    )
+    shown, most = f"{count:,}, or {plain:,} in plain torch", round(limit)
+    return Row(case, shown, against, goal=f"≤ {most:,}", met=count <= most)
 
 
 def _kernels(setting: Setting) -> Iterator[Row]:
