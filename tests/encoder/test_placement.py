@@ -18,7 +18,7 @@ from glyph_encoder.text_encoders.cpu.compiled import rowwise
 from glyph_encoder.text_encoders.engine.host import Host
 from glyph_encoder.text_encoders.engine.t5 import T5Request
 from glyph_encoder.text_encoders.errors import WeightFileError
-from glyph_encoder.text_encoders.families import Taps
+from glyph_encoder.text_encoders.families import QWEN3_4B, Taps
 from glyph_encoder.text_encoders.files import working_set
 from glyph_encoder.text_encoders.gpu import attention, kitchen, matmul, upload
 from glyph_encoder.text_encoders.gpu.resident import over, parts_to_send, size_of
@@ -121,6 +121,16 @@ def test_attention(card, monkeypatch, is_fused, rows, is_causal, window):
     attention.attend(queries, keys, values, is_causal, queries, window)
     assert relative_error(queries.cpu(), expected) < 1e-5
     assert plain.call_count == (0 if is_fused else -(-rows // 16))
+
+
+def test_heads_with_norms_of_their_own_in_bf16(load, card, tmp_path):
+    size = replace(standins.narrow(QWEN3_4B, 128), blocks=3)
+    options = {"qwen": standins.write_qwen(tmp_path / "qwen3", size), "byt5": None}
+    [expected], [held], [streamed] = (
+        load(target="z_image", precision=precision, device=device, **options).encode([PROMPT])
+        for precision, device in (("exact", "cpu"), ("balanced", "gpu"), ("fast", "gpu_streamed"))
+    )
+    assert relative_error(held.text, expected.text) < 0.01 and torch.equal(held.text, streamed.text)
 
 
 def test_balanced_on_trained_blocks(card):
