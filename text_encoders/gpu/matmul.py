@@ -61,7 +61,8 @@ def dequantizing_bytes(weight: StoredTensor, dtype: torch.dtype) -> int:
         return 0
     weights = min(_tiles(weight, dtype)[0].stop, weight.shape[0]) * weight.shape[1]
     is_packed = weight.data.dtype == torch.uint8
-    return weights * (dtype.itemsize + _UNPACKING_BYTES * is_packed)
+    copies = 2 if kitchen.has_row_scales(weight) and weight.data.dtype != torch.int8 else 1
+    return weights * (copies * dtype.itemsize + _UNPACKING_BYTES * is_packed)
 
 
 def _dequantize(weight: StoredTensor, rows: slice, dtype: torch.dtype, scratch: Scratch) -> Tensor:
