@@ -22,7 +22,6 @@ _OFFLINE = [
 _SETTINGS = {
     "Comfy.TutorialCompleted": True,
     "Comfy.Locale": "en",
-    "Comfy.Workflow.ShowMissingModelsWarning": False,  # in old pages, a dialog that blocks clicks
     # Without a GPU, drawing takes most of the page's time.
     "Comfy.Appearance.DisableAnimations": True,
     "Comfy.Minimap.Visible": False,

@@ -10,7 +10,6 @@ from .server import Run, Server
 _EMPTY_LATENTS = {
     "hunyuan_image": ("EmptyHunyuanImageLatent", {}),
     "hunyuan_video_15": ("EmptyHunyuanVideo15Latent", {"length": 5}),
-    "qwen_image": ("EmptySD3LatentImage", {}),
 }
 
 

@@ -1,4 +1,4 @@
-"""Switch each of Comfy Org's workflows that loads a Qwen, in the real page, and check the result.
+"""Switch each of Comfy Org's workflows that loads a text encoder, in the real page, and check it.
 
 `python devtools/run.py workflows` takes several minutes. No model is needed or run: the page goes
 by the files' names, and ComfyUI validates against empty files of those names.
@@ -11,7 +11,7 @@ import re
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,8 @@ from .links import link_pack
 from .server import Graph, start_server
 
 STOCK_LOADERS = ("CLIPLoader", "DualCLIPLoader")
+LEAST_SHARE = 0.9
+_TEMPLATES = resources.files("comfyui_workflow_templates_json") / "templates"
 _FILE_NAME = re.compile(r"[\w. ()-]+\.[a-z][a-z\d]{1,10}")
 _THERE_AND_BACK = """async (workflow) => {
     const { command, toast } = app.extensionManager;
@@ -41,21 +43,34 @@ _THERE_AND_BACK = """async (workflow) => {
 }"""
 
 
-def with_qwen() -> dict[str, Any]:
-    """By name, the workflows in which a stock loader names a Qwen file."""
-    folder = resources.files("comfyui_workflow_templates_json") / "templates"
-    texts = {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
-    found = {name: json.loads(text) for name, text in texts.items() if b"CLIPLoader" in text}
-    return {
-        name.removesuffix(".json"): workflow
-        for name, workflow in sorted(found.items())
-        if any("qwen" in str(node["widgets_values"][0]).lower() for node in loaders_of(workflow))
-    }
+def read(name: str) -> Any:
+    return json.loads((_TEMPLATES / f"{name}.json").read_bytes())
+
+
+def with_encoder() -> dict[str, Any]:
+    """By name, the workflows that load a text encoder, alone or as part of a checkpoint."""
+    names = (path.name.removesuffix(".json") for path in _TEMPLATES.iterdir() if path.is_file())
+    found = {name: read(name) for name in sorted(names) if not name.startswith("index")}
+    return {name: each for name, each in found.items() if "nodes" in each and any(loaders_of(each))}
 
 
 def loaders_of(workflow: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    def kinds(slots: Any) -> set[str]:
+        return {str(slot.get("type")) for slot in slots or ()}
+
     for graph in (workflow, *(workflow.get("definitions") or {}).get("subgraphs", ())):
-        yield from (node for node in graph["nodes"] if node["type"] in STOCK_LOADERS)
+        for node in graph["nodes"]:
+            gives = kinds(slot for slot in node.get("outputs") or () if slot.get("links"))
+            is_source = "Loader" in node["type"] and "CLIP" in gives - kinds(node.get("inputs"))
+            if is_source or node["type"] in STOCK_LOADERS:
+                yield node
+
+
+def share_of(names: Iterable[str], among: Iterable[str]) -> float:
+    """Of the uses that Comfy Org has counted."""
+    listed = (each for group in read("index") for each in group["templates"])
+    uses = Counter({each["name"]: each.get("usage", 0) for each in listed})
+    return sum(uses[name] for name in names) / sum(uses[name] for name in among)
 
 
 def switch(page: Page, workflow: Mapping[str, Any]) -> dict[str, Any]:
@@ -72,6 +87,11 @@ def faults_of(result: Mapping[str, Any]) -> list[str]:
             files = {value for name, value in old.items() if name.startswith("clip_name")}
             if files != {new["qwen_name"], new["byt5_name"]} - {"none"}:
                 faults.append(f"{id_} lost a file")
+        elif old_type in STOCK_LOADERS:
+            if new_type == old_type:
+                faults.append(f"{id_} was left alone")
+            elif new != {**old, "precision": "balanced", "cache": True}:
+                faults.append(f"{id_} has other values")
         elif (old_type, old) != (new_type, new):
             faults.append(f"{id_} changed")
     return faults
@@ -116,43 +136,43 @@ async def _validity(base_dir: Path, results: Mapping[str, Any]) -> dict[str, str
             return "validates"
         if await is_valid(before):
             return "FAULT: no longer validates"
-        ours = {
-            id_: node for id_, node in after.items() if node.get("class_type") == "GlyphCLIPLoader"
-        }
-        readers = {
-            f"{id_} read": {"class_type": "PreviewAny", "inputs": {"source": [id_, 0]}}
-            for id_ in ours
-        }
-        if ours and not await is_valid({**ours, **readers}):
-            return "FAULT: its loader does not validate"
+        for id_ in (id_ for id_ in before if before[id_].get("class_type") in STOCK_LOADERS):
+            reader = {"class_type": "PreviewAny", "inputs": {"source": [id_, 0]}}
+            was, is_now = [await is_valid({id_: g[id_], "read": reader}) for g in (before, after)]
+            if was and not is_now:
+                return "FAULT: its loader does not validate"
         return "this ComfyUI refuses the original too"
 
     return {name: await outcome(each["before"], each["after"]) for name, each in results.items()}
 
 
 def main() -> int:
+    workflows = with_encoder()
     with tempfile.TemporaryDirectory() as folder:
         base_dir = Path(folder).resolve()
         with start_server(base_dir / "page") as server, browser.blank_page(server) as page:
             browser.load(page, server)
             page.add_style_tag(content="body * { visibility: hidden !important }")  # for speed
             page.evaluate("app.canvas.pause_rendering = true")
-            workflows = tqdm(with_qwen().items())
-            results = {name: switch(page, workflow) for name, workflow in workflows}
+            results = {name: switch(page, each) for name, each in tqdm(workflows.items())}
         import_comfyui(base_dir / "validation")
         validity = asyncio.run(_validity(base_dir / "validation", results))
 
     totals: Counter[str] = Counter()
+    gains: dict[str, list[bool]] = {}  # for each loader of each workflow
     for name, result in results.items():
-        lines = result["told"]
-        outcome = (
-            "left alone" if lines[0].startswith("Switched 0") else f"switched, {validity[name]}"
-        )
+        summary, *lines = result["told"]
+        gains[name] = [" is now " in line and "gains nothing" not in line for line in lines]
+        outcome = f"switched, {validity[name]}" if any(lines) else "has no loader with a twin"
         outcome += "".join(f", FAULT: {fault}" for fault in faults_of(result))
         totals[outcome] += 1
-        print(f"{name}: {outcome}", *lines, sep="\n    ")
+        print(f"{name}: {outcome}", summary, *lines, sep="\n    ")
     print(*(f"{count:4} {outcome}" for outcome, count in totals.most_common()), sep="\n")
-    return int(any("FAULT" in outcome for outcome in totals))
+    some, every = ([name for name in gains if test(gains[name])] for test in (any, all))
+    share = share_of(some, workflows)
+    print(f"We compute an encoder in {len(some)} of {len(workflows)}: {share:.1%} of their use.")
+    print(f"We compute every encoder in {len(every)}: {share_of(every, workflows):.1%}.")
+    return int(share < LEAST_SHARE or any("FAULT" in outcome for outcome in totals))
 
 
 if __name__ == "__main__":

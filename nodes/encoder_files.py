@@ -1,17 +1,20 @@
 """The files in models/text_encoders, by the names that a loader gives them."""
 
 import re
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Iterable, Sequence
+from pathlib import Path, PureWindowsPath
 
 import folder_paths
 
 from ..text_encoders.errors import WeightFileError
 from ..text_encoders.families import Family
 from ..text_encoders.prompt import TARGETS
+from ..text_encoders.prompt.notices import Notice
 
 FOLDER = "text_encoders"
 NO_FILE = "none"
+# What the files of the encoders that we compute tend to be called. Qwen3.5 is another architecture.
+_COMPUTED_NAME = re.compile(r"(?i)^(?!.*qwen.?3\.\d).*(qwen|ovis)")
 
 
 def file_names() -> list[str]:
@@ -21,6 +24,11 @@ def file_names() -> list[str]:
         files, _ = folder_paths.recursive_search(folder, excluded_dir_names=[".git"])
         names.update(name for name in files if name.lower().endswith(".gguf"))
     return sorted(names)
+
+
+def file_inputs(inputs: Iterable[str]) -> list[str]:
+    """Those inputs of a stock loader, or of its twin, that name one of these files."""
+    return [name for name in inputs if name.startswith(("clip_name", "text_encoder"))]
 
 
 def find(name: str) -> Path | None:
@@ -57,17 +65,30 @@ def fault_of(names: Sequence[str], target: str) -> str | None:
     return None
 
 
-def targets_for(name: str) -> list[str]:
+def fits(name: str, target: str) -> bool:
     """By the file's content, or by its name if it has not been downloaded."""
     from ..text_encoders.weights import targets_of
 
     if path := find(name):
-        return targets_of(path)
-    return [
-        target.name
-        for target in TARGETS.values()
-        if any(is_named_like(name, family) for family in target.families)
-    ]
+        return target in targets_of(path)
+    return any(is_named_like(name, family) for family in TARGETS[target].families)
+
+
+def why_not_computed(names: Sequence[str]) -> str | None:
+    """Why a twin loader would leave these to ComfyUI, to follow "since". A bad file raises."""
+    from ..text_encoders.weights import open_decoder
+
+    reasons = []
+    for name in names:
+        if path := find(name):
+            opened = open_decoder(path)
+            reasons += [opened] if isinstance(opened, str) else []
+        elif not _COMPUTED_NAME.search(PureWindowsPath(name).name):
+            text = "{file} is not named like an encoder that Glyph Encoder computes"
+            reasons.append(Notice("other_name", text, file=name))
+    if len(names) - len(reasons) > 1:
+        return Notice("two_encoders", "it loads two large encoders")
+    return reasons[0] if len(reasons) == len(names) else None
 
 
 def is_named_like(name: str, family: Family) -> bool:

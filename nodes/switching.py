@@ -4,19 +4,31 @@ The page sends a node's type and values, of which a computed one is None, and ed
 """
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
-import nodes as stock
-
-from ..text_encoders.families import GLYPH_BYT5
+from ..text_encoders.errors import WeightFileError
+from ..text_encoders.families import FAMILIES, GLYPH_BYT5, Family
 from ..text_encoders.prompt import TARGETS, Target, get_target
 from ..text_encoders.prompt.notices import Notice, coded
-from .encoder_files import NO_FILE, fault_of, find, is_named_like, published_names, targets_for
+from .encoder_files import (
+    NO_FILE,
+    fault_of,
+    file_inputs,
+    find,
+    fits,
+    is_named_like,
+    published_names,
+    why_not_computed,
+)
+from .twin_loaders import GlyphDualLoadCLIP, GlyphLoadCLIP
 
 Values = Mapping[str, Any]
 
+TWINS = {"CLIPLoader": "GlyphLoadCLIP", "DualCLIPLoader": "GlyphDualLoadCLIP"}
+_LETTERED_TYPES = ("hunyuan_image", "hunyuan_video_15")  # each is also the name of its target
 _COMPUTED = Notice("computed", "A file or a setting comes from another node.")
 _SHARD = re.compile(r"-\d+-of-\d+\.")
 
@@ -40,59 +52,54 @@ def plan(node_type: str, values: Values) -> dict[str, Any]:
     return {**vars(found), "losses": [coded(loss) for loss in found.losses]}
 
 
-def _from_stock_loader(values: Values) -> Replacement | str:
-    if None in values.values():
-        return _COMPUTED
-    inputs = [name for name in values if name.startswith("clip_name")]
-    fits = {name: targets_for(values[name]) for name in inputs}
-    qwen, *others = sorted(inputs, key=lambda name: not fits[name])
+def _from_stock_loader(twin: str, values: Values) -> Replacement | str:
+    files = [values[name] for name in file_inputs(values)]
+    is_lettered = values.get("type") in _LETTERED_TYPES and None not in values.values()
+    if is_lettered and (found := _to_lettering_loader(values)):
+        return found
+    try:
+        reason = None if None in files else why_not_computed(files)
+    except WeightFileError as error:
+        return str(error)
+    text = "It gains nothing: ComfyUI's own encoder will run, since {reason}."
+    notes = (Notice("no_gain", text, reason=reason),) if reason else ()
+    return Replacement(twin, {name: name for name in values}, losses=notes)
+
+
+def _to_lettering_loader(values: Values) -> Replacement | str | None:
+    """None if a file is not there, and its name does not say which of the two it is."""
+    target = values["type"]
+    qwen, *others = sorted(file_inputs(values), key=lambda name: not fits(values[name], target))
     files = [values[name] for name in (qwen, *others)]
-    wanted = next((each for each in TARGETS.values() if values["type"] in each.loader_types), None)
-    if not fits[qwen]:
-        # Without the advice that follows it: the workflow may be for a model that we lack.
-        if wanted and (fault := fault_of(files, wanted.name)):
-            return fault.partition("\n")[0]
-        text = "It loads no encoder that Glyph Encoder can use: {files}."
-        return Notice("other_encoder", text, files=", ".join(files))
-
-    targets = [TARGETS[name] for name in fits[qwen]]
-    target = next((each for each in targets if values["type"] in each.loader_types), None)
-    if target is None and wanted:
-        text = "The type {type} needs {encoder}, which {file} is not."
-        needed = " or ".join(family.title for family in wanted.families)
-        return fault_of(files[:1], wanted.name) or Notice(
-            "type_needs", text, type=values["type"], encoder=needed, file=files[0]
-        )
-    if target is None:
-        return Notice(
-            "other_type",
-            "Glyph Encoder has no target for the type {type}. "
-            "With {file} it serves only these types: {types}.",
-            type=values["type"],
-            file=files[0],
-            types=", ".join(type_ for each in targets for type_ in each.loader_types),
-        )
-    for name in files[1:]:
-        if not find(name) and not is_named_like(name, GLYPH_BYT5):
-            return Notice("not_byt5", "Its second file, {file}, is not Glyph-ByT5.", file=name)
-    if fault := fault_of(files, target.name):
+    if fault := fault_of(files, target):
         return fault
-
+    are_byt5 = all(find(name) or is_named_like(name, GLYPH_BYT5) for name in files[1:])
+    if not (fits(files[0], target) and are_byt5):
+        return None
     carried = {"qwen_name": qwen, "target": "type", "device": "device"}
-    chosen = {"target": target.name, "device": "cpu" if values.get("device") == "cpu" else "auto"}
+    chosen = {} if values["device"] == "cpu" else {"device": "auto"}
     if others:
         return Replacement("GlyphCLIPLoader", {**carried, "byt5_name": others[0]}, chosen)
     return Replacement("GlyphCLIPLoader", carried, {**chosen, "byt5_name": NO_FILE})
 
 
-def _to_stock_loader(values: Values) -> Replacement | str:
+def _from_twin(stock: str, values: Values) -> Replacement:
+    carried = {name: name for name in values if name not in ("precision", "cache")}
+    families = dict.fromkeys(file_inputs(values), ())
+    return _stock_loader(stock, carried, values, families, {}, [])
+
+
+def _from_lettering_loader(values: Values) -> Replacement | str:
     if None in (values["qwen_name"], values["byt5_name"], values["target"]):
         return _COMPUTED
-    target = get_target(values["target"])
-    type_, losses = _stock_type(target), _lost_settings(values, target)
+    target, losses = get_target(values["target"]), list[str]()
+    if values["rules"] != "comfyui" and (target.reads_lettering or target.core_template):
+        text = "The built-in encoder has its own template and quote rules, so pictures may differ."
+        losses.append(Notice("other_rules", text))
+    type_ = _stock_type(target)
     in_single, in_dual = (
-        type_ in loader.INPUT_TYPES()["required"]["type"][0]
-        for loader in (stock.CLIPLoader, stock.DualCLIPLoader)
+        type_ in twin.INPUT_TYPES()["required"]["type"][1]["options"]
+        for twin in (GlyphLoadCLIP, GlyphDualLoadCLIP)
     )
     if not in_single and not in_dual:
         losses.append(Notice("newer_host", "The type {type} needs a newer ComfyUI.", type=type_))
@@ -100,35 +107,48 @@ def _to_stock_loader(values: Values) -> Replacement | str:
     is_dual = in_dual and (values["byt5_name"] != NO_FILE or not in_single)
     files = {"clip_name1": "qwen_name", "clip_name2": "byt5_name"}
     files = files if is_dual else {"clip_name": "qwen_name"}
-    chosen = {"type": type_, "device": "cpu" if values["device"] == "cpu" else "default"}
-    for (new, old), families in zip(files.items(), (target.families, [GLYPH_BYT5]), strict=False):
-        name = values[old]
-        if name == NO_FILE or name.lower().endswith(".gguf") or _SHARD.search(name):
-            family = next((each for each in families if is_named_like(name, each)), families[0])
-            chosen[new] = published_names(family)[0]
-            text = "The built-in loader needs a whole safetensors file, so {old} became {new}."
-            losses.append(Notice("other_file", text, old=name, new=chosen[new]))
+    families = dict(zip(files, (target.families, [GLYPH_BYT5]), strict=False))
     carried = {**files, "type": "target", "device": "device"}
-    return Replacement("DualCLIPLoader" if is_dual else "CLIPLoader", carried, chosen, (*losses,))
+    stock = "DualCLIPLoader" if is_dual else "CLIPLoader"
+    return _stock_loader(stock, carried, values, families, {"type": type_}, losses)
+
+
+def _stock_loader(
+    stock: str,
+    carried: Mapping[str, str],
+    values: Values,
+    families: Mapping[str, Sequence[Family]],
+    chosen: dict[str, Any],
+    losses: list[str],
+) -> Replacement:
+    """`families` has, for each of its file inputs, what the file must be, if that is known."""
+    usual = {
+        "rules": ("standard", "comfyui"),
+        "precision": ("balanced",),
+        "device": ("default", "auto", "cpu", None),
+    }
+    losses += _lost([name for name in usual if name in values and values[name] not in usual[name]])
+    if values["device"] not in ("default", "cpu", None):
+        chosen["device"] = "default"
+    for input_, known in families.items():
+        name = values[carried[input_]] or ""
+        if name != NO_FILE and not name.lower().endswith(".gguf") and not _SHARD.search(name):
+            continue
+        likely = [each for each in known or FAMILIES if is_named_like(name, each)] or known
+        if likely:
+            chosen[input_] = published_names(likely[0])[0]
+            text = "The built-in loader needs a whole safetensors file, so {old} became {new}."
+            losses.append(Notice("other_file", text, old=name, new=chosen[input_]))
+        else:
+            text = "The built-in loader cannot read {file}. Choose a whole safetensors file."
+            losses.append(Notice("unreadable_file", text, file=name))
+    return Replacement(stock, carried, chosen, (*losses,))
 
 
 def _stock_type(target: Target) -> str:
     """For a target with no type of its own, ComfyUI uses another's template."""
     like = (each for each in TARGETS.values() if each.template == target.core_template)
     return (target.loader_types or next(like).loader_types)[0]
-
-
-def _lost_settings(values: Values, target: Target) -> list[str]:
-    losses: list[str] = []
-    if values["rules"] != "comfyui" and (target.reads_lettering or target.core_template):
-        text = "The built-in encoder has its own template and quote rules, so pictures may differ."
-        losses.append(Notice("other_rules", text))
-    usual = {
-        "rules": ("standard", "comfyui"),
-        "precision": ("balanced",),
-        "device": ("auto", "cpu"),
-    }
-    return losses + _lost([name for name in usual if values[name] not in usual[name]])
 
 
 def _lost(inputs: list[str]) -> list[str]:
@@ -165,9 +185,9 @@ def _keep(_: Values) -> str:
 
 
 _RULES: dict[str, Callable[[Values], Replacement | str]] = {
-    "CLIPLoader": _from_stock_loader,
-    "DualCLIPLoader": _from_stock_loader,
-    "GlyphCLIPLoader": _to_stock_loader,
+    **{stock: partial(_from_stock_loader, twin) for stock, twin in TWINS.items()},
+    **{twin: partial(_from_twin, stock) for stock, twin in TWINS.items()},
+    "GlyphCLIPLoader": _from_lettering_loader,
     "GlyphTextEncode": _to_stock_encode,
     "GlyphMergeConditioning": _to_stock_merge,
     **dict.fromkeys(

@@ -5,15 +5,20 @@ import { flipped, linesOf, reasonsOf } from "./choices.js";
 import { lastRun } from "./runs.js";
 import { Question } from "./server.js";
 import { Place } from "./upstream.js";
+import { say } from "./words.js";
 
-const LOADER_INPUTS = ["qwen_name", "byt5_name", "target"];
+const FILE_INPUT = /^(qwen_name|byt5_name|target|clip_name\d?|text_encoder)$/; // for the route `files`
+const LOADER = { height: 120, blocks: loaderBlocks };
 
 /** For each node that has a panel: the height to keep free for it, and its blocks. */
 export const KINDS = {
   GlyphTextEncode: { height: 140, blocks: promptBlocks },
   GlyphInspectPrompt: { height: 140, blocks: promptBlocks },
   GlyphTextEncodeBatch: { height: 140, blocks: promptBlocks },
-  GlyphCLIPLoader: { height: 120, blocks: loaderBlocks },
+  GlyphCLIPLoader: LOADER,
+  GlyphLoadCLIP: LOADER,
+  GlyphDualLoadCLIP: LOADER,
+  GlyphLTXTextEncoderLoader: LOADER,
   GlyphSelfCheck: { height: 140, blocks: (place) => resultBlocks(place, true) },
   GlyphSaveConditioning: { height: 50, blocks: resultBlocks },
 };
@@ -35,7 +40,8 @@ function innerBlocks(host) {
     const all = KINDS[place.node.comfyClass].blocks(place);
     const isNew = ({ about }) => !previewed.some(({ id }) => id === about);
     const blocks = all.filter((block) => !block.idle && (!block.about || isNew(block)));
-    const title = [place.node.title, place.value("target")].filter(Boolean).join(" · ");
+    const model = place.value("target") ?? place.value("type");
+    const title = [place.node.title, model].filter(Boolean).join(" · ");
     return blocks.length ? [{ title }, ...blocks] : [];
   });
 }
@@ -44,6 +50,12 @@ function promptBlocks(place) {
   const run = lastRun();
   const batch = place.node.comfyClass === "GlyphTextEncodeBatch";
   const encode = run.encodes.find(({ node }) => node === place.id);
+  if (place.isReadByComfyUI()) {
+    const isGiven = place.value("lettering")?.trim() || place.value("choices");
+    const notice = isGiven && say("lettering_unused");
+    const error = errorOf(place);
+    return [{ ...clickable(null, place), notice, hint: "read_by_comfyui", encode, error }];
+  }
   const question = place.question();
   if (!question) {
     const reading = run.outputs[place.id]?.glyph_reading?.at(-1) ?? encode?.readings.at(-1);
@@ -64,16 +76,23 @@ function promptBlocks(place) {
 
 function loaderBlocks(place) {
   const run = lastRun();
-  const request = Object.fromEntries(LOADER_INPUTS.map((name) => [name, place.value(name)]));
+  const names = place.node.widgets.map(({ name }) => name).filter((name) => FILE_INPUT.test(name));
+  const request = Object.fromEntries(names.map((name) => [name, place.value(name)]));
   const known = Object.values(request).every((value) => typeof value === "string");
-  const error = (known && ask(place, "files", request, run.id).error) || errorOf(place);
+  const answer = known ? ask(place, "files", request, run.id) : {};
+  const error = answer.error || errorOf(place);
   if (error) return [{ error }];
+  const notice = run.outputs[place.id]?.glyph_notices?.[0] ?? answer.notice;
+  if (notice) return [{ notice }];
   const encodes = run.encodes.filter(({ loader }) => loader === place.id);
-  if (!encodes.length) return [{ hint: "not_run", idle: true }];
-  return encodes.map((encode) => {
+  const isTwin = !("target" in request);
+  if (!encodes.length) return [{ hint: isTwin ? "twin_not_run" : "not_run", idle: true }];
+  // A twin stands where a smaller node stood, so it shows only the encode with the most to tell.
+  const [most] = encodes.toSorted((a, b) => a.earlier - b.earlier || b.status.length - a.status.length);
+  return (isTwin ? [most] : encodes).map((encode) => {
     const node = Place.find(encode.node)?.node;
     const showsItself = node?.comfyClass in KINDS && node.graph === app.canvas.graph;
-    return { about: encode.node, name: node?.title, list: !showsItself && encode, encode };
+    return { about: encode.node, name: node?.title, list: !showsItself && encode.count && encode, encode };
   });
 }
 

@@ -99,7 +99,7 @@ export class SubgraphPanel extends Panel {
     super(node, 0);
     node.setSize(size);
     this.box.classList.add("glyph-of-subgraph");
-    // Older pages lay out only the widgets that a subgraph promotes, so there it hangs below.
+    // Frontend 1.47 lays out only the widgets that a subgraph promotes, so there it hangs below.
     this.hangs = !node.getLayoutWidgets().includes(this.widget);
     this.box.classList.toggle("glyph-hanging", this.hangs);
   }

@@ -30,7 +30,7 @@ export async function edit(changeLive, swaps, faultOf) {
     for (const swap of swaps) {
       const graph = swap.node.graph === app.rootGraph ? workflow : graphs.find(sameId(swap.node.graph));
       replace(graph, swap);
-      renameWidgets(graphs, graph, swap);
+      renameAppInputs(workflow, swap);
     }
     await load(workflow);
     fault = faultOf();
@@ -77,14 +77,10 @@ function replace(graph, { node, type, carried, values }) {
   });
 }
 
-/** App mode's inputs, and the widgets that older pages promote, go by name with no link. */
-function renameWidgets(graphs, graph, { node, carried }) {
+/** App mode's inputs go by a widget's name, with no link. */
+function renameAppInputs(workflow, { node, carried }) {
   const renamed = (old) => Object.keys(carried).find((name) => carried[name] === old) ?? old;
-  const hosts = graphs.flatMap(({ nodes }) => nodes).filter(({ type }) => type === graph.id);
-  for (const promoted of hosts.flatMap(({ properties }) => properties?.proxyWidgets ?? [])) {
-    if (promoted[0] === String(node.id)) promoted[1] = renamed(promoted[1]);
-  }
-  for (const input of graphs[0].extra?.linearData?.inputs ?? []) {
+  for (const input of workflow.extra?.linearData?.inputs ?? []) {
     // The node is named as "graph:node:widget", or in older workflows as "graph:node" or "node".
     const parts = String(input[0]).split(":");
     if (parts[Math.min(1, parts.length - 1)] !== String(node.id)) continue;

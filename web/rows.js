@@ -5,11 +5,13 @@ import { say, worded } from "./words.js";
 const MAX_ENTRIES = 50; // of those that are sent, and again of those left out
 
 /** One block of `contents.js` as elements. */
-export function rowsOf({ title, name, error, reading, toggle, choices, list, text, copyable, hint, encode }) {
+export function rowsOf(block) {
+  const { title, name, error, notice, reading, toggle, choices, list, text, copyable, hint, encode } = block;
   return [
     title && element("title", title),
     name && element("name", name),
     error && element("error", worded(error)),
+    notice && element("notice", worded(notice)),
     reading && [letteringRow(reading, toggle), element("counts", counts(reading)), notices(reading)],
     choices?.lines.length && choicesRow(choices),
     list && listRows(list),

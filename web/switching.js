@@ -101,10 +101,11 @@ function isLinked(node, name) {
   return node.inputs.some((input) => input.name === name && linkOf(node, input));
 }
 
-function lineOf({ node, reason, type, values, losses }) {
+function lineOf({ node, reason, type, carried, values, losses }) {
   const name = [node.graph.name, `${node.title} #${node.id}`].filter(Boolean).join(" › ");
   if (reason) return say("left_alone", { name, reason });
-  const became = [LiteGraph.getNodeType(type)?.title, values.target ?? values.type].filter(Boolean);
+  const model = values.target ?? (carried.type === "target" && values.type);
+  const became = [LiteGraph.getNodeType(type)?.title, model].filter(Boolean);
   const outcome = say(type ? "became" : "removed", { name, became: became.join(", ") });
   return [outcome, ...losses.map(worded)].join(" ");
 }

@@ -67,12 +67,20 @@ export class Place {
     return Object.values(request).includes(undefined) ? null : { request, assumed: !request.target };
   }
 
+  /** Whether ComfyUI's own tokenizer reads the prompt, as behind any loader but Glyph CLIP Loader. */
+  isReadByComfyUI() {
+    return ![undefined, "GlyphCLIPLoader"].includes(this.loader()?.node.type);
+  }
+
   /** Follows the CLIP back through LoRA loaders and the like. */
   loader() {
     let place = this;
     for (let hop = 0; place && hop < MAX_HOPS; hop++) {
-      if (place.node.type === "GlyphCLIPLoader") return place;
-      const clips = place.node.inputs.filter((input) => input.type === "CLIP" && linkOf(place.node, input));
+      const { type, inputs } = place.node;
+      const sockets = inputs.filter((input) => input.type === "CLIP");
+      // Other nodes with no such input may fetch a CLIP from anywhere, by a name or from a bundle.
+      if (!sockets.length) return /Load/.test(type) ? place : null;
+      const clips = sockets.filter((input) => linkOf(place.node, input));
       // Of several, as on a switch, there is no telling which one is passed on.
       place = clips.length === 1 ? place.source(clips[0].name).origin : null;
     }

@@ -8,7 +8,7 @@ import comfy.model_management as management
 
 from ...text_encoders.prompt.filled import FilledPrompt
 from ...text_encoders.prompt.notices import Notice
-from . import reports, stock
+from . import reports, status, stock
 from .clip import GlyphCLIP
 from .reports import Report
 
@@ -38,6 +38,7 @@ def encode(clip: Any, prompts: Sequence[Prompt]) -> list[Report]:
         for each in prompts:
             management.throw_exception_if_processing_interrupted()
             made.append(Report(clip.encode_from_tokens_scheduled(each.tokens), None, None, why))
+        status.record(made, "")
     pairs = list(zip(made, prompts, strict=True))
     reports.log([Report(one.conditioning, None, None, each.notices) for one, each in pairs])
     return [replace(one, notices=[*one.notices, *each.notices]) for one, each in pairs]

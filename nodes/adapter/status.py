@@ -42,7 +42,7 @@ _lock = threading.Lock()  # the route reads them from another thread
 
 
 def record(reports: Sequence["Report"], target: str) -> None:
-    """File these under the node that is running, if there is one."""
+    """File these under the running node, if there is one. ComfyUI's own CLIP has no `target`."""
     context, nodes = get_executing_context(), get_progress_state().dynprompt
     if not reports or context is None or not nodes.has_node(context.node_id):
         return
@@ -91,12 +91,13 @@ def _graph_of(run: str) -> Graph:
     return next((graph for _, id_, graph, *_ in items if id_ == run), {})
 
 
-def _ancestry(graph: Graph, node: str) -> list[str]:
-    """The node and all that feed it, nearest first."""
+def _ancestry(graph: Graph, node: str, prefix: str = "") -> list[str]:
+    """The node and all that feed it through inputs named with `prefix`, nearest first."""
     found = [node]
     for id_ in found:
-        for _, value in sorted(graph[id_].get("inputs", {}).items()):
-            if is_link(value) and value[0] in graph and value[0] not in found:
+        for name, value in sorted(graph[id_].get("inputs", {}).items()):
+            is_followed = name.startswith(prefix) and is_link(value)
+            if is_followed and value[0] in graph and value[0] not in found:
                 found.append(value[0])
     return found
 
@@ -117,9 +118,14 @@ def _key(graph: Graph, node: str) -> str:
 
 
 def _loader_of(graph: Graph, node: str, target: str) -> str | None:
-    loaders = [id_ for id_ in _ancestry(graph, node) if graph[id_]["class_type"] in _LOADERS]
-    inputs = {id_: graph[id_]["inputs"] for id_ in loaders}
-    fitting = [
-        id_ for id_, each in inputs.items() if each.get("target", each.get("type")) == target
-    ]
-    return next(iter(fitting or loaders), None)
+    """The CLIP's own way comes first, since a second loader may have served to write the prompt."""
+    for id_ in [*_ancestry(graph, node, "clip"), *_ancestry(graph, node)]:
+        inputs = graph[id_]["inputs"]
+        chosen = inputs.get("target", inputs.get("type", target))
+        if (
+            target
+            and graph[id_]["class_type"] in _LOADERS
+            and (chosen == target or is_link(chosen))
+        ):
+            return id_
+    return None

@@ -1,20 +1,27 @@
 """What the server tells the page to do with a node. tests/host/page has the page's part."""
 
 import pytest
+import safetensors.torch
+import torch
 
-from glyph_encoder.devtools import official_workflows, standins
-from glyph_encoder.nodes.switching import plan
+from glyph_encoder.devtools import standins
+from glyph_encoder.nodes.encoder_files import file_inputs, published_names
+from glyph_encoder.nodes.switching import TWINS, plan
 from glyph_encoder.text_encoders import families
 from glyph_encoder.text_encoders.prompt import TARGETS
 
+SINGLE, DUAL, QWEN3 = "GlyphLoadCLIP", "GlyphDualLoadCLIP", "qwen_3_4b.safetensors"
 OURS = {"byt5_name": "none", "rules": "standard", "precision": "balanced", "device": "auto"}
 
 
 def from_stock(type_, *files):
     names = ["clip_name"] if len(files) == 1 else ["clip_name1", "clip_name2"]
     values = {**dict(zip(names, files, strict=True)), "type": type_, "device": "default"}
-    found = plan("CLIPLoader" if len(files) == 1 else "DualCLIPLoader", values)
-    return found["reason"] if "reason" in found else found["values"]["target"]
+    return plan("CLIPLoader" if len(files) == 1 else "DualCLIPLoader", values)
+
+
+def outcome(found):
+    return [found["type"], *(loss["code"] for loss in found["losses"])]
 
 
 def to_stock(target, qwen_name="qwen.safetensors", **values):
@@ -22,54 +29,71 @@ def to_stock(target, qwen_name="qwen.safetensors", **values):
 
 
 @pytest.mark.parametrize(
-    ("type_", "files", "outcome"),
+    ("type_", "files", "expected"),
     [
-        ("qwen_image", ["qwen_2.5_vl_7b_fp8_scaled"], "qwen_image"),
-        ("qwen_image", ["qwen3vl_8b_int8_convrot"], "qwen_image_21"),
-        ("lumina2", ["qwen_3_4b"], "z_image"),
-        ("flux2", ["qwen_3_8b_fp8mixed"], "flux2_klein"),
-        ("hunyuan_image", ["byt5_small_glyphxl_fp16", "qwen_2.5_vl_7b"], "hunyuan_image"),
-        ("lumina2", ["gemma_2_2b_fp16"], "other_encoder"),
-        ("flux3", ["qwen3.5_9b_flux3_prompt_upsampler_w4a8"], "other_encoder"),
-        ("ideogram4", ["qwen3vl_8b_fp8_scaled"], "other_type"),
-        ("hunyuan_image", ["qwen_3_4b"], "type_needs"),
-        ("kandinsky5", ["qwen_2.5_vl_7b", "clip_l"], "other_type"),
-        ("hunyuan_image", ["qwen_2.5_vl_7b", "clip_l"], "not_byt5"),
+        ("qwen_image", ["qwen_2.5_vl_7b_fp8_scaled"], [SINGLE]),
+        ("ideogram4", ["qwen3vl_8b_fp8_scaled"], [SINGLE]),
+        ("flux2", ["klein\\qwen_3_8b_fp8mixed"], [SINGLE]),
+        ("kandinsky5", ["qwen_2.5_vl_7b", "clip_l"], [DUAL]),
+        ("hunyuan_image", ["byt5_small_glyphxl_fp16", "qwen_2.5_vl_7b"], ["GlyphCLIPLoader"]),
+        ("hunyuan_image", ["qwen_2.5_vl_7b"], ["GlyphCLIPLoader"]),
+        ("hunyuan_image", ["qwen_2.5_vl_7b", "renamed"], [DUAL]),
+        ("qwen_image", ["qwen3.5_9b_qwen_image_2.1_pe_i2i"], [SINGLE, "no_gain"]),
+        ("sdxl", ["qwen\\clip_l", "clip_g"], [DUAL, "no_gain"]),
+        ("ace", ["qwen_0.6b_ace15", "qwen_4b_ace15"], [DUAL, "no_gain"]),
     ],
 )
-def test_a_file_that_is_not_there_goes_by_its_name(type_, files, outcome):
-    found = from_stock(type_, *(f"{name}.safetensors" for name in files))
-    assert (found["code"] if isinstance(found, dict) else found) == outcome
+def test_a_file_that_is_not_there_goes_by_its_name(type_, files, expected):
+    assert outcome(from_stock(type_, *(f"{name}.safetensors" for name in files))) == expected
 
 
 def test_a_file_that_is_there_goes_by_its_content(text_encoders_dir, qwen_file):
     misnamed = text_encoders_dir / "qwen_2.5_vl_7b_misnamed.safetensors"
-    standins.write_qwen(misnamed, standins.narrow(families.QWEN3_4B))
     try:
-        assert from_stock("lumina2", misnamed.name) == "z_image"
-        assert "Qwen2.5-VL-7B is needed" in from_stock("hunyuan_image", misnamed.name)
-        assert from_stock("ovis", misnamed.name)["code"] == "other_type"
+        safetensors.torch.save_file({"other.weight": torch.zeros(2)}, misnamed)
+        assert outcome(from_stock("qwen_image", misnamed.name)) == [SINGLE, "no_gain"]
+        standins.write_qwen(misnamed, standins.narrow(families.QWEN3_4B))
+        assert outcome(from_stock("lumina2", misnamed.name)) == [SINGLE]
+        assert "Qwen2.5-VL-7B is needed" in from_stock("hunyuan_image", misnamed.name)["reason"]
         misnamed.write_bytes(misnamed.read_bytes()[:-100])
-        assert "was cut off" in from_stock("lumina2", misnamed.name)
+        assert "was cut off" in from_stock("lumina2", misnamed.name)["reason"]
     finally:
         misnamed.unlink()
-    assert from_stock("qwen_image", qwen_file.name) == "qwen_image"
-    assert qwen_file.name in from_stock("hunyuan_image", qwen_file.name, qwen_file.name)
-    assert from_stock(None, qwen_file.name)["code"] == "computed"
+    assert qwen_file.name in from_stock("hunyuan_image", qwen_file.name, qwen_file.name)["reason"]
 
 
-def test_every_official_loader_gets_a_target_that_leads_back_to_it_or_a_reason():
-    served = set()
-    for workflow in official_workflows.with_qwen().values():
-        for loader in official_workflows.loaders_of(workflow):
-            *files, type_ = loader["widgets_values"][: 2 + (loader["type"] == "DualCLIPLoader")]
-            if isinstance(target := from_stock(type_, *files), dict):
-                assert target["code"] in ("other_encoder", "other_type", "type_needs")
-                continue
-            back = to_stock(target, files[0], byt5_name=[*files, "none"][1])
-            assert (back["type"], back["values"]["type"]) == (loader["type"], type_)
-            served.add(target)
-    assert served >= TARGETS.keys() - {"hunyuan_image", "hunyuan_image_refiner"}
+@pytest.mark.parametrize(("type_", "file"), [(None, "qwen.safetensors"), ("hunyuan_image", None)])
+def test_a_twin_takes_over_an_input_that_another_node_computes(type_, file):
+    found = from_stock(type_, file)
+    assert (outcome(found), found["values"]) == ([SINGLE], {})
+    assert found["carried"] == {name: name for name in ("clip_name", "type", "device")}
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_every_target_switches_back_to_a_loader_that_switches_again(target):
+    name = published_names(TARGETS[target].families[0])[0]
+    back = to_stock(target, name)
+    files = [back["values"].get(each, name) for each in file_inputs(back["carried"])]
+    again = from_stock(back["values"]["type"], *files)
+    assert outcome(again) == ["GlyphCLIPLoader" if "hunyuan" in target else TWINS[back["type"]]]
+
+
+@pytest.mark.parametrize(
+    ("values", "stock", "losses"),
+    [
+        ({}, {}, []),
+        ({"clip_name": None, "device": "cpu"}, {}, []),
+        ({"device": "auto"}, {"device": "default"}, []),
+        ({"device": "gpu", "precision": "fast"}, {"device": "default"}, ["lost_inputs"]),
+        ({"clip_name": "Qwen3-4B-Q8_0.gguf"}, {"clip_name": QWEN3}, ["other_file"]),
+        ({"clip_name": "model-00001-of-00002.safetensors"}, {}, ["unreadable_file"]),
+    ],
+)
+def test_a_twin_switches_back_under_the_same_names(values, stock, losses):
+    usual = {"clip_name": QWEN3, "type": "lumina2", "device": "default", "precision": "balanced"}
+    found = plan(SINGLE, {**usual, "cache": True, **values})
+    assert (outcome(found), found["values"]) == (["CLIPLoader", *losses], stock)
+    assert found["carried"] == {name: name for name in ("clip_name", "type", "device")}
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from glyph_encoder.devtools.links import ROOT
 
 TEMPLATES = sorted((ROOT / "example_workflows").glob("*.json"))
 MODEL_FOLDERS = {
+    "clip_name": "text_encoders",
     "qwen_name": "text_encoders",
     "byt5_name": "text_encoders",
     "unet_name": "diffusion_models",
@@ -20,6 +21,7 @@ WIDGET_TYPES = {"INT": int, "FLOAT": int | float, "STRING": str, "BOOLEAN": bool
 TITLE_HEIGHT = 30
 # How much taller a run's results can make a node: its panel's limit, less the room kept for it.
 GROWTH = {"GlyphCLIPLoader": 180, "GlyphTextEncode": 160, "GlyphTextEncodeBatch": 160}
+GROWTH["GlyphLoadCLIP"] = 60  # it shows one status, which may have notices
 
 each_template = pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
 

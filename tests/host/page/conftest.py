@@ -3,7 +3,8 @@
 import pytest
 from playwright.sync_api import expect
 
-from glyph_encoder.devtools import browser
+from glyph_encoder.devtools import browser, standins
+from glyph_encoder.text_encoders.families import QWEN3_4B
 
 
 def pytest_configure(config):
@@ -80,7 +81,7 @@ class User:
             });
             const queued = await app.queuePrompt(0);
             const errors = JSON.stringify(app.lastNodeErrors);
-            if (!queued && errors !== "{}") throw Error(errors); // Old pages count {} as a failure.
+            if (!queued) throw Error(errors);
             await over;
             while ((await (await fetch("/queue")).json()).queue_running.length); // for the history
             return skipped;
@@ -119,6 +120,13 @@ class User:
         """
         self.page.keyboard.press("Escape")  # A dialog left open would fail every later test.
         self.script(body)
+
+
+@pytest.fixture(scope="package")
+def anima_file(text_encoders_dir):
+    """Qwen3-0.6B, in 340 MB. A twin loader has ComfyUI build the encoder at its published size."""
+    size = standins.QwenSize(1024, 28, 16, 8, 3072, 151936, family=QWEN3_4B)
+    return standins.write_qwen(text_encoders_dir / "anima.gguf", size, "Q4_K")
 
 
 @pytest.fixture(scope="package")

@@ -47,6 +47,8 @@ def test_a_template_opens_whole(page, user, name):
     assert {str(id_): height for id_, height in heights}.items() >= ours.items()
     encodes = sum(node["type"] == "GlyphTextEncode" for node in saved["nodes"])
     expect(page.locator(".glyph-counts")).to_have_count(encodes)
+    twins = sum(node["type"] == "GlyphLoadCLIP" for node in saved["nodes"])
+    assert twins == ("Hunyuan" not in name)
     expect(page.locator(".glyph-notice, .glyph-error")).to_have_count(0)
     expect(page.get_by_text("target and rules are assumed")).to_have_count(0)
 

@@ -9,12 +9,13 @@ from playwright.sync_api import expect
 
 from glyph_encoder.text_encoders.conditioning_file import save_conditioning
 
-pytestmark = pytest.mark.parametrize("vue", [False, True], ids=["canvas", "vue"])
+both_canvases = pytest.mark.parametrize("vue", [False, True], ids=["canvas", "vue"])
 
 LOADER, SAVE = "GlyphCLIPLoader", "GlyphSaveConditioning"
 ENCODE, BATCH = "GlyphTextEncode", "GlyphTextEncodeBatch"
 
 
+@both_canvases
 def test_a_run_stays_with_its_tab_through_undo_and_skipped_nodes(user, qwen_file, byt5_file, vue):
     def open_tab(word):
         links = [(0, 1, "clip"), (1, 2, 0), (3, 1, "text")]
@@ -53,6 +54,7 @@ def test_a_run_stays_with_its_tab_through_undo_and_skipped_nodes(user, qwen_file
 
 
 @pytest.mark.oldest_frontend
+@both_canvases
 def test_the_loader_shows_what_a_stock_node_encoded_and_a_wrong_file(
     user, qwen_file, byt5_file, vue
 ):
@@ -75,6 +77,7 @@ def test_the_loader_shows_what_a_stock_node_encoded_and_a_wrong_file(
     expect(outside).to_be_visible()
 
 
+@both_canvases
 def test_saving_fills_in_the_prefix_and_follows_the_files(user, server, qwen_file, vue):
     user.build(LOADER, ENCODE, SAVE, "EmptyLatentImage", links=[(0, 1, "clip"), (1, 2, 0)])
     user.set(LOADER, qwen_name=qwen_file.name, byt5_name="none")
@@ -93,7 +96,7 @@ def test_saving_fills_in_the_prefix_and_follows_the_files(user, server, qwen_fil
     expect(user.toast()).to_contain_text("cannot contain '?'")
 
 
-def test_a_file_under_a_linked_name_is_read_again_when_it_is_replaced(user, server, vue):
+def test_a_file_under_a_linked_name_is_read_again_when_it_is_replaced(user, server):
     nodes = "PrimitiveString", "GlyphLoadConditioning", "PreviewAny"
     user.build(*nodes, links=[(0, 1, "typed_name"), (1, 2, 0)])
     user.set("PrimitiveString", value="linked.safetensors")
@@ -106,17 +109,17 @@ def test_a_file_under_a_linked_name_is_read_again_when_it_is_replaced(user, serv
         assert str(strength) in user.output("PreviewAny")[0]
 
 
-def test_a_saved_batch_loads_in_order_with_its_names(user, qwen_file, vue):
+def test_a_saved_batch_loads_in_order_with_its_names(user, qwen_file):
     table, load = "GlyphPromptsFromTable", "GlyphLoadConditioning"
     user.build(LOADER, BATCH, SAVE, table, links=[(0, 1, "clip"), (1, 2, 0), (3, 1, "text")])
     user.script("find(values[0]).connect(1, find(values[1]), 'prompt_name')", [table, SAVE])
     user.set(LOADER, qwen_name=qwen_file.name, byt5_name="none")
     user.set(table, text="id,prompt\ntomato,A tomato\nbasil,Some basil")
-    user.set(SAVE, filename_prefix=f"batch {vue}/seed")
+    user.set(SAVE, filename_prefix="batch/seed")
     user.run()
     user.build(load, "PreviewAny", links=[])
     user.script("find(values).connect(1, find('PreviewAny'), 0)", load)
-    user.set(load, typed_name=f"batch {vue}")
+    user.set(load, typed_name="batch")
     user.run()
     assert user.output("PreviewAny") == ["tomato", "basil"]
 

@@ -1,6 +1,7 @@
 """Switching a workflow to the pack and back, in the page."""
 
 import json
+import re
 
 import pytest
 from playwright.sync_api import expect
@@ -29,7 +30,7 @@ def test_the_menu_replaces_a_loader_which_then_runs(page, user, qwen_file, byt5_
     user.set("CLIPTextEncode", text='A sign "SWITCHED"')
     before = user.graph()
     page.mouse.click(200, 282, button="right")  # on the loader's title
-    page.get_by_text("Replace with Glyph CLIP Loader").click()
+    page.get_by_text("Switch to Glyph Encoder", exact=True).click()
     expect(user.toast()).to_contain_text("Switched 1 of 1")
     loader = by_type(user.graph())["GlyphCLIPLoader"]
     chosen = [loader[name] for name in ("qwen_name", "byt5_name", "target", "device")]
@@ -42,24 +43,35 @@ def test_the_menu_replaces_a_loader_which_then_runs(page, user, qwen_file, byt5_
 
 
 @pytest.mark.oldest_frontend
-def test_promoted_widgets_stay_and_other_loaders_are_left_with_a_reason(user):
+def test_promoted_widgets_stay_and_a_loader_that_gains_nothing_says_so(user):
     user.build("CLIPLoader", "CLIPTextEncode", "DualCLIPLoader", links=[(0, 1, "clip")])
-    user.set("DualCLIPLoader", clip_name1="clip_l.safetensors", clip_name2="t5.safetensors")
-    user.script(PROMOTE, {"type": "CLIPLoader", "inputs": ["clip_name", "type"]})
+    user.set("DualCLIPLoader", clip_name1="clip_l.safetensors", clip_name2="clip_g.safetensors")
+    user.script(PROMOTE, {"type": "CLIPLoader", "inputs": ["clip_name", "type", "device"]})
     user.set("Outer", clip_name="qwen_3_4b.safetensors", type="lumina2")
     before = user.graph()
     user.command(TO_GLYPH)
-    expect(user.toast()).to_contain_text("Switched 1 of 2")
-    expect(user.toast()).to_contain_text(
-        "left alone. It loads no encoder that Glyph Encoder can use"
-    )
+    expect(user.toast()).to_contain_text("Switched 2 of 2")
+    expect(user.toast()).to_contain_text("Load Dual CLIP (Glyph). It gains nothing")
+    assert user.toast().inner_text().count("gains nothing") == 1
     promoted = (
-        "return find('Outer').widgets.map((w) => [w.value, w.options.values.includes('krea2')])"
+        "return find('Outer').widgets.map((w) => [w.value, w.options.values.includes('gpu')])"
     )
-    assert user.script(promoted) == [["qwen_3_4b.safetensors", False], ["z_image", True]]
-    assert by_type(user.graph())["GlyphCLIPLoader"]["target"] == "z_image"
+    values = [["qwen_3_4b.safetensors", False], ["lumina2", False], ["default", True]]
+    assert user.script(promoted) == values
+    assert by_type(user.graph())["GlyphLoadCLIP"]["type"] == "lumina2"
+    user.set("Outer", device="gpu")
     user.command(TO_STOCK)
+    expect(user.toast()).to_contain_text("nothing for: device")
     assert user.graph() == before
+
+
+def test_a_loader_with_a_wrong_file_is_left_with_the_reason(user, byt5_file):
+    user.build("CLIPLoader")
+    user.set("CLIPLoader", clip_name=byt5_file.name, type="hunyuan_image")
+    user.command(TO_GLYPH)
+    expect(user.toast()).to_contain_text(
+        re.compile("Switched 0 of 1.*left alone.*Qwen2.5-VL", re.S)
+    )
 
 
 def test_a_switch_that_the_page_spoils_is_undone_and_says_so(user):
@@ -69,21 +81,22 @@ def test_a_switch_that_the_page_spoils_is_undone_and_says_so(user):
     steps = "return app.extensionManager.workflow.activeWorkflow.changeTracker.undoQueue.length"
     steps_before = user.script(steps)
     body = """
-        const { prototype } = LiteGraph.getNodeType("GlyphCLIPLoader");
+        const { prototype } = LiteGraph.getNodeType("GlyphLoadCLIP");
         const own = prototype.onConfigure;
-        prototype.onConfigure = function () { this.widgets[2].value = "krea2"; };
+        prototype.onConfigure = function () { this.widgets[1].value = "krea2"; };
         await app.extensionManager.command.execute(values);
         prototype.onConfigure = own;
     """
     user.script(body, TO_GLYPH)
     expect(user.toast()).to_contain_text("was undone")
-    expect(user.toast()).to_contain_text("became krea2 instead of z_image")
+    expect(user.toast()).to_contain_text("became krea2 instead of lumina2")
     assert (user.graph(), user.script(steps)) == (before, steps_before)
 
 
-def test_app_mode_keeps_its_file_picker(user):
+@pytest.mark.parametrize("type_", ["qwen_image", "hunyuan_image"])  # only the second renames it
+def test_app_mode_keeps_its_file_picker(user, type_):
     user.build("CLIPLoader", "CLIPTextEncode", links=[(0, 1, "clip")])
-    user.set("CLIPLoader", clip_name="qwen_3_4b.safetensors", type="lumina2")
+    user.set("CLIPLoader", clip_name="qwen_2.5_vl_7b.safetensors", type=type_)
     body = """
         const workflow = JSON.parse(JSON.stringify(app.graph.serialize()));
         const { id, widgets } = find("CLIPLoader");
@@ -98,10 +111,10 @@ def test_app_mode_keeps_its_file_picker(user):
         return pinia._s.get("appMode").selectedInputs
             .map(([id]) => app.graph.nodes[0].widgets.find((each) => each.widgetId === id)?.value);
     """
-    user.command(TO_GLYPH)
-    assert user.script(offered) == ["qwen_3_4b.safetensors", "z_image"]
-    user.command(TO_STOCK)
-    assert user.script(offered) == ["qwen_3_4b.safetensors", "lumina2"]
+    for command in (TO_GLYPH, TO_STOCK):
+        user.command(command)
+        expect(user.toast()).to_contain_text("Switched 1 of 1")
+        assert user.script(offered) == ["qwen_2.5_vl_7b.safetensors", type_]
 
 
 def test_the_reverse_runs_without_the_pack_and_names_what_is_lost(user, server):
