@@ -24,7 +24,7 @@ from .host import import_comfyui
 from .links import link_pack
 from .server import Graph, start_server
 
-STOCK_LOADERS = ("CLIPLoader", "DualCLIPLoader")
+STOCK_LOADERS = ("CLIPLoader", "DualCLIPLoader", "LTXAVTextEncoderLoader")
 LEAST_SHARE = 0.9
 _TEMPLATES = resources.files("comfyui_workflow_templates_json") / "templates"
 _FILE_NAME = re.compile(r"[\w. ()-]+\.[a-z][a-z\d]{1,10}")

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
 import folder_paths
 
@@ -13,8 +13,6 @@ from ..text_encoders.prompt.notices import Notice
 
 FOLDER = "text_encoders"
 NO_FILE = "none"
-# What the files of the encoders that we compute tend to be called. Qwen3.5 is another architecture.
-_COMPUTED_NAME = re.compile(r"(?i)^(?!.*qwen.?3\.\d).*(qwen|ovis)")
 
 
 def file_names() -> list[str]:
@@ -76,19 +74,18 @@ def fits(name: str, target: str) -> bool:
 
 def why_not_computed(names: Sequence[str]) -> str | None:
     """Why a twin loader would leave these to ComfyUI, to follow "since". A bad file raises."""
-    from ..text_encoders.weights import open_decoder
+    from ..text_encoders.weights import is_computed, open_for_host
 
-    reasons = []
-    for name in names:
-        if path := find(name):
-            opened = open_decoder(path)
-            reasons += [opened] if isinstance(opened, str) else []
-        elif not _COMPUTED_NAME.search(PureWindowsPath(name).name):
-            text = "{file} is not named like an encoder that Glyph Encoder computes"
-            reasons.append(Notice("other_name", text, file=name))
-    if len(names) - len(reasons) > 1:
-        return Notice("two_encoders", "it loads two large encoders")
-    return reasons[0] if len(reasons) == len(names) else None
+    paths = [find(name) for name in names]
+    ours = [path for name, path in zip(names, paths, strict=True) if is_computed(name, path)]
+    # Opening takes longer, so the usual file is spared it.
+    opened = [open_for_host(path) for path in paths if path and [path] != ours]
+    kinds = [each.family.rope is None for each in opened if not isinstance(each, str)]
+    if len(set(kinds)) < len(kinds):
+        return Notice("two_encoders", "it loads two large encoders of one kind")
+    text = "{file} is not named like an encoder that Glyph Encoder computes"
+    reasons = [each for each in opened if isinstance(each, str)]
+    return None if ours else next(iter(reasons), Notice("other_name", text, file=names[0]))
 
 
 def is_named_like(name: str, family: Family) -> bool:

@@ -27,7 +27,11 @@ from .twin_loaders import GlyphDualLoadCLIP, GlyphLoadCLIP
 
 Values = Mapping[str, Any]
 
-TWINS = {"CLIPLoader": "GlyphLoadCLIP", "DualCLIPLoader": "GlyphDualLoadCLIP"}
+TWINS = {
+    "CLIPLoader": "GlyphLoadCLIP",
+    "DualCLIPLoader": "GlyphDualLoadCLIP",
+    "LTXAVTextEncoderLoader": "GlyphLTXTextEncoderLoader",
+}
 _LETTERED_TYPES = ("hunyuan_image", "hunyuan_video_15")  # each is also the name of its target
 _COMPUTED = Notice("computed", "A file or a setting comes from another node.")
 _SHARD = re.compile(r"-\d+-of-\d+\.")

@@ -7,8 +7,9 @@ import { belongsToPack, linkOf, Place } from "./upstream.js";
 import { say, worded } from "./words.js";
 
 const TOAST_MS = 10_000;
+const STOCK_LOADERS = ["CLIPLoader", "DualCLIPLoader", "LTXAVTextEncoderLoader"];
 
-const isStockLoader = ({ node }) => ["CLIPLoader", "DualCLIPLoader"].includes(node.type);
+const isStockLoader = ({ node }) => STOCK_LOADERS.includes(node.type);
 const isOurs = ({ node }) => belongsToPack(node);
 
 async function switchNodes(nodes, nothingFound) {

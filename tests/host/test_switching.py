@@ -34,6 +34,8 @@ def to_stock(target, qwen_name="qwen.safetensors", **values):
         ("qwen_image", ["qwen_2.5_vl_7b_fp8_scaled"], [SINGLE]),
         ("ideogram4", ["qwen3vl_8b_fp8_scaled"], [SINGLE]),
         ("flux2", ["klein\\qwen_3_8b_fp8mixed"], [SINGLE]),
+        ("wan", ["umt5_xxl_fp8_e4m3fn_scaled"], [SINGLE]),
+        ("hidream", ["t5xxl_fp16", "llama_3.1_8b_instruct_fp8_scaled"], [DUAL]),
         ("kandinsky5", ["qwen_2.5_vl_7b", "clip_l"], [DUAL]),
         ("hunyuan_image", ["byt5_small_glyphxl_fp16", "qwen_2.5_vl_7b"], ["GlyphCLIPLoader"]),
         ("hunyuan_image", ["qwen_2.5_vl_7b"], ["GlyphCLIPLoader"]),
@@ -47,13 +49,15 @@ def test_a_file_that_is_not_there_goes_by_its_name(type_, files, expected):
     assert outcome(from_stock(type_, *(f"{name}.safetensors" for name in files))) == expected
 
 
-def test_a_file_that_is_there_goes_by_its_content(text_encoders_dir, qwen_file):
+def test_a_file_that_is_there_goes_by_its_content(text_encoders_dir, qwen_file, byt5_file):
     misnamed = text_encoders_dir / "qwen_2.5_vl_7b_misnamed.safetensors"
     try:
         safetensors.torch.save_file({"other.weight": torch.zeros(2)}, misnamed)
         assert outcome(from_stock("qwen_image", misnamed.name)) == [SINGLE, "no_gain"]
         standins.write_qwen(misnamed, standins.narrow(families.QWEN3_4B))
         assert outcome(from_stock("lumina2", misnamed.name)) == [SINGLE]
+        assert outcome(from_stock("ace", misnamed.name, qwen_file.name)) == [DUAL, "no_gain"]
+        assert outcome(from_stock("hidream", misnamed.name, byt5_file.name)) == [DUAL]
         assert "Qwen2.5-VL-7B is needed" in from_stock("hunyuan_image", misnamed.name)["reason"]
         misnamed.write_bytes(misnamed.read_bytes()[:-100])
         assert "was cut off" in from_stock("lumina2", misnamed.name)["reason"]

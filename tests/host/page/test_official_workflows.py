@@ -48,3 +48,9 @@ def test_anima_validates_and_is_encoded_by_us(user, server, anima_file):
     encodes = server.post("/glyph_encoder/encodes", {"run": last})
     assert {each["status"][0]["code"] for each in encodes} <= {"device", "cache_hit"}
     assert {graph[each["loader"]]["class_type"] for each in encodes} == {"GlyphLoadCLIP"}
+
+
+def test_ltx_goes_to_its_own_twin_and_back(user):
+    result = official_workflows.switch(user.page, official_workflows.read("video_ltx2_3_t2v"))
+    assert official_workflows.faults_of(result) == []
+    assert result["told"][1].endswith("is now Load LTX Text Encoder (Glyph).")
