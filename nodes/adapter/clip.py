@@ -1,5 +1,6 @@
 """Our `CLIP`."""
 
+import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -19,13 +20,15 @@ from ...text_encoders.errors import GlyphEncoderError
 from ...text_encoders.files.identity import unchanged
 from ...text_encoders.prompt import TARGETS
 from ...text_encoders.weights import StoredTensor, saved_entries
-from . import mending, reports, status, stock
+from . import mending, reports, status, stock, writing
 from .combined import CombinedModel
 from .host import ComfyHost, Deferred
 from .patcher import GlyphPatcher
 from .reports import Report
 from .shared import Shared, Visit
 from .tokenizer import TokenPairs
+
+_log = logging.getLogger(__name__)
 
 Stock = comfy.sd.CLIP
 Encode = Callable[[Any, TokenPairs], Conditioning]  # one of the stock methods, on any CLIP
@@ -36,6 +39,7 @@ class GlyphCLIP(Stock):  # type: ignore[misc, valid-type]
     def around(cls, model: Any, tokenizer: object, shared: Shared) -> "GlyphCLIP":
         vars(model).update(glyph=shared, dtypes={*getattr(model, "dtypes", ()), *shared.dtypes})
         model.register_state_dict_post_hook(_add_aliases)
+        writing.take_over(model, shared)
         # The stock constructor loads a model at once if it starts out on its load device.
         devices = {
             "load_device": shared.loader_device,
@@ -147,10 +151,9 @@ class GlyphCLIP(Stock):  # type: ignore[misc, valid-type]
             with self.patcher.injected(), mending.cropping(self.cond_stage_model, tokens):
                 conditioning = encode(self, tokens)
         except Exception as error:
-            is_plain = isinstance(error, GlyphEncoderError) or management.is_oom(error)
-            if is_plain or isinstance(self.patcher.model, CombinedModel):
-                raise
-            return self._on_comfyui(tokens, encode, error)
+            twin, notice = self._twin_after(error)
+            with mending.cropping(twin.cond_stage_model, tokens):
+                return Report(encode(twin, tokens), mending.tokens_of(tokens), None, [notice])
         finally:
             shared.visit = outer
         read, state = mending.tokens_of(tokens), Status.of_all(visit.statuses)
@@ -168,34 +171,51 @@ class GlyphCLIP(Stock):  # type: ignore[misc, valid-type]
             return Report(conditioning, None, state, state.notices)
         return Report(conditioning, replace(read, notices=[*read.notices, *state.notices]), state)
 
-    def _on_comfyui(self, tokens: TokenPairs, encode: Encode, error: Exception) -> Report:
+    def _twin_after(self, error: Exception) -> tuple[Any, str]:
+        """ComfyUI's own CLIP and the notice of it, if that may get past this error."""
+        is_plain = isinstance(error, GlyphEncoderError) or management.is_oom(error)
+        if is_plain or isinstance(self.patcher.model, CombinedModel):
+            raise error
         reason = stock.reason_of(error)
         try:
-            twin = stock.twin_of(self)
+            return stock.twin_of(self), stock.runs_on_comfyui(reason)
         except GlyphEncoderError as refusal:
             raise GlyphEncoderError(
                 f"Glyph Encoder cannot go on, since {reason}. {refusal}"
             ) from error
-        with mending.cropping(twin.cond_stage_model, tokens):
-            return Report(
-                encode(twin, tokens),
-                mending.tokens_of(tokens),
-                None,
-                [stock.runs_on_comfyui(reason)],
-            )
 
-    def generate(self, tokens: TokenPairs, *arguments: Any, **options: Any) -> Any:
-        if any(weights.family.name == "qwen" for weights in self.shared.prefixes):
-            raise GlyphEncoderError(
-                "ComfyUI cannot write text with Qwen2.5-VL-7B, whichever loader loads it. Give "
-                "Generate Text the CLIP of another model, such as Qwen3-4B."
-            )
-        return stock.twin_of(self).generate(tokens, *arguments, **options)
+    def generate(
+        self,
+        tokens: TokenPairs,
+        do_sample: bool = True,
+        max_length: int = 256,
+        *arguments: Any,
+        **options: Any,
+    ) -> Any:
+        def write(clip: Any, tokens: TokenPairs) -> Any:
+            return Stock.generate(clip, tokens, do_sample, max_length, *arguments, **options)
+
+        if (writer := self.shared.writer) is None:
+            if (weights := next(iter(self.shared.prefixes))).family.name == "qwen":
+                raise writing.cannot_write(weights)
+            return write(stock.twin_of(self), tokens)
+        tokens = writer.checked(tokens, max_length)
+        self.patcher.make_current()
+        if stock.writes_better(self, ComfyHost(self.shared).gpu):
+            return write(stock.twin_of(self), tokens)
+        try:
+            with self.patcher.injected():
+                return write(self, tokens)
+        except Exception as error:
+            twin, notice = self._twin_after(error)
+        _log.warning("Glyph Encoder: %s", notice)
+        return write(twin, tokens)
 
     def state_dict_for_saving(self) -> dict[str, Tensor]:
         """Every tensor of the source files, built or not, with patches merged."""
         shared, patched = self.shared, self.patcher.all_patches()
         state: dict[str, Tensor] = shared.side.model_state_dict_for_saving() if shared.side else {}
+        state |= self.tokenizer.state_dict()  # Wan's and LTX's vocabulary is in their file
         with unchanged([stamp for weights in shared.prefixes for stamp in weights.stamps]):
             for key, stored in shared.stored.items():
                 if key in patched:

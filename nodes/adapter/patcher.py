@@ -18,7 +18,7 @@ from ...text_encoders.models.runner import Overlay
 from ...text_encoders.weights import EncoderWeights, StoredTensor
 from .formats import dequantize
 from .patches import Patch, patches_key
-from .shared import Shared
+from .shared import HEAD, Shared
 
 _REMEMBERED_KEYS = 64
 
@@ -120,7 +120,8 @@ class GlyphPatcher(comfy.model_patcher.ModelPatcher):
     def overlay(self, weights: EncoderWeights) -> Overlay:
         prefix = self.shared.prefixes[weights]
         named = ((key.removeprefix(prefix), patch) for key, patch in self.all_patches().items())
-        patches = {weights.tensors[key]: patch for key, patch in named if key in weights.tensors}
+        tensors = weights.tensors | {key: w for key, w in weights.unbuilt.items() if key == HEAD}
+        patches = {tensors[key]: patch for key, patch in named if key in tensors}
         is_hooked = self.forced_hooks is not None
         is_inside = any(key.startswith(prefix) for key in self.object_patches)
         if is_hooked or is_inside or self.injections or self.weight_wrapper_patches:

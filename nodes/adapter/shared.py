@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
+import comfy.model_management as management
 import torch
 
 from ...text_encoders.buffers import CPU
@@ -22,6 +23,7 @@ from ...text_encoders.weights import EncoderWeights, StoredTensor
 
 AnEngine = TypeVar("AnEngine", bound=Engine[Any])
 
+HEAD = "lm_head.weight"
 # How trainers have named a decoder's layers. ComfyUI derives a LoRA's keys from the names in
 # `state_dict`, so with these in place of "model." it maps theirs too.
 _OTHER_STEMS = ("model.language_model.", "model.model.language_model.", "model.model.")
@@ -55,6 +57,7 @@ class Shared:
     aliases: dict[str, str] = field(default_factory=dict)  # other keys, for more LoRAs to find
     side: Any = None  # a stock patcher for the weights that are not ours, if there are any
     stock: Any = None  # ComfyUI's own CLIP, once it was needed
+    writer: Any = None  # if ComfyUI has built a wrapper around our decoder
     # The clone whose patches count. ComfyUI frees a model when its patchers are gone.
     current: weakref.ref[Any] | None = None
     patch_keys: dict[tuple[uuid.UUID, EncoderWeights], str | None] = field(default_factory=dict)
@@ -72,6 +75,11 @@ class Shared:
     def keep(self, prefix: str, weights: EncoderWeights) -> None:
         tensors = {**weights.tensors, **weights.unbuilt}
         self.stored |= {prefix + key: each for key, each in tensors.items()}
+
+    def unload_stock(self) -> None:
+        """ComfyUI's own copy of the weights must not sit on a card beside ours."""
+        if self.stock is not None and self.stock.patcher.loaded_size():
+            management.unload_model_and_clones(self.stock.patcher)
 
     @property
     def patcher(self) -> Any:

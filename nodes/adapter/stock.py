@@ -1,4 +1,4 @@
-"""ComfyUI's own CLIP for the same files: for what we do not compute, and for writing text."""
+"""ComfyUI's own CLIP for the same files: for what we do not compute, and to write on a GPU."""
 
 import logging
 from collections.abc import Sequence
@@ -6,9 +6,11 @@ from pathlib import Path
 from textwrap import shorten
 from typing import Any
 
+import comfy.model_management as management
 import comfy.sd
 import comfy.utils
 import folder_paths
+import torch
 
 from ...text_encoders.buffers import CPU
 from ...text_encoders.errors import GlyphEncoderError
@@ -60,14 +62,33 @@ def explanation(clip: Any) -> str | None:
     return found
 
 
+def writes_better(clip: Any, gpu: torch.device | None) -> bool:
+    """On a GPU it has CUDA graphs and flash decoding. It must be able to leave the card again."""
+    weights = clip.shared.writer.weights
+    return (
+        gpu == management.text_encoder_device()
+        and management.text_encoder_offload_device() == CPU
+        and [each.path.suffix.lower() for each in weights.stamps] in ([".safetensors"], [".sft"])
+        and not any(each.ggml_type for each in weights.tensors.values())
+        and not _has_foreign_code(clip)
+    )
+
+
+def _has_foreign_code(clip: Any) -> bool:
+    ours = clip.patcher
+    return bool(ours.injections or ours.object_patches or clip.cond_stage_model is not ours.model)
+
+
 def twin_of(clip: Any) -> Any:
     """ComfyUI's own CLIP, with the patches and the settings of this clone of ours."""
-    ours, shared = clip.patcher, clip.patcher.shared
-    if ours.injections or ours.object_patches or clip.cond_stage_model is not ours.model:
+    shared = clip.patcher.shared
+    if _has_foreign_code(clip):
         raise GlyphEncoderError(
             "This needs ComfyUI's own encoder, but another node has patched code into ours, which "
             "cannot be carried over. Use ComfyUI's own loader for this."
         )
+    for runner in shared.gpu_runners:  # the two copies never share a card
+        runner.release()
     if shared.stock is None:
         shared.stock = shared.load_stock()
     return dressed_like(clip, shared.stock.clone())

@@ -136,6 +136,17 @@ def test_fp32_products(storage, lanes):
     check_products(storage, torch.float32)
 
 
+@pytest.mark.parametrize("storage", EVERY_FORMAT)
+def test_a_written_tokens_products(storage, lanes):
+    stored, numbers = weights(storage, 160, 768)
+    matrix, x = TiledMatrix(stored, torch.float32), random(1, 768)
+    expected = stored.prepare_input(x).double() @ numbers.double().t() * stored.scale
+    found = matrix.multiply_one(x)
+    assert relative_error(found, expected) < 2e-6
+    with threads(3):
+        assert torch.equal(matrix.multiply_one(x), found)
+
+
 @pytest.mark.skipif(hardware.cpu_has_amx(), reason="not in use")
 @pytest.mark.parametrize("lanes", [16], indirect=True)
 @pytest.mark.parametrize("storage", EVERY_FORMAT)

@@ -16,6 +16,7 @@ Rows = tuple[Hashable, ...]  # each names all that enters a decoder at that row
 _COMMON_BYTES = 64_000_000
 _RECENT_BYTES = 256_000_000
 _PICTURE_BYTES = 1_400_000_000  # three pictures of 1,024 tokens, for any model
+_WRITTEN_FROM_BYTES = 400_000_000  # a system prompt of 1,350 tokens, for Qwen3
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +46,7 @@ class PrefixCache:
         self.common = Shelf(_COMMON_BYTES)  # such as a system prompt. They go to disk too
         self.recent = Shelf(_RECENT_BYTES)  # whole sequences
         self.pictures = Shelf(_PICTURE_BYTES)  # up to the end of the last picture
+        self.written_from = Shelf(_WRITTEN_FROM_BYTES)  # the prompts of Generate Text
 
     def get(self, shelf: Shelf, context: str, rows: Rows) -> Prefix | None:
         found = shelf.get((context, rows))
@@ -63,10 +65,10 @@ class PrefixCache:
         if shelf is self.common and self._store:
             self._store.put(keys.of_prefix(context, rows), vars(prefix))
 
-    def longest(self, context: str, rows: Rows) -> Prefix | None:
+    def longest(self, context: str, rows: Rows, only: Shelf | None = None) -> Prefix | None:
         """As many leading rows as any recent sequence or picture has in common with these."""
         best, shared = None, 0
-        for shelf in (self.recent, self.pictures):
+        for shelf in (only,) if only else (self.recent, self.pictures):
             for key in shelf:
                 if key[0] == context and (length := shared_length(key[1], rows)) > shared:
                     best, shared = (shelf, key), length
@@ -74,5 +76,5 @@ class PrefixCache:
         return found and Prefix(found.hidden[:shared], found.cache)
 
     def clear(self) -> None:
-        for shelf in (self.common, self.recent, self.pictures):
+        for shelf in (self.common, self.recent, self.pictures, self.written_from):
             shelf.clear()

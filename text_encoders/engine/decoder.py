@@ -126,7 +126,7 @@ class _Prefill:
             start,
             prefix=before.cache if before else None,
             padding=layout.padding if is_last else (),
-            deepstack=_within(request.deepstack, places),
+            deepstack=within(request.deepstack, places),
             apart=not (is_last or self._is_repeatable),
         )
         self._before[span] = before
@@ -139,7 +139,7 @@ def _common_rows(request: Request, runner: Runner) -> int:
     return request.common_rows if request.common_rows >= runner.least_prefix else 0
 
 
-def _within(deepstack: DeepStack | None, places: Tensor) -> DeepStack | None:
+def within(deepstack: DeepStack | None, places: Tensor) -> DeepStack | None:
     """The same for a span that has these rows of the sequence."""
     if deepstack is None or not (inside := torch.isin(deepstack.rows, places)).any():
         return None

@@ -8,15 +8,13 @@ import pytest
 import torch
 from comfy_extras.nodes_model_merging import CLIPSave
 from comfy_extras.nodes_qwen import TextEncodeQwenImageEdit, TextEncodeQwenImageEditPlus
-from comfy_extras.nodes_textgen import TextGenerate
 
 import glyph_encoder as ge
 import nodes
-from glyph_encoder.devtools import standins, tiny_diffusion
+from glyph_encoder.devtools import tiny_diffusion
 from glyph_encoder.devtools.oracles import relative_error
 from glyph_encoder.nodes.adapter import vision
 from glyph_encoder.nodes.self_check import GlyphSelfCheck
-from glyph_encoder.text_encoders import families
 from glyph_encoder.text_encoders.prompt import TARGETS
 
 CASES = Path(__file__).parents[2] / "prompt" / "cases" / "vendor_tokens.jsonl"
@@ -179,33 +177,6 @@ def test_a_kept_picture_on_a_simulated_card(glyph, card, assert_same, reports):
 
 def test_the_self_check_serves_other_targets(glyph):
     assert "Verdict: PASSED" in GlyphSelfCheck.execute(glyph("flux3_klein")).result[0]
-
-
-def write(clip, **options):
-    return TextGenerate.execute(clip, "A cat", 3, {"sampling_mode": "off"}, **options)[0]
-
-
-def test_generate_text_equals_the_built_in_encoders(glyph, built_in, write_lora, with_lora):
-    clip, stock = glyph("krea2"), built_in("krea2")
-    assert clip.shared.stock is None
-    for options in ({}, {"thinking": True, "image": picture(64, 64)}):
-        assert write(clip, **options) == write(stock, **options)
-    layers = {f"lora_te_layers_{n}_mlp_down_proj": (WIDTH, 64) for n in range(36)}
-    name = write_lora(layers)
-    patched = write(with_lora(clip, name, 20))
-    assert write(with_lora(stock, name, 20)) == patched != write(clip) == write(stock)
-
-
-def test_generate_text_says_what_it_cannot_do(ours, text_encoders_dir):
-    with pytest.raises(ge.GlyphEncoderError, match=r"Qwen2\.5-VL-7B, whichever loader"):
-        write(ours())
-    gguf = standins.write_qwen(
-        text_encoders_dir / "three.gguf",
-        standins.QwenSize(64, 1, 2, 1, 64, vocabulary=64, family=families.QWEN3_4B),
-        "F16",
-    )
-    with pytest.raises(ge.GlyphEncoderError, match=r"three\.gguf is a GGUF file"):
-        write(ours(qwen=gguf, byt5=None, target="z_image"))
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from .layout import Arithmetic
 from .matmul_kernel import write_matmul
 from .measure_kernel import write_measure
 from .rowwise_kernels import write_gate, write_norm, write_rope
+from .step_kernel import write_step
 from .token_kernels import write_pack, write_quads, write_quantize, write_rotate, write_round
 from .vector_kernel import write_vector_matmul
 
@@ -33,6 +34,7 @@ _WRITERS: dict[str, Callable[..., None]] = {
     "rope": write_rope,
     "rotate": write_rotate,
     "round": write_round,
+    "step": write_step,
     "vector matmul": write_vector_matmul,
 }
 _LIBRARY = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}

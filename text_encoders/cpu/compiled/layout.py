@@ -146,6 +146,18 @@ class VectorJob(Generic[Number]):
 
 
 @dataclass
+class StepJob(Generic[Number]):
+    weights: Number  # [rows, columns] as stored
+    token: Number  # fp32 [columns]
+    out: Number  # fp32 [rows]
+    row_scales: Number
+    bounds: Number
+    row_tasks: Number
+    columns: Number
+    block_scales: Number
+
+
+@dataclass
 class AttentionJob(Generic[Number]):
     queries: Number  # fp32 [heads, rows, size]
     packed_keys: Number  # scaled, and packed as tokens of heads * size columns

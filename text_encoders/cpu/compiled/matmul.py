@@ -12,7 +12,7 @@ from .. import hardware
 from . import layout
 from .availability import why_not
 from .launch import launch
-from .layout import Arithmetic, MatmulJob, VectorJob
+from .layout import Arithmetic, MatmulJob, StepJob, VectorJob
 from .operands import int16_steps, tokens_of
 
 _SLICE_BYTES = 1 << 18  # of packed tokens, which are to stay in the second-level cache
@@ -125,6 +125,27 @@ class Matrix:
             **shared,
         )
         launch("matmul", arithmetic, workers, job, self._element)
+        return out
+
+    def multiply_one(self, x: Tensor) -> Tensor:
+        """[1, in] -> [1, out], in fp32. Its sums have an order of their own, on any threads."""
+        rows, columns, arithmetic = self._rows, self._columns, self._arithmetic
+        if not (x.is_cpu and x.shape == (1, columns) and arithmetic.dtype == torch.float32):
+            raise ValueError(f"Cannot multiply {tuple(x.shape)} by {rows, columns}.")
+        tokens = tokens_of(x, arithmetic, self._rotation)
+        bounds, out = task_bounds(rows, tokens.workers), torch.empty(1, rows, device=buffers.CPU)
+        tasks = bounds.numel() - 1
+        job = StepJob(
+            self._data,
+            tokens.values,
+            out,
+            self._row_scales,
+            bounds,
+            tasks,
+            columns,
+            self._block_scales,
+        )
+        launch("step", arithmetic, tokens.workers, job, self._element)
         return out
 
 

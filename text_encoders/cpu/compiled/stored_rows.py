@@ -8,7 +8,7 @@ import torch
 from ...weights import nvfp4
 from .code import F32, I8, I32, Value, vector
 from .formats import FORMATS, Format
-from .layout import INT8_OFFSET, WORD, Arithmetic, MatmulJob, MeasureJob, VectorJob
+from .layout import INT8_OFFSET, WORD, Arithmetic, MatmulJob, MeasureJob, StepJob, VectorJob
 from .vectors import bf16_pairs, int16_pairs
 
 LINE = 64  # bytes of a cache line
@@ -22,7 +22,7 @@ _AS_WORDS = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 class StoredRows:
     def __init__(
         self,
-        job: MatmulJob[Value] | VectorJob[Value] | MeasureJob[Value],
+        job: MatmulJob[Value] | VectorJob[Value] | MeasureJob[Value] | StepJob[Value],
         arithmetic: Arithmetic,
         element: str,
     ) -> None:
@@ -44,7 +44,7 @@ class StoredRows:
     def widen(self, row: Value, column: Value, columns: Value, target: Value) -> None:
         """Write part of a row to `target`."""
         if self._rounds_to == torch.int16:
-            assert not isinstance(self._job, VectorJob)
+            assert not isinstance(self._job, VectorJob | StepJob)
             step = (self._job.row_steps + row * WORD).load(F32)
         with self.blocks(row, column, columns) as (index, lines):
             if self._rounds_to == torch.int16:

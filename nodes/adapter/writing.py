@@ -1,0 +1,164 @@
+"""Generate Text. ComfyUI's own loop samples and stops, and we compute what it asks of a decoder."""
+
+import contextlib
+import copy
+import inspect
+import logging
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...text_encoders.engine.decoder import DecoderEngine
+from ...text_encoders.engine.request import Request
+from ...text_encoders.engine.writing import Job, Text, WritingEngine
+from ...text_encoders.errors import GlyphEncoderError, PromptError, WeightFileError
+from ...text_encoders.models.layers import Linear
+from ...text_encoders.models.runner import Advance
+from ...text_encoders.models.spans import DeepStack
+from ...text_encoders.prompt.limits import MAX_ROWS
+from ...text_encoders.weights import EncoderWeights
+from .decoder import StandInDecoder
+from .host import ComfyHost
+from .shared import HEAD, NotUnderstood, Shared
+from .tokenizer import TokenPairs
+from .vision import with_checked_pictures
+
+_log = logging.getLogger(__name__)
+
+_PLAIN_HEADS = ("BaseGenerate.logits", "BaseQwen3.logits")  # which do nothing but multiply
+
+
+def cannot_write(weights: EncoderWeights) -> GlyphEncoderError:
+    return GlyphEncoderError(
+        f"ComfyUI cannot write text with {weights.family.title}, whichever loader loads it. Give "
+        "Generate Text the CLIP of another model, such as Qwen3-4B."
+    )
+
+
+def take_over(model: nn.Module, shared: Shared) -> None:
+    """Gives `shared` its writer, if the model has a decoder of ours in a wrapper of ComfyUI's."""
+    for engine in shared.engines:
+        prefix = shared.prefixes[engine.weights]
+        transformer: Any = model.get_submodule(prefix.removesuffix("."))
+        decoder = getattr(transformer, "model", None)
+        if isinstance(engine, DecoderEngine) and isinstance(decoder, StandInDecoder):
+            transformer.generate = shared.writer = Writer(transformer, engine, shared)
+            if decoder.config.lm_head and HEAD in engine.weights.unbuilt:  # for LoRAs to find
+                transformer.lm_head = Linear(engine.weights.unbuilt[HEAD])
+                shared.aliases[f"{prefix}model.{HEAD}"] = prefix + HEAD
+
+
+class Writer:
+    """Takes the place of the `generate` of ComfyUI's transformer."""
+
+    def __init__(self, transformer: Any, encoder: DecoderEngine, shared: Shared) -> None:
+        # A cycle would keep the files mapped, and VRAM taken.
+        self._transformer, self._shared = weakref.ref(transformer), weakref.ref(shared)
+        self._kind, self._config = type(transformer), transformer.model.config
+        self.weights = weights = encoder.weights
+        head = weights.unbuilt.get(HEAD)
+        if head is None and not self._config.lm_head:
+            head = encoder.model.embed_tokens.stored
+        is_whole = transformer.model.norm is not None
+        self._engine = WritingEngine(encoder, head) if head and is_whole else None
+
+    def checked(self, tokens: TokenPairs, most_tokens: int) -> TokenPairs:
+        """Refuses what cannot be written, before anything is loaded or computed."""
+        if self._engine is None:
+            raise WeightFileError(
+                f"{self.weights.name} has no output head, so it can encode prompts but not write "
+                "text. Give Generate Text the CLIP of a whole model, such as Qwen3-VL-4B."
+            )
+        if not (hasattr(self._kind, "generate") and hasattr(self._config, "stop_tokens")):
+            raise cannot_write(self.weights)
+
+        def checked(section: Sequence[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
+            self._check_length(len(section), most_tokens)
+            pixels = self.weights.family.token_pixels or 1
+            items = with_checked_pictures([item for item, *_ in section], pixels)
+            return [(item, *pair[1:]) for item, pair in zip(items, section, strict=True)]
+
+        return {name: list(map(checked, sections)) for name, sections in tokens.items()}
+
+    def __call__(self, *arguments: Any, **options: Any) -> list[int]:
+        shell: Any = copy.copy(self._transformer())
+        shared = self._shared()
+        call = inspect.signature(self._kind.generate).bind(shell, *arguments, **options)
+        call.apply_defaults()
+        given, decoder = call.arguments, shell.model
+        given["execution_dtype"] = torch.float32  # of the embeddings. A runner has its own type
+        if self._engine is None or self._kind.logits.__qualname__ not in _PLAIN_HEADS:
+            raise NotUnderstood("its output head is of an unknown kind")
+        rows, most_tokens = given["embeds"].shape[-2], given["max_length"]
+        self._check_length(rows, most_tokens)
+
+        def choose(text: Text) -> list[int]:
+            steps = _Steps(decoder, text)
+            vars(shell).update(model=steps, logits=steps.logits, init_kv_cache=lambda *_: [])
+            ids: list[int] = self._kind.generate(*call.args, **call.kwargs)
+            return ids
+
+        assert shared is not None
+        ids, status = self._engine.write(Job(rows, max(most_tokens, 0), choose), _Host(shared))
+        for notice in status.notices:
+            _log.warning("Glyph Encoder: %s", notice)
+        return ids.tolist()
+
+    def _check_length(self, rows: int, most_tokens: int) -> None:
+        limit = min(getattr(self._config, "max_position_embeddings", MAX_ROWS), MAX_ROWS)
+        if rows + most_tokens > limit:
+            raise PromptError(
+                f"The prompt's {rows:,} tokens and a max_length of {most_tokens:,} are more than "
+                f"this model's limit of {limit:,}. Lower max_length, or shorten the prompt."
+            )
+
+
+class _Steps:
+    """The decoder as ComfyUI's loop sees it, during one text."""
+
+    graph_dynamic_vbar_blocks = False  # it has no layers to record in a CUDA graph
+
+    def __init__(self, decoder: StandInDecoder, text: Text) -> None:
+        self.config, self.embed_tokens, self._text = decoder.config, decoder.embed_tokens, text
+
+    def forward(
+        self,
+        x: None,
+        *,
+        embeds: Tensor,
+        past_key_values: object,
+        position_ids: Tensor | None = None,
+        deepstack_embeds: Sequence[Tensor] | None = None,
+        visual_pos_masks: Tensor | None = None,
+        embeds_info: object = None,
+        input_ids: object = None,
+        **others: object,
+    ) -> tuple[Tensor, None, object]:
+        """Only the last row's state, [1, 1, width]."""
+        if unknown := [name for name, value in others.items() if value is not None]:
+            raise NotUnderstood(f"its decoder was given the argument {unknown[0]}")
+        rows, text, self._device = embeds[0].float().cpu(), self._text, embeds.device
+        if len(embeds) > 1 or (text.length and len(rows) > 1):
+            raise NotUnderstood("its decoder was asked for several tokens at once")
+        positions = None if position_ids is None else position_ids.cpu().long().expand(3, -1)
+        if text.length:
+            return text.step(rows, positions)[None], None, past_key_values
+        deepstack = None
+        if deepstack_embeds and visual_pos_masks is not None:
+            places = visual_pos_masks[0].cpu().nonzero()[:, 0]
+            deepstack = DeepStack(places, torch.stack(list(deepstack_embeds)).float().cpu())
+        return text.prefill(Request(rows, positions, None, deepstack))[None], None, past_key_values
+
+    def logits(self, x: Tensor) -> Tensor:
+        return self._text.logits(x[:, -1]).to(self._device)[None]
+
+
+class _Host(ComfyHost):
+    @contextlib.contextmanager
+    def progress(self, total: int, label: str | None = None) -> Iterator[Advance]:
+        """ComfyUI's loop counts the tokens, so a block only looks for a cancel."""
+        with super().progress(total, label) as advance:
+            yield advance if label else lambda steps: advance(0)

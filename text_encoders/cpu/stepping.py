@@ -1,0 +1,56 @@
+"""The CPU's runner for one written token, which reads every weight to use it once.
+
+It adds in another order than an encode does, so it must never compute a row of a prompt.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ..models.runner import Runner
+from ..weights import StoredTensor
+from .runner import CpuRunner
+from .tiled import TiledMatrix
+
+
+class StepRunner(CpuRunner):
+    def __init__(self, cpu: CpuRunner) -> None:
+        vars(self).update(vars(cpu))  # its matrices and norms are ours too
+        self._cpu = cpu
+        self._multipliers: dict[StoredTensor, Callable[[Tensor], Tensor]] = {}
+
+    @contextlib.contextmanager
+    def following(self, runner: Runner) -> Iterator[Runner]:
+        """The runner for the steps after a prefill on `runner`, which is still running."""
+        if runner is not self._cpu:
+            yield runner
+            return
+        try:
+            with Runner.running(self, runner.overlay, runner._advance):
+                yield self
+        finally:
+            self._multipliers.clear()  # the prepared int8 weights may be replaced
+
+    def matmul(self, x: Tensor, weight: StoredTensor) -> Tensor:
+        if (multiply := self._multipliers.get(weight)) is None:
+            multiply = self._multipliers[weight] = self._multiplier(weight)
+        return multiply(x)
+
+    def attention(
+        self, queries: Tensor, keys: Tensor, values: Tensor, is_causal: bool, out: Tensor
+    ) -> None:
+        """torch's reads the keys where they are, while the compiled kernel packs them first."""
+        grouped = queries.view(1, len(keys), -1, keys.shape[2])
+        mixed = functional.scaled_dot_product_attention(grouped, keys[None], values[None])
+        out.copy_(mixed.reshape(out.shape))
+
+    def _multiplier(self, weight: StoredTensor) -> Callable[[Tensor], Tensor]:
+        int8 = self._int8_matrices.get(weight)
+        if int8 is not None and int8.values.nbytes <= weight.data.nbytes:
+            return int8.multiply
+        if (key := (weight, torch.float32)) not in self._matrices:
+            self._matrices[key] = TiledMatrix(*key)
+        return self._matrices[key].multiply_one
