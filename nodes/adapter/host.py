@@ -53,6 +53,7 @@ class ComfyHost(Host):
 
     def gpu_runner(self, model: Model, precision: str, last: GpuRunner | None) -> GpuRunner:
         assert self.gpu is not None
+        self._shared.unload_stock()
         kind = dynamic.PagingRunner if dynamic.is_on(self.gpu) else ComfyGpuRunner
         if not (isinstance(last, kind) and (last.device.index or 0) == (self.gpu.index or 0)):
             last = kind(model, precision, self.gpu)

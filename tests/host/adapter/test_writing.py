@@ -28,7 +28,7 @@ SHALLOW = standins.QwenSize(256, 2, 2, 1, 256, 151936, family=families.QWEN3_4B)
 
 @pytest.fixture
 def write(monkeypatch):
-    """Gives the text and each token's logits, since a random model's likeliest token says little."""
+    """Gives the text and the logits, since a random model's likeliest token says little."""
     sample, seen = llama.BaseGenerate.sample_token, []
 
     def watched(self, logits, *arguments, **options):
@@ -162,7 +162,7 @@ def test_an_unknown_head_is_left_to_comfyui(twins, write, monkeypatch, may_fall_
 def test_a_gguf_file_writes_on_a_card(shallow, write, card):
     expected, clip = write(shallow("Q8_0")), shallow("Q8_0", device="gpu")
     assert_alike(write(clip), expected)
-    assert card.used > 2 * 6 * 256 * 128 and clip.shared.stock is None
+    assert card.used > 151936 * 256 and clip.shared.stock is None
 
 
 def test_a_card_that_is_too_small_leaves_the_text_to_the_cpu(shallow, write, card):
@@ -177,3 +177,5 @@ def test_on_a_card_comfyui_writes_from_one_safetensors_file(twins, write, encode
     assert clip.patcher.loaded_size()
     write(clip, length=1)
     assert clip.shared.stock.patcher.loaded_size() and not clip.patcher.loaded_size()
+    encode(clip, "A dog")
+    assert clip.patcher.loaded_size() and not clip.shared.stock.patcher.loaded_size()
