@@ -5,6 +5,7 @@ It adds in another order than an encode does, so it must never compute a row of 
 
 import contextlib
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -53,4 +54,4 @@ class StepRunner(CpuRunner):
             return int8.multiply
         if (key := (weight, torch.float32)) not in self._matrices:
             self._matrices[key] = TiledMatrix(*key)
-        return self._matrices[key].multiply_one
+        return partial(self._matrices[key].multiply_one, may_round=self._precision != "exact")

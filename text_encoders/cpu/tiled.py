@@ -75,12 +75,12 @@ class TiledMatrix:
         out = out.t()[: len(x)]
         return out if stored.scale is None and widener.gain == 1 else out.mul_(self._scale)
 
-    def multiply_one(self, x: Tensor) -> Tensor:
-        """The same for one row, more quickly and with other last bits."""
+    def multiply_one(self, x: Tensor, may_round: bool) -> Tensor:
+        """The same for one row, more quickly and with other last bits. It may round to int16."""
         if self._widener.hides_nan or not self.is_compiled:
             return self.multiply(x)
         smoothing = self._stored.smoothing
-        return self._compiled.multiply_one(x if smoothing is None else x * smoothing)
+        return self._compiled.multiply_one(x if smoothing is None else x * smoothing, may_round)
 
     @property
     def _scale(self) -> Tensor | float:

@@ -76,65 +76,94 @@ def _nvfp4(block: Value, scales: Value) -> list[Value]:
 # The GGUF layouts are those of `weights/gguf_blocks.py`, and give the same bits.
 
 
-def _half(address: Value) -> Value:
-    return _from_fp16(address.load(I16))
+class Levels(NamedTuple):
+    """A block whose values are `level * step - floor`, with one of each for a group of runs."""
+
+    runs: list[Value]  # whole numbers, of the type that was asked for
+    steps: Value  # fp32 [groups]
+    floors: Value | None = None
+
+    def values(self) -> list[Value]:
+        values = []
+        for at, run in enumerate(self.runs):
+            group = [at * self.steps.type.count // len(self.runs)] * RUN
+            scaled = run.cast("sitofp", F32) * self.steps.shuffle(self.steps, group)
+            values.append(
+                scaled - self.floors.shuffle(self.floors, group) if self.floors else scaled
+            )
+        return values
 
 
-def _field(address: Value, index: int, bits: int) -> Value:
+def _half(address: Value, count: int = 1) -> Value:
+    return address.code.value(_from_fp16(address.load(I16)), vector(F32, count))
+
+
+def _field(address: Value, index: int, bits: int, whole: Any) -> Value:
     """The `index`th field, from the lowest, of each of 16 bytes."""
-    return address.load(vector(I8, RUN)).cast("zext", I32) >> index * bits & (1 << bits) - 1
+    return address.load(vector(I8, RUN)).cast("zext", whole) >> index * bits & (1 << bits) - 1
 
 
-def _q8_0(block: Value) -> list[Value]:
-    levels = [(block + 2 + at).load(vector(I8, RUN)) for at in (0, RUN)]
-    return [each.cast("sitofp", F32) * _half(block) for each in levels]
+def _q8_0(block: Value, whole: Any) -> Levels:
+    runs = [(block + 2 + at).load(vector(I8, RUN)).cast("sext", whole) for at in (0, RUN)]
+    return Levels(runs, _half(block))
 
 
-def _q4_or_q5_k(block: Value, fifth_bit: bool) -> list[Value]:
+def _q4_or_q5_k(block: Value, whole: Any, fifth_bit: bool) -> Levels:
     packed = [(block + 4 + at).load(vector(I8, 4)).cast("zext", I32) for at in (0, 4, 8)]
     scaled = []  # the eight steps, then the eight floors
     for kind in (0, 1):
         first, last = packed[kind] & 63, packed[2] >> 4 * kind & 15 | packed[kind] >> 6 << 4
-        scaled.append(first.shuffle(last, range(8)).cast("sitofp", F32) * _half(block + 2 * kind))
-    runs = []
+        scaled.append(
+            first.shuffle(last, range(8)).cast("sitofp", F32) * _half(block + 2 * kind, 8)
+        )
+    runs, low = [], block + (48 if fifth_bit else 16)
     for group in range(8):
-        step, floor = (each.shuffle(each, [group] * RUN) for each in scaled)
         for at in (0, RUN):
-            levels = _field(block + (48 if fifth_bit else 16) + group // 2 * 32 + at, group % 2, 4)
-            if fifth_bit:
-                levels |= _field(block + 16 + at, group, 1) << 4
-            runs.append(levels.cast("sitofp", F32) * step - floor)
-    return runs
+            levels = _field(low + group // 2 * 32 + at, group % 2, 4, whole)
+            runs.append(
+                levels | _field(block + 16 + at, group, 1, whole) << 4 if fifth_bit else levels
+            )
+    return Levels(runs, *scaled)
 
 
-def _q6_k(block: Value) -> list[Value]:
-    steps = (block + 192).load(vector(I8, RUN)).cast("sitofp", F32) * _half(block + 208)
+def _q6_k(block: Value, whole: Any) -> Levels:
+    steps = (block + 192).load(vector(I8, RUN)).cast("sitofp", F32) * _half(block + 208, RUN)
     runs = []
     for run in range(16):
         half, at = divmod(run * RUN, 128)
-        low = _field(block + half * 64 + at % 64, at // 64, 4)
-        high = _field(block + 128 + half * 32 + at % 32, at // 32, 2)
-        levels = (low | high << 4) - 32
-        runs.append(levels.cast("sitofp", F32) * steps.shuffle(steps, [run] * RUN))
-    return runs
+        low = _field(block + half * 64 + at % 64, at // 64, 4, whole)
+        high = _field(block + 128 + half * 32 + at % 32, at // 32, 2, whole)
+        runs.append((low | high << 4) - 32)
+    return Levels(runs, steps)
 
 
-def _iq4(packed: Value, step: Value) -> list[Value]:
-    halves = _looked_up(IQ4_LEVELS, packed.load(vector(I8, RUN)))
-    return [levels.cast("sitofp", F32) * step for levels in halves]
+def _iq4(packed: Value, whole: Any) -> list[Value]:
+    return [
+        each.cast("sext", whole) for each in _looked_up(IQ4_LEVELS, packed.load(vector(I8, RUN)))
+    ]
 
 
-def _iq4_xs(block: Value) -> list[Value]:
+def _iq4_xs(block: Value, whole: Any) -> Levels:
     code, words = block.code, vector(I32, 8)
     low, high = (block + 4).load(I32), (block + 2).load(I16).cast("zext", I32)
     low = code.value(low, words) >> code.constant(list(range(0, 32, 4)), words) & 15
     high = code.value(high, words) >> code.constant(list(range(0, 16, 2)), words) & 3
-    steps = ((low | high << 4) - 32).cast("sitofp", F32) * _half(block)
-    return [
-        run
-        for group in range(8)
-        for run in _iq4(block + (8 + group * RUN), steps.shuffle(steps, [group] * RUN))
-    ]
+    steps = ((low | high << 4) - 32).cast("sitofp", F32) * _half(block, 8)
+    return Levels([run for at in range(8) for run in _iq4(block + (8 + at * RUN), whole)], steps)
+
+
+LEVELS: dict[str, Callable[[Value, Any], Levels]] = {
+    "Q8_0": _q8_0,
+    "Q4_K": partial(_q4_or_q5_k, fifth_bit=False),
+    "Q5_K": partial(_q4_or_q5_k, fifth_bit=True),
+    "Q6_K": _q6_k,
+    "IQ4_NL": lambda block, whole: Levels(_iq4(block + 2, whole), _half(block)),
+    "IQ4_XS": _iq4_xs,
+}
+
+
+def _gguf(name: str, values: int, size: int) -> dict[str, Format]:
+    return {name: Format(values, size, lambda block: LEVELS[name](block, I32).values())}
 
 
 FORMATS = {
@@ -145,10 +174,10 @@ FORMATS = {
     "float8_e5m2": _plain(I8, 1, _from_e5m2),
     "int8": _plain(I8, 1, lambda levels: levels.cast("sitofp", F32)),
     "nvfp4": Format(64, 32, _nvfp4),
-    "Q8_0": Format(32, 34, _q8_0),
-    "Q4_K": Format(256, 144, partial(_q4_or_q5_k, fifth_bit=False)),
-    "Q5_K": Format(256, 176, partial(_q4_or_q5_k, fifth_bit=True)),
-    "Q6_K": Format(256, 210, _q6_k),
-    "IQ4_NL": Format(32, 18, lambda block: _iq4(block + 2, _half(block))),
-    "IQ4_XS": Format(256, 136, _iq4_xs),
+    **_gguf("Q8_0", 32, 34),
+    **_gguf("Q4_K", 256, 144),
+    **_gguf("Q5_K", 256, 176),
+    **_gguf("Q6_K", 256, 210),
+    **_gguf("IQ4_NL", 32, 18),
+    **_gguf("IQ4_XS", 256, 136),
 }

@@ -150,6 +150,7 @@ class StepJob(Generic[Number]):
     weights: Number  # [rows, columns] as stored
     token: Number  # fp32 [columns]
     out: Number  # fp32 [rows]
+    scratch: Number  # fp32 [workers, columns + 16]
     row_scales: Number
     bounds: Number
     row_tasks: Number

@@ -127,25 +127,28 @@ class Matrix:
         launch("matmul", arithmetic, workers, job, self._element)
         return out
 
-    def multiply_one(self, x: Tensor) -> Tensor:
-        """[1, in] -> [1, out], in fp32. Its sums have an order of their own, on any threads."""
+    def multiply_one(self, x: Tensor, may_round: bool) -> Tensor:
+        """fp32 [1, in] -> [1, out]. Its sums have an order of their own, on any threads."""
         rows, columns, arithmetic = self._rows, self._columns, self._arithmetic
-        if not (x.is_cpu and x.shape == (1, columns) and arithmetic.dtype == torch.float32):
+        if not (
+            x.is_cpu and x.shape == (1, columns) and x.dtype == arithmetic.dtype == torch.float32
+        ):
             raise ValueError(f"Cannot multiply {tuple(x.shape)} by {rows, columns}.")
-        tokens = tokens_of(x, arithmetic, self._rotation)
-        bounds, out = task_bounds(rows, tokens.workers), torch.empty(1, rows, device=buffers.CPU)
-        tasks = bounds.numel() - 1
+        token = tokens_of(x, arithmetic, self._rotation).values if self._rotation else x
+        workers, out = torch.get_num_threads(), x.new_empty(1, rows)
+        bounds = task_bounds(rows, workers)
         job = StepJob(
-            self._data,
-            tokens.values,
-            out,
-            self._row_scales,
-            bounds,
-            tasks,
-            columns,
-            self._block_scales,
+            weights=self._data,
+            token=token.contiguous(),
+            out=out,
+            scratch=x.new_empty(workers, columns + 16),
+            row_scales=self._row_scales,
+            bounds=bounds,
+            row_tasks=bounds.numel() - 1,
+            columns=columns,
+            block_scales=self._block_scales,
         )
-        launch("step", arithmetic, tokens.workers, job, self._element)
+        launch("step", arithmetic, workers, job, self._element, may_round)
         return out
 
 
