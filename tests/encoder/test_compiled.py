@@ -142,12 +142,12 @@ def test_a_written_tokens_products(storage, lanes):
     matrix, x = TiledMatrix(stored, torch.float32), random(1, 768)
     expected = stored.prepare_input(x).double() @ numbers.double().t() * stored.scale
     for may_round in {False, storage in GGUF_HALVES}:
-        found = matrix.multiply_one(x, may_round)
+        found = (multiply := matrix.for_one_token(may_round))(x)
         assert relative_error(found, expected) < (1e-4 if may_round else 2e-6)
         with threads(3):
-            assert torch.equal(matrix.multiply_one(x, may_round), found)
-        assert not matrix.multiply_one(x * 0, may_round).any()
-        assert matrix.multiply_one(x.where(x < 2, math.nan), may_round).isnan().all()
+            assert torch.equal(matrix.for_one_token(may_round)(x), found)
+        assert not multiply(x * 0).any()
+        assert multiply(x.where(x < 2, math.nan)).isnan().all()
 
 
 @pytest.mark.skipif(hardware.cpu_has_amx(), reason="not in use")

@@ -5,14 +5,14 @@ It adds in another order than an encode does, so it must never compute a row of 
 
 import contextlib
 from collections.abc import Callable, Iterator
-from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from ..models.runner import Runner
 from ..weights import StoredTensor
+from . import compiled
 from .runner import CpuRunner
 from .tiled import TiledMatrix
 
@@ -22,6 +22,7 @@ class StepRunner(CpuRunner):
         vars(self).update(vars(cpu))  # its matrices and norms are ours too
         self._cpu = cpu
         self._multipliers: dict[StoredTensor, Callable[[Tensor], Tensor]] = {}
+        self._norms: dict[StoredTensor, Callable[[Tensor], Tensor]] = {}
 
     @contextlib.contextmanager
     def following(self, runner: Runner) -> Iterator[Runner]:
@@ -34,6 +35,18 @@ class StepRunner(CpuRunner):
                 yield self
         finally:
             self._multipliers.clear()  # the prepared int8 weights may be replaced
+            self._norms.clear()
+
+    def rms_norm(self, x: Tensor, weight: StoredTensor, epsilon: float) -> Tensor:
+        if (norm := self._norms.get(weight)) is None:
+            values = self.values(weight)
+            if not compiled.takes_rows(x, values):
+                return super().rms_norm(x, weight, epsilon)
+            norm = self._norms[weight] = compiled.norm_for(x.shape, values, epsilon)
+        return norm(x)
+
+    def project(self, x: Tensor, *layers: nn.Module) -> list[Tensor]:
+        return [layer(x, self) for layer in layers]
 
     def matmul(self, x: Tensor, weight: StoredTensor) -> Tensor:
         if (multiply := self._multipliers.get(weight)) is None:
@@ -54,4 +67,4 @@ class StepRunner(CpuRunner):
             return int8.multiply
         if (key := (weight, torch.float32)) not in self._matrices:
             self._matrices[key] = TiledMatrix(*key)
-        return partial(self._matrices[key].multiply_one, may_round=self._precision != "exact")
+        return self._matrices[key].for_one_token(may_round=self._precision != "exact")

@@ -6,6 +6,7 @@ would repack the right one. Results then lie in memory column by column, and sta
 
 import functools
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -75,12 +76,12 @@ class TiledMatrix:
         out = out.t()[: len(x)]
         return out if stored.scale is None and widener.gain == 1 else out.mul_(self._scale)
 
-    def multiply_one(self, x: Tensor, may_round: bool) -> Tensor:
-        """The same for one row, more quickly and with other last bits. It may round to int16."""
+    def for_one_token(self, may_round: bool) -> Callable[[Tensor], Tensor]:
+        """`multiply` for one row: quicker, and with other last bits. It may round to int16."""
         if self._widener.hides_nan or not self.is_compiled:
-            return self.multiply(x)
-        smoothing = self._stored.smoothing
-        return self._compiled.multiply_one(x if smoothing is None else x * smoothing, may_round)
+            return self.multiply
+        multiply, smoothing = self._compiled.for_one_token(may_round), self._stored.smoothing
+        return multiply if smoothing is None else lambda x: multiply(x * smoothing)
 
     @property
     def _scale(self) -> Tensor | float:

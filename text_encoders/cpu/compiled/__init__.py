@@ -9,12 +9,13 @@ from .attention import attend
 from .availability import why_not
 from .matmul import Matrix, suits, takes
 from .operands import sharing
-from .rowwise import gate, rms_norm, rope, takes_rows
+from .rowwise import gate, norm_for, rms_norm, rope, takes_rows
 
 __all__ = [
     "Matrix",
     "attend",
     "gate",
+    "norm_for",
     "rms_norm",
     "rope",
     "sharing",

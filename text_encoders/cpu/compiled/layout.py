@@ -60,7 +60,7 @@ class Arithmetic(NamedTuple):
 
 def job_numbers(job: object) -> "array[int]":
     """A job's fields, and after them the counter by which workers share its tasks."""
-    return array("q", [*(n if type(n) is int else n.data_ptr() for n in vars(job).values()), 0])
+    return array("q", [n if type(n) is int else n.data_ptr() for n in vars(job).values()] + [0])
 
 
 @dataclass
@@ -147,10 +147,10 @@ class VectorJob(Generic[Number]):
 
 @dataclass
 class StepJob(Generic[Number]):
-    weights: Number  # [rows, columns] as stored
-    token: Number  # fp32 [columns]
+    token: Number  # fp32 [columns]. The first three change between launches
     out: Number  # fp32 [rows]
     scratch: Number  # fp32 [workers, columns + 16]
+    weights: Number  # [rows, columns] as stored
     row_scales: Number
     bounds: Number
     row_tasks: Number

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from ...weights import nvfp4
 from .. import hardware
 from . import layout
 from .availability import why_not
-from .launch import launch
+from .launch import launch, prepare
 from .layout import Arithmetic, MatmulJob, StepJob, VectorJob
 from .operands import int16_steps, tokens_of
 
@@ -127,29 +128,36 @@ class Matrix:
         launch("matmul", arithmetic, workers, job, self._element)
         return out
 
-    def multiply_one(self, x: Tensor, may_round: bool) -> Tensor:
-        """fp32 [1, in] -> [1, out]. Its sums have an order of their own, on any threads."""
+    def for_one_token(self, may_round: bool) -> Callable[[Tensor], Tensor]:
+        """fp32 [1, in] -> [1, out]. Its sums have an order of their own, on any threads.
+
+        All is worked out beforehand, since a token takes 250 of these and no thread can share that.
+        """
         rows, columns, arithmetic = self._rows, self._columns, self._arithmetic
-        if not (
-            x.is_cpu and x.shape == (1, columns) and x.dtype == arithmetic.dtype == torch.float32
-        ):
-            raise ValueError(f"Cannot multiply {tuple(x.shape)} by {rows, columns}.")
-        token = tokens_of(x, arithmetic, self._rotation).values if self._rotation else x
-        workers, out = torch.get_num_threads(), x.new_empty(1, rows)
-        bounds = task_bounds(rows, workers)
-        job = StepJob(
+        workers = torch.get_num_threads()
+        bounds, like = task_bounds(rows, workers), self._row_scales
+        job: StepJob[Tensor | int] = StepJob(
+            token=0,
+            out=0,
+            scratch=0,
             weights=self._data,
-            token=token.contiguous(),
-            out=out,
-            scratch=x.new_empty(workers, columns + 16),
             row_scales=self._row_scales,
             bounds=bounds,
             row_tasks=bounds.numel() - 1,
             columns=columns,
             block_scales=self._block_scales,
         )
-        launch("step", arithmetic, workers, job, self._element, may_round)
-        return out
+        run = prepare("step", arithmetic, workers, job, self._element, may_round)
+
+        def multiply(x: Tensor) -> Tensor:
+            if not (x.is_cpu and x.shape == (1, columns) and x.dtype == arithmetic.dtype):
+                raise ValueError(f"Cannot multiply {tuple(x.shape)} by {rows, columns}.")
+            x = tokens_of(x, arithmetic, self._rotation).values if self._rotation else x
+            out = like.new_empty(1, rows)
+            run(x.contiguous(), out, like.new_empty(workers, columns + 16))
+            return out
+
+        return multiply
 
 
 def _suits_vector_kernel(tokens: int, padded: int, weights: int, arithmetic: Arithmetic) -> bool:

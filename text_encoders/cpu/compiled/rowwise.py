@@ -4,13 +4,16 @@ Each kernel replaces several of torch's calls, whose overhead no second thread c
 gives a row the same bits wherever it stands, which torch's activations do not.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from ... import buffers
+from .. import hardware
 from .availability import why_not
-from .launch import launch_rows
-from .layout import ROW_MULTIPLE, GateJob, NormJob, RopeJob
+from .launch import launch_rows, prepare
+from .layout import ROW_MULTIPLE, Arithmetic, GateJob, NormJob, RopeJob
 
 
 def takes_rows(*tensors: Tensor) -> bool:
@@ -26,6 +29,20 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     _check(weight.shape == (columns,))
     launch_rows("norm", x.numel() // columns, NormJob(x, weight, out, columns), epsilon)
     return out
+
+
+def norm_for(shape: torch.Size, weight: Tensor, epsilon: float) -> Callable[[Tensor], Tensor]:
+    """`rms_norm` for many inputs of one shape."""
+    _check(weight.shape == shape[-1:])
+    arithmetic = Arithmetic(torch.float32, hardware.vector_lanes())
+    run = prepare("norm", arithmetic, shape[:-1].numel(), NormJob(0, 0, 0, shape[-1]), epsilon)
+
+    def norm(x: Tensor) -> Tensor:
+        _check(x.is_cpu and x.shape == shape and x.dtype == torch.float32)
+        run(x.contiguous(), weight, out := weight.new_empty(shape))
+        return out
+
+    return norm
 
 
 def rope(heads: Tensor, rotations: Tensor, out: Tensor) -> Tensor:
