@@ -196,7 +196,8 @@ class GlyphCLIP(Stock):  # type: ignore[misc, valid-type]
             return Stock.generate(clip, tokens, do_sample, max_length, *arguments, **options)
 
         if (writer := self.shared.writer) is None:
-            if (weights := next(iter(self.shared.prefixes))).family.name == "qwen":
+            weights = next(iter(self.shared.prefixes))
+            if weights.family.name == "qwen" or weights.family.rope is None:
                 raise writing.cannot_write(weights)
             return write(stock.twin_of(self), tokens)
         tokens = writer.checked(tokens, max_length)

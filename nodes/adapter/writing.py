@@ -20,7 +20,7 @@ from ...text_encoders.models.runner import Advance
 from ...text_encoders.models.spans import DeepStack
 from ...text_encoders.prompt.limits import MAX_ROWS
 from ...text_encoders.weights import EncoderWeights
-from .decoder import StandInDecoder
+from .decoder import StandInDecoder, check_call
 from .host import ComfyHost
 from .shared import HEAD, NotUnderstood, Shared
 from .tokenizer import TokenPairs
@@ -138,8 +138,7 @@ class _Steps:
         **others: object,
     ) -> tuple[Tensor, None, object]:
         """Only the last row's state, [1, 1, width]."""
-        if unknown := [name for name, value in others.items() if value is not None]:
-            raise NotUnderstood(f"its decoder was given the argument {unknown[0]}")
+        check_call("decoder", embeds, None, others)
         rows, text, self._device = embeds[0].float().cpu(), self._text, embeds.device
         if len(embeds) > 1 or (text.length and len(rows) > 1):
             raise NotUnderstood("its decoder was asked for several tokens at once")

@@ -150,6 +150,18 @@ def test_a_written_tokens_products(storage, lanes):
         assert multiply(x.where(x < 2, math.nan)).isnan().all()
 
 
+@pytest.mark.parametrize("seen", [1, 16, 75])
+def test_a_written_tokens_attention(seen, lanes):
+    query, (keys, values) = random(1, 6, 128), random(2, 2, 75, 128)[:, :, -seen:]
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        query.transpose(0, 1), keys, values, enable_gqa=True
+    )
+    with threads(3):
+        found = compiled.attend_one(query, keys, values)
+    assert relative_error(found, expected.transpose(0, 1)) < 2e-6
+    assert torch.equal(compiled.attend_one(query, keys, values), found)
+
+
 @pytest.mark.skipif(hardware.cpu_has_amx(), reason="not in use")
 @pytest.mark.parametrize("lanes", [16], indirect=True)
 @pytest.mark.parametrize("storage", EVERY_FORMAT)

@@ -4,17 +4,25 @@ It adds in another order than an encode does, so it must never compute a row of 
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
-from ..models.runner import Runner
+from ..models.runner import Patch, Runner
 from ..weights import StoredTensor
 from . import compiled
 from .runner import CpuRunner
 from .tiled import TiledMatrix
+
+
+class _KeptPatch:
+    """Widening a LoRA's factors for every token would take longer than multiplying by them."""
+
+    def __init__(self, patch: Patch) -> None:
+        self.merge, self.low_rank = patch.merge, functools.cache(patch.low_rank)
 
 
 class StepRunner(CpuRunner):
@@ -30,8 +38,9 @@ class StepRunner(CpuRunner):
         if runner is not self._cpu:
             yield runner
             return
+        patches = {weight: _KeptPatch(each) for weight, each in runner.overlay.patches.items()}
         try:
-            with Runner.running(self, runner.overlay, runner._advance):
+            with Runner.running(self, replace(runner.overlay, patches=patches), runner._advance):
                 yield self
         finally:
             self._multipliers.clear()  # the prepared int8 weights may be replaced
@@ -56,10 +65,12 @@ class StepRunner(CpuRunner):
     def attention(
         self, queries: Tensor, keys: Tensor, values: Tensor, is_causal: bool, out: Tensor
     ) -> None:
-        """torch's reads the keys where they are, while the compiled kernel packs them first."""
-        grouped = queries.view(1, len(keys), -1, keys.shape[2])
-        mixed = functional.scaled_dot_product_attention(grouped, keys[None], values[None])
-        out.copy_(mixed.reshape(out.shape))
+        out.copy_(compiled.attend_one(queries, keys, values))
+
+    def sliding_attention(
+        self, queries: Tensor, keys: Tensor, values: Tensor, window: int, out: Tensor
+    ) -> None:
+        self.attention(queries, keys[:, -window:], values[:, -window:], True, out)
 
     def _multiplier(self, weight: StoredTensor) -> Callable[[Tensor], Tensor]:
         int8 = self._int8_matrices.get(weight)

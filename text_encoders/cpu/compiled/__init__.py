@@ -5,7 +5,7 @@ widen weights without leaving the first-level cache. Importing this package need
 `compiler` and the code that it compiles are imported only after `why_not` has found no obstacle.
 """
 
-from .attention import attend
+from .attention import attend, attend_one
 from .availability import why_not
 from .matmul import Matrix, suits, takes
 from .operands import sharing
@@ -14,6 +14,7 @@ from .rowwise import gate, norm_for, rms_norm, rope, takes_rows
 __all__ = [
     "Matrix",
     "attend",
+    "attend_one",
     "gate",
     "norm_for",
     "rms_norm",

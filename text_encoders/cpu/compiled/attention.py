@@ -12,8 +12,15 @@ from torch import Tensor
 from ... import buffers
 from .. import hardware
 from .availability import why_not
-from .launch import launch
-from .layout import COLUMN_MULTIPLE, GROUP_ROWS, Arithmetic, AttentionJob
+from .launch import launch, launch_rows
+from .layout import (
+    COLUMN_MULTIPLE,
+    GROUP_ROWS,
+    ROW_MULTIPLE,
+    Arithmetic,
+    AttentionJob,
+    StepAttentionJob,
+)
 from .operands import pack
 
 
@@ -48,6 +55,26 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tenso
         value_stride=values.stride(2),
     )
     launch("attention", arithmetic, workers, job)
+    return out
+
+
+def attend_one(query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """A written token's [1, heads, size], and [key heads, seen, size] of a KV cache."""
+    key_heads, seen, size = keys.shape
+    grouped, keys, values = (
+        query.contiguous().view(1, key_heads, -1, size),
+        keys[None],
+        values[None],
+    )
+    is_in_rows = keys.stride() == values.stride() and keys.stride()[2:] == (size, 1)
+    if not (is_in_rows and _suits(grouped, keys, values)):
+        mixed = torch.nn.functional.scaled_dot_product_attention(grouped, keys, values)
+        return mixed.reshape(query.shape)
+    (_, heads, _), out = query.shape, query.new_empty(query.shape)
+    padded = seen + ROW_MULTIPLE - seen % ROW_MULTIPLE
+    scores, group = query.new_empty(heads, padded), heads // key_heads
+    job = StepAttentionJob(grouped, keys, values, out, scores, seen, padded, keys.stride(1), group)
+    launch_rows("step attention", heads, job, size)
     return out
 
 

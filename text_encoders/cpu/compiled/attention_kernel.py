@@ -1,15 +1,16 @@
-"""The kernel for fp32 attention. A task is a group of one head's queries."""
+"""The kernels for fp32 attention."""
 
 import math
 import operator
 
 from .code import F32, Code, Value, vector
-from .layout import GROUP_ROWS, WORD, Arithmetic, AttentionJob
+from .layout import COLUMN_MULTIPLE, GROUP_ROWS, WORD, Arithmetic, AttentionJob, StepAttentionJob
+from .stored_rows import LINE
 from .vectors import add_products, folded, power_of_two
 
 
 def write_attention(code: Code, arithmetic: Arithmetic) -> None:
-    """Each step of the range is a worker."""
+    """Each step of the range is a worker. A task is a group of one head's queries."""
     job, lanes, panel = code.job(AttentionJob), arithmetic.lanes, arithmetic.panel_tokens
     floats, across = vector(F32, lanes), range(0, panel, lanes)
     scores = [
@@ -51,6 +52,37 @@ def write_attention(code: Code, arithmetic: Arithmetic) -> None:
             out = panel_of([job.out + place for place in places], column)
             for address, total in zip(out, sums, strict=True):
                 address.store(total)
+
+
+def write_step_attention(code: Code, arithmetic: Arithmetic, size: int) -> None:
+    """For one written token, with the keys where they are. Each step of the range is a head."""
+    job, lanes = code.job(StepAttentionJob), arithmetic.lanes
+    floats, row_bytes = vector(F32, lanes), size * WORD
+    with code.loop(code.begin, code.end) as head:
+        query, scores = job.queries + head * row_bytes, job.scores + head * job.padded_keys * WORD
+        keys, values = (
+            t + head // job.group * job.head_stride * WORD for t in (job.keys, job.values)
+        )
+        with code.loop(0, job.seen) as key:
+            row, total = keys + key * row_bytes, code.value(0, floats)
+            for at in range(0, row_bytes, LINE):
+                (values + key * row_bytes + at).prefetch()
+            for at in range(0, row_bytes, lanes * WORD):
+                total = code.fused_multiply_add(
+                    (row + at).load(floats), (query + at).load(floats), total
+                )
+            (scores + key * WORD).store(folded(total, operator.add) * size**-0.5)
+        with code.loop(job.seen, job.padded_keys) as key:
+            (scores + key * WORD).store(code.value(-math.inf, F32))
+        _softmax(scores, job.padded_keys, lanes)
+        with code.loop(0, row_bytes, COLUMN_MULTIPLE * WORD) as column:
+            sums = [code.value(0, floats)] * (COLUMN_MULTIPLE // lanes)
+            with code.loop(0, job.seen, carried=sums) as key:
+                add_products(
+                    sums, [scores + key * WORD], values + key * row_bytes + column, arithmetic
+                )
+            for at, total in enumerate(sums):
+                (job.out + head * row_bytes + column + at * lanes * WORD).store(total)
 
 
 def _softmax(row: Value, count: Value, lanes: int) -> None:

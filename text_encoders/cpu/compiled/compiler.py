@@ -12,7 +12,7 @@ import torch
 from llvmlite import binding, ir
 
 from ..hardware import vector_lanes
-from .attention_kernel import write_attention
+from .attention_kernel import write_attention, write_step_attention
 from .code import Code
 from .layout import Arithmetic
 from .matmul_kernel import write_matmul
@@ -35,6 +35,7 @@ _WRITERS: dict[str, Callable[..., None]] = {
     "rotate": write_rotate,
     "round": write_round,
     "step": write_step,
+    "step attention": write_step_attention,
     "vector matmul": write_vector_matmul,
 }
 _LIBRARY = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}

@@ -177,6 +177,19 @@ class AttentionJob(Generic[Number]):
 
 
 @dataclass
+class StepAttentionJob(Generic[Number]):
+    queries: Number  # fp32 [heads, size]
+    keys: Number  # fp32 [key heads, seen, size], with the stride below
+    values: Number  # the same
+    out: Number  # like the queries
+    scores: Number  # fp32 [heads, padded keys]
+    seen: Number
+    padded_keys: Number  # a multiple of the lanes, and more than `seen`
+    head_stride: Number
+    group: Number  # how many heads share their keys
+
+
+@dataclass
 class NormJob(Generic[Number]):
     source: Number  # fp32 [rows, columns]
     weight: Number  # fp32 [columns]
