@@ -7,6 +7,7 @@ from contextlib import ExitStack, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import psutil
 import torch
@@ -19,6 +20,7 @@ from ..devtools.oracles import relative_error
 from ..devtools.resizing import resized
 from ..text_encoders.families import GEMMA3, UMT5, Family
 from ..text_encoders.options import Options
+from ..text_encoders.weights import loading
 from .counting import Counter
 from .files import Files
 from .hollow import write_hollow
@@ -119,7 +121,12 @@ def traffic_rows(folder: Path, is_dynamic: bool) -> Iterator[Row]:
         if family == GEMMA3:
             paths.append(write_hollow(own / "ltx.safetensors", _projection(48, (1, 1)), "bf16"))
         card = FakeGpu(48 * 10**9, hollow=True)
-        with torch.inference_mode(), comfyui_on(card, is_dynamic), resized({}, {}, (1, 1)):
+        with (
+            torch.inference_mode(),
+            comfyui_on(card, is_dynamic),
+            resized({}, {}, (1, 1)),
+            mock.patch.object(loading, "check_filled"),
+        ):
             clip = load_twin(paths, Options(kind, "comfyui", "balanced", "gpu_streamed"), False)
             counts = Counter(card, clip).encode(_prompt_for(clip))
             [weights] = clip.shared.prefixes

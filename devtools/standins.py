@@ -119,6 +119,7 @@ class Recipe:
 
 
 def _recipes(architecture: Architecture, size: Size, query_gain: float = 1.0) -> Iterator[Recipe]:
+    is_gemma = architecture.block[0].adds_one
     for part in architecture.parts(size["blocks"]):
         gain = (
             0.5 if part.name.endswith(_OUTPUTS) else query_gain if part.name.endswith(".q") else 1
@@ -129,7 +130,9 @@ def _recipes(architecture: Architecture, size: Size, query_gain: float = 1.0) ->
             elif part.kind == "norm":
                 yield Recipe(key, shape, deviation=0.1, mean=0.0 if part.adds_one else 1.0)
             elif part.kind == "table" and len(shape) == 2:
-                yield Recipe(key, shape, 1.0)
+                yield Recipe(
+                    key, shape, shape[1] ** -0.5 if is_gemma else 1.0
+                )  # which scales it up
             else:
                 yield Recipe(key, shape, gain / math.sqrt(math.prod(shape[1:])))
 

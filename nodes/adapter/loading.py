@@ -23,6 +23,7 @@ from ...text_encoders.families import GLYPH_BYT5
 from ...text_encoders.options import Options
 from ...text_encoders.prompt import Target, get_target
 from ...text_encoders.weights import EncoderWeights, open_for_host
+from ...text_encoders.weights.for_host import lacks_tokenizer
 from . import stock
 from .assembly import assemble, outline_of
 from .clip import GlyphCLIP
@@ -81,6 +82,11 @@ def load_twin(paths: Sequence[Path], options: Options, cache: bool) -> Any:
     try:
         clip = _load_stock(files, options.target, options.device_option)
     except Exception as error:
+        if bare := next(filter(lacks_tokenizer, ours), None):
+            raise GlyphEncoderError(
+                f"{bare.name} holds no tokenizer, and ComfyUI has none for {bare.family.title}. "
+                "Use the file that ComfyUI's workflow names, or a GGUF file made by llama.cpp."
+            ) from error
         raise GlyphEncoderError(
             f"Glyph Encoder cannot run this, since {reason}. ComfyUI cannot either: {error}"
         ) from error

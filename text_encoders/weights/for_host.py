@@ -35,6 +35,7 @@ from .strays import foreign_scheme, strays_of
 
 TOKENIZER_KEYS = ("spiece_model", "tekken_model")  # under which ComfyUI's files hold theirs
 
+_TEKKEN_TOKENS = 131072
 _PICKLES = (".bin", ".ckpt", ".pkl", ".pt", ".pt2", ".pth")  # of which a host may read older kinds
 _USUAL_NAMES = re.compile(
     r"(?i)(?!.*(mmproj|ace.?15|qwen.?3[._]5(?!\d*b)))"
@@ -61,6 +62,13 @@ def is_computed(name: str, path: Path | None) -> bool:
         return not isinstance(_recognised(path, mmap=True), str)
     except UnusableFile:
         return False
+
+
+def lacks_tokenizer(weights: EncoderWeights) -> bool:
+    """Whether ComfyUI would look for one in this file in vain."""
+    is_mistral = weights.family.name == LLAMA.name and weights.size["vocabulary"] == _TEKKEN_TOKENS
+    needs_one = is_mistral or weights.family.name in (UMT5.name, GEMMA2.name, GEMMA3.name)
+    return needs_one and not any(key in weights.unbuilt for key in TOKENIZER_KEYS)
 
 
 def _recognised(path: Path, mmap: bool) -> Recognised | str:

@@ -58,6 +58,8 @@ def identify_layout(layout: Layout, gguf_architecture: str | None) -> tuple[Fami
         size = measure(GLYPH_BYT5.architecture, shapes)
         name = _name_t5(size["width"], size["vocabulary"], _has(shapes, ".wi.weight"))
         return name or (GLYPH_BYT5,)
+    if _has(shapes, ".layer_scalar") or architecture.startswith("gemma4"):
+        return "Gemma 4"
     if _has(shapes, "pre_feedforward_layernorm") or architecture.startswith("gemma"):
         return "a Gemma language model"
     if _has(shapes, ".linear_attn.") or architecture.startswith("qwen35"):

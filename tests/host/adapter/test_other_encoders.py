@@ -25,9 +25,11 @@ import glyph_encoder as ge
 import nodes
 from glyph_encoder.devtools import standins
 from glyph_encoder.devtools.oracles import relative_error
+from glyph_encoder.devtools.quantised_standins import quantised_layer
 from glyph_encoder.devtools.resizing import resized
 from glyph_encoder.nodes.adapter import stock
 from glyph_encoder.nodes.adapter.clip import GlyphCLIP
+from glyph_encoder.nodes.adapter.shared import NotUnderstood
 from glyph_encoder.nodes.encode import GlyphTextEncode, GlyphTextEncodeBatch
 from glyph_encoder.nodes.self_check import GlyphSelfCheck
 from glyph_encoder.nodes.twin_loaders import (
@@ -370,6 +372,21 @@ def test_ltx_equals_its_loader_without_computing_the_padding(ltx, assert_same, r
     assert rows[:2] == [tokens_in(theirs, PROMPT), 1081] and rows[2] < 512
 
 
+def test_ltxs_mixed_file_in_bf16_on_a_card(ltx, card, reports):
+    def as_fp4_mixed(state):
+        state = as_bf16_with_a_tower(state)
+        for key in [key for key in state if key.startswith("model.") and "mlp." in key]:
+            layer = quantised_layer(state[key], "nvfp4")
+            state |= {key.removesuffix("weight") + name: each for name, each in layer.items()}
+        return state
+
+    ours, _ = ltx(change=as_fp4_mixed, device="default", precision="balanced")
+    exact, theirs = ltx(change=as_fp4_mixed)
+    found, near, expected = (conditioning(each)[0][0] for each in (ours, exact, theirs))
+    assert "bf16" in reports[0].status.arithmetic
+    assert relative_error(found, expected) < 0.03 and relative_error(near, expected) < 1e-4
+
+
 def test_the_first_ltx_from_gguf_which_has_no_tower(ltx, assert_same):
     ours, theirs = ltx("gguf", is_dual=False)
     assert_same(conditioning(ours), conditioning(theirs))
@@ -398,6 +415,31 @@ def test_a_merge_patches_gemmas_norms_before_one_is_added(file_of, assert_same):
         strict=True,
     )
     assert_same(*(conditioning(CLIPMergeSimple().merge(*pair, 0.3)[0]) for pair in pairs))
+
+
+def test_what_clip_save_wrote_loads_with_its_tokenizer(file_of, text_encoders_dir, assert_same):
+    ours, theirs = both(file_of("gemma2"), "lumina2")
+    state = {key: each.clone() for key, each in ours.state_dict_for_saving().items()}
+    safetensors.torch.save_file(state, text_encoders_dir / "saved_gemma.safetensors")
+    [saved] = GlyphLoadCLIP.execute("saved_gemma.safetensors", type="lumina2", **EXACT).result
+    assert_same(conditioning(saved), conditioning(theirs))
+
+
+def test_a_file_without_its_tokenizer_is_told_so(file_of, may_fall_back):
+    def bare(state):
+        return {key: each for key, each in state.items() if key != "spiece_model"}
+
+    with pytest.raises(ge.GlyphEncoderError, match=r"holds no tokenizer.*none for Gemma 2"):
+        both(file_of("gemma2", change=bare), "lumina2")
+
+
+def test_a_quantised_projection_is_never_read_without_its_scale(base_dir, file_of):
+    layer = quantised_layer(torch.randn(32, 64 * 7), "fp8_by_row")
+    state = {f"text_embedding_projection.aggregate_embed.{k}": v for k, v in layer.items()}
+    (folder := base_dir / "models" / "checkpoints").mkdir(exist_ok=True)
+    safetensors.torch.save_file(state, folder / "ltx_fp8.safetensors")
+    with pytest.raises(NotUnderstood, match="another of its parts is quantised"):
+        GlyphLTXTextEncoderLoader.execute(file_of("gemma3"), "ltx_fp8.safetensors", **EXACT)
 
 
 def test_a_t5_that_has_changed_runs_on_comfyui(file_of, monkeypatch, may_fall_back):
