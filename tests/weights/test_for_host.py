@@ -1,5 +1,6 @@
 """Which files the twin loaders compute, which they leave to ComfyUI, and which they refuse."""
 
+import gguf
 import pytest
 import safetensors.torch
 import torch
@@ -55,3 +56,21 @@ def test_each_family_is_known_by_its_content_and_must_be_whole(write, name):
 )
 def test_a_relative_with_other_blocks_is_left_to_comfyui(write, family, without, extra):
     assert extra in open_for_host(write(family, without, extra))
+
+
+@pytest.mark.parametrize(("scores", "end"), [(7, 1), (8, 99)])
+def test_a_damaged_tokenizer_in_a_gguf_is_named(tmp_path, scores, end):
+    writer = gguf.GGUFWriter(tmp_path / "umt5.gguf", "t5encoder")
+    writer.add_tokenizer_model("t5")
+    writer.add_token_list(list("abcdefgh"))
+    writer.add_token_types([1] * 8)
+    writer.add_token_scores([0.0] * scores)
+    writer.add_eos_token_id(end)
+    for recipe in standins.recipes_of(families.UMT5, **SMALL):
+        writer.add_tensor(recipe.key, recipe.make(0).numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    with pytest.raises(WeightFileError, match=r"umt5\.gguf is damaged.*its tokenizer"):
+        open_for_host(tmp_path / "umt5.gguf")

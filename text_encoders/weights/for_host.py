@@ -101,7 +101,7 @@ def _tokenizers(found: Recognised) -> dict[str, StoredTensor]:
     if not tensors and not found.family.links and found.family != T5:  # ComfyUI has those others
         try:
             rebuilt = tokenizers_in(contents.gguf_settings)
-        except (TypeError, ValueError, IndexError, AttributeError) as error:
+        except (TypeError, ValueError, IndexError, AttributeError, OverflowError) as error:
             raise damaged(contents.name, "its tokenizer cannot be read") from error
         tensors = {k: torch.frombuffer(bytearray(v), dtype=torch.uint8) for k, v in rebuilt.items()}
     return {key: StoredTensor(each, tuple(each.shape)) for key, each in tensors.items()}

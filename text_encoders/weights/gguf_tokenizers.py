@@ -42,7 +42,7 @@ def _sentencepiece(own: Mapping[str, Any]) -> bytes:
         pieces.append(_field(1, piece))
     trainer = _field(3, _MODEL_TYPES[own["model"]]) + _field(35, _BYTE in kinds)
     trainer += b"".join(_field(_PIECE_FIELDS[role], token) for role, token in named.items())
-    normalizer = _field(2, bytes(own.get("precompiled_charsmap", ())))
+    normalizer = _field(2, bytes([*own.get("precompiled_charsmap", ())]))
     normalizer += _field(3, own.get("add_space_prefix", not is_gemma))
     normalizer += _field(4, own.get("remove_extra_whitespaces", False))
     return b"".join([*pieces, _field(2, trainer), _field(3, normalizer)])
