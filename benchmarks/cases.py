@@ -6,7 +6,18 @@ from functools import partial
 
 from ..devtools import trained
 from ..text_encoders.cpu.compiled.availability import SWITCH
-from . import corpus_memory, edit, on_gpu, others, peers, qwen3, twins, waits, working_memory
+from . import (
+    corpus_memory,
+    edit,
+    on_gpu,
+    others,
+    peers,
+    qwen3,
+    twins,
+    waits,
+    working_memory,
+    writing,
+)
 from .files import Files
 from .in_comfyui import error_and_memory, side
 from .measuring import LONG_RUNS, Remote, in_own_process, take_turns
@@ -148,6 +159,7 @@ GROUPS: dict[str, Callable[[Files, int], Iterator[Row]]] = {
     "edit": edit.rows,
     "minimax": edit.minimax,
     "twins": twins.rows,
+    "writing": writing.rows,
     "others": others.rows,
     "working-memory": working_memory.rows,
     **{each.__name__: each for each in (fp8, bf16, gguf, convrot, batch, length)},

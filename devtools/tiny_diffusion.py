@@ -46,19 +46,6 @@ def write_hunyuan_video_15(path: Path, text_width: int = QWEN_WIDTH) -> Path:
     return _write_random(path, model, torch.bfloat16)
 
 
-def write_qwen_image(path: Path, text_width: int = QWEN_WIDTH) -> Path:
-    """One layer, 380 MB. Its latent is `EmptySD3LatentImage`'s."""
-    import comfy.ops
-    from comfy.ldm.qwen_image.model import QwenImageTransformer2DModel
-
-    if text_width != QWEN_WIDTH:
-        raise ValueError(f"ComfyUI loads Qwen-Image at a text width of {QWEN_WIDTH} only.")
-    model = QwenImageTransformer2DModel(
-        num_layers=1, device="meta", operations=comfy.ops.disable_weight_init
-    )
-    return _write_random(path, model, torch.float8_e4m3fn)
-
-
 def z_image(text_width: int) -> Any:
     """A MODEL, since `UNETLoader` takes Z-Image at its full width only. 16 latent channels."""
     sizes = {"dim": 256, "n_heads": 2, "n_kv_heads": 2, "n_layers": 2, "cap_feat_dim": text_width}
