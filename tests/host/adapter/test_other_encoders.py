@@ -453,3 +453,18 @@ def test_an_ltx_that_reads_its_padding_runs_on_comfyui(ltx, monkeypatch, may_fal
 
     monkeypatch.setattr(lt.LTXAVTEModel, "encode_token_weights", reading_all)
     assert "LTX reads its padding" in stock.explanation(ltx()[0])
+
+
+def test_gemma_writes_as_the_built_in_one_does(ltx, monkeypatch):
+    """LTX pads to 1,024 tokens, so the steps after the prompt reach past the sliding window."""
+    sample, seen = llama.BaseGenerate.sample_token, []
+
+    def watched(self, logits, *arguments, **options):
+        seen.append(logits.clone())
+        return sample(self, logits, *arguments, **options)
+
+    monkeypatch.setattr(llama.BaseGenerate, "sample_token", watched)
+    ours, theirs = ltx()
+    texts = [clip.generate(clip.tokenize("a fox"), False, 4) for clip in (ours, theirs)]
+    assert texts[0] == texts[1] and ours.shared.stock is None
+    assert relative_error(torch.cat(seen[:4]), torch.cat(seen[4:])) < 1e-4
