@@ -77,10 +77,13 @@ class Writer:
 
         def checked(section: Sequence[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
             self._check_length(len(section), most_tokens)
-            pixels = self.weights.family.token_pixels or 1
+            if not (pixels := self.weights.family.token_pixels):  # Gemma's are all of one size
+                return list(section)
             items = with_checked_pictures([item for item, *_ in section], pixels)
             return [(item, *pair[1:]) for item, pair in zip(items, section, strict=True)]
 
+        if isinstance(tokens, list):  # as Gemma 3 12B gives them, outside LTX
+            return list(map(checked, tokens))
         return {name: list(map(checked, sections)) for name, sections in tokens.items()}
 
     def __call__(self, *arguments: Any, **options: Any) -> list[int]:

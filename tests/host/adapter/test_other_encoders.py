@@ -372,6 +372,17 @@ def test_ltx_equals_its_loader_without_computing_the_padding(ltx, assert_same, r
     assert rows[:2] == [tokens_in(theirs, PROMPT), 1081] and rows[2] < 512
 
 
+def test_gemma_writes_about_a_picture_with_and_without_ltx(ltx, file_of, monkeypatch):
+    pairs, name = [ltx(change=as_bf16_with_a_tower)], file_of("gemma3", change=as_bf16_with_a_tower)
+    monkeypatch.setattr(comfy.sd, "detect_te_model", lambda _: comfy.sd.TEModel.GEMMA_3_12B)
+    options = {"image": torch.rand(1, 40, 60, 3), "skip_template": False}
+    for clips in (*pairs, both(name, "ltxv")):
+        for clip in clips:
+            getattr(clip.tokenizer, "gemma3_12b", clip.tokenizer).min_length = 1
+        found, expected = (c.generate(c.tokenize("a fox", **options), False, 4) for c in clips)
+        assert found == expected and clips[0].shared.stock is None
+
+
 def test_ltxs_mixed_file_in_bf16_on_a_card(ltx, card, reports):
     def as_fp4_mixed(state):
         state = as_bf16_with_a_tower(state)
