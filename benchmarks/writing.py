@@ -104,6 +104,6 @@ def rows(files: Files, runs: int) -> Iterator[Row]:
             Remote(partial(Writer, path, "z_image", True)) as ours,
             Remote(partial(peers.LlamaCppWriter, path, ids, _STEPS)) as peer,
         ):
-            seconds, peer_time = take_turns(runs, ours.timer(first), peer.timer())
+            seconds, peer_time = take_turns(min(runs, 3), ours.timer(first), peer.timer())
         case = f"Writing, Qwen3-4B, GGUF {storage}: {_STEPS} tokens after the first"
         yield Row.faster(case, seconds * _STEPS, "llama.cpp", peer_time * _STEPS)
