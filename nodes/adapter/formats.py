@@ -17,13 +17,13 @@ _SMOOTHING = "pre_quant_scale"  # applied here, since older hosts would silently
 def obstacle(weight: StoredTensor) -> str | None:
     if weight.host_state is None or weight.storage in comfy.quant_ops.QUANT_ALGOS:
         return None
-    return "which this ComfyUI cannot expand. A newer ComfyUI may"
+    return "which this ComfyUI cannot dequantise. A newer ComfyUI may"
 
 
 def dequantize(weight: StoredTensor) -> Tensor:
     """The file's values as fp32, where its parts are. Do not write into them."""
     if weight.host_state is None:
-        return weight.expand()
+        return weight.dequantize()
     (outputs, inputs), state = weight.shape, dict(weight.host_state)
     smoothing = state.pop(_SMOOTHING, None)
     layer = _operations().Linear(inputs, outputs, bias=False, device=weight.data.device)

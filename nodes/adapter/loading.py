@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from textwrap import shorten
 from typing import Any
 
 import comfy.model_management as management
@@ -87,8 +88,9 @@ def load_twin(paths: Sequence[Path], options: Options, cache: bool) -> Any:
                 f"{bare.name} holds no tokenizer, and ComfyUI has none for {bare.family.title}. "
                 "Use the file that ComfyUI's workflow names, or a GGUF file made by llama.cpp."
             ) from error
+        theirs = shorten(str(error), 300)  # it may have a line for each tensor
         raise GlyphEncoderError(
-            f"Glyph Encoder cannot run this, since {reason}. ComfyUI cannot either: {error}"
+            f"Glyph Encoder cannot run this, since {reason}. ComfyUI cannot either: {theirs}"
         ) from error
     stock.explain(clip, stock.runs_on_comfyui(reason))
     return clip

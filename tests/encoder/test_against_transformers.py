@@ -26,7 +26,7 @@ TARGETS = {
 
 
 def values_of(weights):
-    return {key: stored.expand() for key, stored in weights.tensors.items()}
+    return {key: stored.dequantize() for key, stored in weights.tensors.items()}
 
 
 @pytest.fixture(scope="module")

@@ -82,7 +82,7 @@ def weights(storage, rows, columns):
         state = {f"x.{k}": v for k, v in quantised_layer(random(*shape), storage).items()}
         stored = join_weights("", entries_of(state), {})["x.weight"].load()
         copies = (fenced(*part.shape, dtype=part.dtype).copy_(part) for part in stored.parts)
-        return stored.with_parts(copies), stored.expand(scaled=False)
+        return stored.with_parts(copies), stored.dequantize(scaled=False)
     if storage in FLOATS:
         data = fenced(*shape, dtype=getattr(torch, storage)).copy_(random(*shape))
         return StoredTensor(data, shape, scale), data.float()
@@ -203,7 +203,7 @@ def test_each_size_of_rotation(group):
 def test_each_block_scale_of_nvfp4_has_its_exact_value(lanes):
     stored, _ = weights("nvfp4_awq", 128, 64)
     stored.block_scales.view(-1).copy_(torch.arange(512) % 256)
-    expected = stored.expand(scaled=False).sum(1)  # exact, but for the order of four blocks
+    expected = stored.dequantize(scaled=False).sum(1)  # exact, but for the order of four blocks
     bare = TiledMatrix(replace(stored, scale=None, smoothing=None), torch.float32)
     assert expected.isnan().sum() == 4
     torch.testing.assert_close(bare.multiply(torch.ones(1, 64))[0], expected, equal_nan=True)
@@ -225,7 +225,9 @@ def vnni(request, lanes, monkeypatch):
 def check_int16_products(storage, rows):
     stored, numbers = weights(storage, rows, 2304)
     x = random(TOKENS[-1], 2304)
-    errors = check_rows_stand_alone(TiledMatrix(stored, torch.int16), x) - x @ stored.expand().t()
+    errors = (
+        check_rows_stand_alone(TiledMatrix(stored, torch.int16), x) - x @ stored.dequantize().t()
+    )
     lengths = stored.prepare_input(x).norm(dim=1)[:, None] * numbers.norm(dim=1) * stored.scale
     # A step is a row's length / 46,000, and rounding each side adds a variance of step**2 / 12.
     assert (errors / lengths).square().mean().sqrt() * 46000 == pytest.approx(6**-0.5, rel=0.05)
@@ -267,7 +269,7 @@ def test_int16_keeps_zeros_and_hides_no_nan():
 @pytest.mark.parametrize("shape", [(3420, 128), (64, 4304), (7, 9)])
 def test_int16_pads_the_sizes_of_vision_towers(storage, shape, monkeypatch):
     stored, x = weights(storage, *shape)[0], random(20, shape[1])
-    expected = x @ stored.expand().t()
+    expected = x @ stored.dequantize().t()
     monkeypatch.delattr(tiled, "linear")
     assert relative_error(TiledMatrix(stored, torch.int16).multiply(x), expected) < 1e-3
 
@@ -281,7 +283,7 @@ def test_int8_products_are_those_of_plain_torch(storage, vnni, int8, monkeypatch
     odd = x[:3].clone()
     odd[0], odd[1, 9], odd[2, 9] = 0, math.nan, math.inf
     assert not matrix.multiply(odd)[0].any() and not matrix.multiply(odd)[1:].isfinite().any()
-    assert relative_error(found, x @ stored.expand().t()) < (0.013 if vnni else 0.016)
+    assert relative_error(found, x @ stored.dequantize().t()) < (0.013 if vnni else 0.016)
     if vnni:  # without it, tokens are rounded more coarsely than plain torch does
         monkeypatch.setattr(compiled, "suits", lambda *_: False)
         plain = replace(matrix)

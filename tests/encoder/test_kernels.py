@@ -48,7 +48,7 @@ def test_tiles_with_a_ragged_end(rows, dtype, product, onednn, monkeypatch):
         monkeypatch.setattr(tiled, "has_onednn_linear", lambda *_: False)
     weights = stored(random(4777, 1000).mul(10).to(dtype), 0.37)
     x = random(1000, rows).t() if rows == 17 else random(rows, 1000)
-    expected = x @ weights.expand().t()
+    expected = x @ weights.dequantize().t()
     as_on_a_gpu = matmul.matmul(matmul.prepare_input(x, weights, product), weights)
     tolerance = 1e-5 if product == torch.float32 else 5e-3
     assert relative_error(TiledMatrix(weights, product).multiply(x), expected) < tolerance

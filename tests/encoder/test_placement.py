@@ -158,7 +158,7 @@ def test_comfy_kitchen_gives_our_bits_or_is_left_out(simulated, tmp_path, monkey
         return matmul.matmul(prepared, weight, scratch).cpu()
 
     plain = product()
-    assert relative_error(plain, x @ stored.expand().t()) < 0.005
+    assert relative_error(plain, x @ stored.dequantize().t()) < 0.005
     with cuda_back_end(simulated) as library:
         kernels = {name: mock.Mock(wraps=each) for name, each in vars(library).items()}
         vars(library).update(kernels)
@@ -263,7 +263,7 @@ def test_a_tiled_product_equals_a_whole_one(monkeypatch):
     x = torch.randn(5, 64)
     monkeypatch.setattr(matmul, "_TILE_BYTES", 70_000)
     assert matmul.dequantizing_bytes(weight, torch.float32) <= 70_000
-    assert relative_error(matmul.matmul(x, weight), x @ weight.expand().t()) < 1e-5
+    assert relative_error(matmul.matmul(x, weight), x @ weight.dequantize().t()) < 1e-5
 
 
 @pytest.mark.parametrize(

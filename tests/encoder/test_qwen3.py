@@ -45,7 +45,7 @@ def file_of(tmp_path_factory):
 def test_exact_equals_transformers(load, file_of, target):
     family, layers, kept = TARGETS[target]
     encoder = load(qwen=file_of(family), byt5=None, target=target, precision="exact")
-    state = {key: stored.expand() for key, stored in encoder.qwen_weights.tensors.items()}
+    state = {key: stored.dequantize() for key, stored in encoder.qwen_weights.tensors.items()}
     reference = reference_qwen(state, size_of(family))
     if target != "longcat_image":  # transformers norms the last hidden state
         reference.norm = torch.nn.Identity()

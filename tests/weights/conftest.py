@@ -120,7 +120,7 @@ class Kit:
         assert tensors.keys() == state.keys()
         for key, values in state.items():
             assert tensors[key].shape == values.shape, key
-            assert torch.equal(tensors[key].expand(), values), key
+            assert torch.equal(tensors[key].dequantize(), values), key
 
     def assert_loads(self, *paths, qwen=None):
         """In either order, mapped or copied, the paths give the stand-ins' values."""

@@ -40,14 +40,16 @@ def check(layer, expected):
     assert weight.obstacle() is None and weight.fits(expected.shape)
     stored, x = weight.load(tuple(expected.shape)), random(5, expected.shape[1])
     for rows in (slice(None), slice(120, 135), slice(256, 999), torch.tensor([299, 0, 161, 0])):
-        assert relative_error(stored.expand(rows), expected[rows]) < 1e-6
-    assert torch.equal(stored.expand(None, torch.bfloat16, False), stored.expand(scaled=False))
+        assert relative_error(stored.dequantize(rows), expected[rows]) < 1e-6
+    assert torch.equal(
+        stored.dequantize(None, torch.bfloat16, False), stored.dequantize(scaled=False)
+    )
     assert relative_error(TiledMatrix(stored, torch.float32).multiply(x), x @ expected.t()) < 1e-6
     as_on_a_gpu = matmul.matmul(matmul.prepare_input(x, stored, torch.float32), stored)
     assert relative_error(as_on_a_gpu, x @ expected.t()) < 1e-6
     copy = stored.with_parts(part.to("meta") for part in stored.parts)
-    out = copy.prepare_input(x.to("meta")) @ copy.expand(scaled=False).t()
-    assert copy.scale_output(out).is_meta and copy.expand().is_meta
+    out = copy.prepare_input(x.to("meta")) @ copy.dequantize(scaled=False).t()
+    assert copy.scale_output(out).is_meta and copy.dequantize().is_meta
 
 
 @pytest.mark.parametrize(
@@ -126,7 +128,7 @@ def test_markers_in_the_header_and_a_quantised_tower(kit, tmp_path):
     qwen, _ = open_encoders([kit.save(tmp_path / "qwen", state, header)])
     for weights, name, error in ((qwen, LAYER, 0.01), (open_tower(qwen), merger, 0.12)):
         key = f"{name}.weight"
-        assert relative_error(weights.tensors[key].expand(), kit.whole_qwen[key]) < error
+        assert relative_error(weights.tensors[key].dequantize(), kit.whole_qwen[key]) < error
 
 
 @pytest.mark.parametrize(
@@ -137,7 +139,7 @@ def test_a_whole_file_encodes_as_its_values_do(kit, tmp_path, storage, error):
     recipes = list(standins.qwen_recipes(size))
     path = write_quantised(tmp_path / "qwen.safetensors", recipes, storage, tables=True)
     assert load_file(path).keys() > {f"{LAYER}.weight_scale", "model.embed_tokens.weight_scale"}
-    values = {key: each.expand() for key, each in open_encoders([path])[0].tensors.items()}
+    values = {key: each.dequantize() for key, each in open_encoders([path])[0].tensors.items()}
     for recipe in recipes:
         written = replace(recipe, key=re.sub(r"layers\.\d+", "layers.0", recipe.key))
         assert relative_error(values[recipe.key], written.make(0)) < error, recipe.key

@@ -60,7 +60,7 @@ def test_matrices_in_rows_of_256_with_their_shapes_in_the_header(kit, tmp_path, 
     kit.assert_values(found, expected)
     assert found["model.embed_tokens.weight"].ggml_type == "Q8_0"
     for key in set(reshaped) - {KERNEL}:
-        assert torch.equal(found[key].expand(slice(1, 3)), expected[key][1:3])
+        assert torch.equal(found[key].dequantize(slice(1, 3)), expected[key][1:3])
     saved = {}
     for key, stored in (qwen.tensors | qwen.unbuilt).items():
         saved |= saved_entries(key, stored)

@@ -107,13 +107,13 @@ def test_checkpoint_saved_without_values(kit, tmp_path):
 
 
 def outcome(path):
-    """Anything but a refusal or weights that can be expanded fails the test."""
+    """Anything but a refusal or weights that can be dequantised fails the test."""
     try:
         if "is a vision projector" in describe(path):
             return "loaded"
         for weights in filter(None, open_encoders([path])):
             for stored in weights.tensors.values():
-                assert stored.expand().shape == stored.shape
+                assert stored.dequantize().shape == stored.shape
     except GlyphEncoderError:
         return "refused"
     return "loaded"

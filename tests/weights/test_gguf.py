@@ -118,13 +118,13 @@ def test_every_type_that_the_gguf_package_expands_is_loaded(kit, tmp_path):
         blocks = random_blocks((256, 256), name)
         stored = open_encoders([with_one(kit, tmp_path, UP, blocks, name)])[0].tensors[UP]
         expected = reference(blocks, name)
-        assert torch.equal(stored.expand(picked), expected[picked]), name
+        assert torch.equal(stored.dequantize(picked), expected[picked]), name
         assert torch.equal(TiledMatrix(stored, torch.float32).multiply(x), expected.t()[:3]), name
 
 
 def test_unsupported_type_is_refused_only_where_it_is_needed(kit, tmp_path):
     blocks = np.zeros((256, gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType.Q8_K][1]), "u1")
-    kit.assert_refused(with_one(kit, tmp_path, UP, blocks, "Q8_K"), "Q8_K", "cannot expand")
+    kit.assert_refused(with_one(kit, tmp_path, UP, blocks, "Q8_K"), "Q8_K", "cannot dequantise")
     kit.assert_loads(with_one(kit, tmp_path, "lm_head.weight", blocks[:64], "Q8_K"), kit.byt5_file)
 
 
@@ -152,7 +152,7 @@ def test_the_usual_types_take_few_calls_and_no_upload(type_name):
 def test_stand_ins_round_the_same_numbers(kit, tmp_path, storage, error):
     qwen, _ = open_encoders([write_qwen(tmp_path / "qwen", kit.qwen_size, storage)])
     for key, values in qwen_state(kit.qwen_size).items():
-        assert (qwen.tensors[key].expand() - values).norm() < error * values.norm(), key
+        assert (qwen.tensors[key].dequantize() - values).norm() < error * values.norm(), key
 
 
 def projector_tensors(kit, fused=False):
@@ -193,7 +193,7 @@ def test_quantised_projector_stays_packed(kit, tmp_path, text_only):
     thirds = [reference(parts[f"v.blk.1.attn_{part}.weight"], "Q8_0") for part in "qkv"]
     joined = open_tower(text_only).tensors["visual.blocks.1.attn.qkv.weight"]
     assert joined.ggml_type == "Q8_0"
-    assert torch.equal(joined.expand(), torch.cat(thirds))
+    assert torch.equal(joined.dequantize(), torch.cat(thirds))
 
 
 def test_the_projector_with_the_closest_name_wins(kit, tmp_path, text_only):

@@ -14,7 +14,6 @@ from glyph_encoder.devtools.standins import qwen_state
 from glyph_encoder.text_encoders.weights import (
     open_encoders,
     open_tower,
-    weights_from_state_dict,
 )
 
 FP8 = [torch.float8_e4m3fn, torch.float8_e5m2]
@@ -234,16 +233,6 @@ def test_both_encoders_in_one_file(kit, tmp_path, root):
     kit.assert_loads(path, path)
     assert kit.assert_loads(path, kit.byt5_file)[1].name == kit.byt5_file.name
     assert kit.assert_loads(path, kit.qwen_file)[0].name == kit.qwen_file.name
-
-
-def test_state_dict_is_neither_copied_nor_changed(kit):
-    state = kit.marked(kit.qwen) | kit.prefixed("byt5_small.transformer.", kit.byt5)
-    keys = list(state)
-    qwen, byt5 = weights_from_state_dict(state, "in memory")
-    kit.assert_values(qwen.tensors, kit.qwen)
-    assert byt5.tensors["shared.weight"].data.data_ptr() == kit.byt5["shared.weight"].data_ptr()
-    assert list(state) == keys
-    assert qwen.identity is None
 
 
 def test_qwen_alone_with_a_notice_about_its_size(kit):

@@ -12,7 +12,7 @@ import transformers
 
 from glyph_encoder import GlyphEncoderError
 from glyph_encoder.devtools import standins
-from glyph_encoder.text_encoders.weights import weights_from_state_dict
+from glyph_encoder.devtools.in_memory import weights_from_state_dict
 
 PAGE = "\n<!DOCTYPE html>\n<html><head><title>Sign in</title></head></html>"
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 16584415576\n"

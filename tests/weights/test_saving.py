@@ -1,4 +1,4 @@
-"""What CLIPSave writes is read back as it was, also in formats that only ComfyUI expands."""
+"""What CLIPSave writes is read back as it was, also in formats that only ComfyUI dequantises."""
 
 import pytest
 import torch
@@ -54,7 +54,7 @@ def test_round_trip(kit, tmp_path, storage):
     copies = resaved(kit, tmp_path / "saved.safetensors", *originals)
     for original, copy in zip(originals, copies, strict=True):
         before, after = original.tensors | original.unbuilt, copy.tensors | copy.unbuilt
-        kit.assert_values(after, {key: stored.expand() for key, stored in before.items()})
+        kit.assert_values(after, {key: stored.dequantize() for key, stored in before.items()})
         assert all(after[key].storage == stored.storage for key, stored in before.items())
     assert (f"{LAYER}.input_scale" in copies[0].unbuilt) == (storage == "whole")
 
@@ -79,7 +79,7 @@ def test_host_formats_are_handed_over_whole_or_refused(kit, tmp_path, format_nam
     copy = stored.with_parts(part.to("meta") for part in stored.parts)
     assert {name for name, part in copy.host_state.items() if not part.is_meta} == {"comfy_quant"}
     with pytest.raises(GlyphEncoderError, match="Only ComfyUI"):
-        stored.expand()
+        stored.dequantize()
 
 
 @pytest.mark.parametrize("storage", STORAGES)
@@ -88,7 +88,7 @@ def test_comfyui_s_formats_are_saved_as_they_are(kit, tmp_path, storage):
     state[f"{LAYER}.input_scale"] = torch.tensor(2.0)
     qwen, _ = open_encoders([kit.save(tmp_path / "qwen", state)])
     copy, _ = resaved(kit, tmp_path / "saved", qwen)
-    kit.assert_values(copy.tensors, {key: each.expand() for key, each in qwen.tensors.items()})
+    kit.assert_values(copy.tensors, {key: each.dequantize() for key, each in qwen.tensors.items()})
     assert copy.unbuilt.keys() == {f"{LAYER}.input_scale"}
     changed = {
         key for key, each in qwen.tensors.items() if copy.tensors[key].storage != each.storage

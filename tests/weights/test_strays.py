@@ -121,12 +121,12 @@ def test_markers_as_other_tools_write_them(kit, tmp_path):
             f"{UP}.weight"
         ]
 
-    expected = load(layer["comfy_quant"]).expand()
+    expected = load(layer["comfy_quant"]).dequantize()
     for marker in (
         '{"convrot": true, "per_row": true}',
         '{"format": "int8_tensorwise", "convrot": true}\0\0',
     ):
-        assert torch.equal(load(text(marker)).expand(), expected)
+        assert torch.equal(load(text(marker)).dequantize(), expected)
     assert load(text(""), {"layers": {UP: "int8_tensorwise"}}).storage == "int8_tensorwise"
     with pytest.raises(GlyphEncoderError, match=r"not supported: its header has .*w4a16"):
         load(layer["comfy_quant"], {"scheme": "w4a16"})

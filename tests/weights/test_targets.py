@@ -8,6 +8,7 @@ import torch
 
 from glyph_encoder import GlyphEncoderError
 from glyph_encoder.devtools import standins
+from glyph_encoder.devtools.in_memory import weights_from_state_dict
 from glyph_encoder.text_encoders import families
 from glyph_encoder.text_encoders.prompt import TARGETS
 from glyph_encoder.text_encoders.weights import (
@@ -15,7 +16,6 @@ from glyph_encoder.text_encoders.weights import (
     open_encoders,
     open_tower,
     targets_of,
-    weights_from_state_dict,
 )
 
 FITS = {

@@ -44,7 +44,7 @@ class Int8Matrix:
         widener = Widener(stored, torch.float32)
         is_mixed = stored.rotation or stored.smoothing is not None  # its columns need undoing too
         parts = [slice(at, at + _TILE_ROWS) for at in range(0, len(values), _TILE_ROWS)]
-        tiles = map(stored.expand, parts) if is_mixed else widener.tiles(_TILE_ROWS)
+        tiles = map(stored.dequantize, parts) if is_mixed else widener.tiles(_TILE_ROWS)
         for rows, tile in zip(parts, tiles, strict=True):
             values[rows], scales[rows] = _quantize(tile)
         if not is_mixed:

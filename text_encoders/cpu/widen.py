@@ -54,7 +54,7 @@ class Widener:
             )
         elif stored.block_scales is not None or stored.data.dtype == torch.int8:
             for start in range(0, stored.shape[0], rows):
-                yield stored.expand(slice(start, start + rows), dtype, scaled=False)
+                yield stored.dequantize(slice(start, start + rows), dtype, scaled=False)
         else:
             yield from _through_fp32(stored, rows, dtype)
 
@@ -102,7 +102,7 @@ def _through_fp32(stored: StoredTensor, rows: int, dtype: torch.dtype) -> Iterat
         tile = stored.data[start : start + rows]
         bits, floats = (buffer[: len(tile)] for buffer in whole)
         if stored.ggml_type is not None:
-            tile = stored.expand(slice(start, start + rows), scaled=False)
+            tile = stored.dequantize(slice(start, start + rows), scaled=False)
         elif tile.dtype == _E4M3:
             # s eeee mmm becomes the fp16 s 0eeee mmm0000000, which is right for subnormals too.
             bits.copy_(tile.view(torch.int8)).mul_(1 << 7).bitwise_and_(~0x4000)

@@ -40,7 +40,7 @@ class Host:
     def obstacle(weight: StoredTensor) -> str | None:
         """Why its overlay cannot dequantise this format, to follow the format's name."""
         is_ours = weight.host_state is None
-        return None if is_ours else "which only ComfyUI's own operations can expand"
+        return None if is_ours else "which only ComfyUI's own operations can dequantise"
 
     def submit(self, engine: Encodes, inputs: Sequence[Any], taps: Taps) -> list[Output]:
         """How a caller's inputs reach an engine. A host may gather several callers' first."""

@@ -50,7 +50,7 @@ def tested_kernel(
         if (backend := registry.get_capable_backend(name, arguments)) == "eager":
             return None  # that is plain torch too, in more launches than ours
         kernel: Callable[..., Tensor] = registry.get_implementation(name, backend)
-        if not _is_same(kernel(**arguments), sample.expand(dtype=dtype)):
+        if not _is_same(kernel(**arguments), sample.dequantize(dtype=dtype)):
             raise ValueError("It gave other values than plain torch.")
     except torch.cuda.OutOfMemoryError:
         raise

@@ -71,9 +71,9 @@ def _dequantize(weight: StoredTensor, rows: slice, dtype: torch.dtype, scratch: 
     if (tile := kitchen.dequantize(weight, rows, dtype)) is not None:
         return tile
     if weight.scale is None or not weight.scale.ndim:
-        return weight.expand(rows, dtype, scaled=False)
+        return weight.dequantize(rows, dtype, scaled=False)
     is_int8 = weight.data.dtype == torch.int8  # which torch multiplies as it is, unlike fp8
-    numbers = weight.data[rows] if is_int8 else weight.expand(rows, dtype, scaled=False)
+    numbers = weight.data[rows] if is_int8 else weight.dequantize(rows, dtype, scaled=False)
     return torch.mul(numbers, weight.scale[rows, None], out=scratch.take("tile", numbers, dtype))
 
 

@@ -37,13 +37,17 @@ class Overlay:
 
     patches: Mapping[StoredTensor, Patch] = field(default_factory=dict)
     key: str | None = ""  # covers the patches. None if foreign code can change a result
-    dequantize: Callable[[StoredTensor], Tensor] = StoredTensor.expand  # it may know more formats
+    dequantize: Callable[[StoredTensor], Tensor] = (
+        StoredTensor.dequantize
+    )  # it may know more formats
 
     def look_up(self, table: StoredTensor, ids: Tensor) -> Tensor:
         """[...] -> fp32 [..., width], on the CPU, so that a table of 1 GB never moves."""
         patch, places = self.patches.get(table), ids.flatten()
         factors = patch.low_rank(table.shape, Tensor.cpu) if patch else []
-        rows = table.expand(places) if table.host_state is None else self.dequantize(table)[places]
+        rows = (
+            table.dequantize(places) if table.host_state is None else self.dequantize(table)[places]
+        )
         if patch and factors is None:
             rows = patch.merge(self.dequantize(table), Tensor.cpu)[places]
         for up, down in factors or ():
@@ -145,7 +149,7 @@ class Runner:
 
     def matmul(self, x: Tensor, weight: StoredTensor) -> Tensor:
         """`x @ weight.T`"""
-        return functional.linear(x, weight.expand())
+        return functional.linear(x, weight.dequantize())
 
     def rms_norm(self, x: Tensor, weight: StoredTensor, epsilon: float) -> Tensor:
         """Over the last dimension."""

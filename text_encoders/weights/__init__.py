@@ -6,7 +6,7 @@ tensors canonical keys, `recognition` checks them, and `loading` makes `EncoderW
 
 from .description import describe, pair_conflict
 from .for_host import is_computed, open_for_host
-from .loading import EncoderWeights, change_mark, open_encoders, targets_of, weights_from_state_dict
+from .loading import EncoderWeights, change_mark, open_encoders, targets_of
 from .stored import StoredTensor, saved_entries
 from .vision import open_tower, tower_identity
 
@@ -23,5 +23,4 @@ __all__ = [
     "saved_entries",
     "targets_of",
     "tower_identity",
-    "weights_from_state_dict",
 ]

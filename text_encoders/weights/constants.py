@@ -1,4 +1,4 @@
-"""The small tables that expanding weights needs, such as code books."""
+"""The small tables that dequantising weights needs, such as code books."""
 
 import functools
 from collections.abc import Callable

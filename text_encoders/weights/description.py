@@ -56,7 +56,7 @@ def _lines(encoder: Recognised) -> Iterator[str]:
     yield f"  Size: {size['blocks']} blocks of width {size['width']}, {size['vocabulary']:,} tokens"
     yield f"  Stored as: {_storage(weights.tensors.values())}"
     if any(stored.host_state for stored in weights.tensors.values()):
-        yield "  Works only inside ComfyUI, whose own operations expand this format."
+        yield "  Works only inside ComfyUI, whose own operations dequantise this format."
     if weights.family.tower:
         yield f"  Images: {_image_support(weights)}"
     if targets := targets_for(encoder.fits):

@@ -1,4 +1,4 @@
-"""Expand GGUF's quantised blocks in plain torch, on any device.
+"""Dequantise GGUF's quantised blocks in plain torch, on any device.
 
 Every format is `step * level - floor`, with one step and floor for each group of 16 or 32 levels.
 The levels are unpacked as bytes, so that only the last two or three passes touch floats. Byte
@@ -30,7 +30,9 @@ class _Groups(NamedTuple):
 def dequantize(blocks: Tensor, ggml_type: str, dtype: torch.dtype = torch.float32) -> Tensor:
     """Turn uint8 [rows, bytes] into [rows, columns]: llama.cpp's fp32 values, rounded once."""
     if (size := block_size(ggml_type)) is None:
-        raise WeightFileError(f"GGUF type {ggml_type} cannot be expanded. Use Q8_0 or a K-quant.")
+        raise WeightFileError(
+            f"GGUF type {ggml_type} cannot be dequantised. Use Q8_0 or a K-quant."
+        )
     block_values, block_bytes = size
     rows, row_bytes = blocks.shape
     columns = row_bytes // block_bytes * block_values
@@ -48,7 +50,7 @@ def dequantize(blocks: Tensor, ggml_type: str, dtype: torch.dtype = torch.float3
 
 @functools.cache
 def block_size(ggml_type: str) -> tuple[int, int] | None:
-    """The values and the bytes in a block, if the type can be expanded."""
+    """The values and the bytes in a block, if the type can be dequantised."""
     if ggml_type in _FORMATS:
         return _FORMATS[ggml_type][:2]
     try:

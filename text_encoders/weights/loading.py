@@ -1,21 +1,19 @@
 """From the paths that someone chose to the two encoders' weights."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from ..architectures import Architecture, Size
 from ..errors import UnusableFile
 from ..families import FAMILIES, GLYPH_BYT5, Family
 from ..files.identity import Stamp, identify, unchanged
 from ..prompt import Target, get_target
-from .contents import Contents, entries_of
 from .file_sets import file_sets, read_file_set
 from .gaps import check_filled
 from .problems import USE_ANOTHER, OtherModel, damaged, refusal, refusing
@@ -99,15 +97,6 @@ def open_encoders(
         qwen, byt5 = choose_pair(sources)
     with refusing(target):
         return load(qwen, mmap), load(byt5, mmap) if byt5 else None
-
-
-def weights_from_state_dict(
-    state_dict: Mapping[str, Tensor], name: str, target: Target | str = "hunyuan_image"
-) -> list[EncoderWeights]:
-    """The encoders in a state dict, which is left as it is and whose tensors are not copied."""
-    with refusing(get_target(target)):
-        encoders = recognise(Contents(name, entries_of(state_dict)), get_target(target))
-        return [load(encoder, False) for encoder in encoders]
 
 
 def targets_of(path: AnyPath) -> list[str]:

@@ -1,4 +1,4 @@
-"""Expand NVIDIA's 4-bit floats in plain torch, on any device.
+"""Dequantise NVIDIA's 4-bit floats in plain torch, on any device.
 
 A byte holds two codes, the first in its upper half. Each block of 16 in a row shares an e4m3 scale.
 The scales lie in cuBLAS's order: in tiles of 128 rows by 4 blocks, and within a tile by the row's

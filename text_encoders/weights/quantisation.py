@@ -83,7 +83,7 @@ class Weight:
         if self.host_only:
             return None
         if (ggml_type := self.entry.ggml_type) and not block_size(ggml_type):
-            return f"as GGUF type {ggml_type}, which the gguf package cannot expand"
+            return f"as GGUF type {ggml_type}, which the gguf package cannot dequantise"
         dtype, shape = self.entry.dtype, self.shape
         if self.marker and self.format not in FP8_FORMATS:
             if dtype != _OUR_FORMATS[self.format] or len(shape) != 2:
@@ -91,7 +91,7 @@ class Weight:
         elif not (
             ggml_type or dtype in _FLOATS or (dtype == torch.int8 and "weight_scale" in self.scales)
         ):
-            return f"as {dtype}, with no marker that says how to expand it"
+            return f"as {dtype}, with no marker that says how to dequantise it"
         if (group := rotation_of(self.marker)) is None or (group and shape[1] % group):
             return "rotated in groups that cannot be undone"
         if self.format == "nvfp4" and (lacking := self.lacking_scales()):
@@ -131,7 +131,9 @@ class Weight:
             data, shape, scale, ggml_type, None, block_scales, smoothing, rotation
         )
         if len(shape) == 1 and (ggml_type or scale is not None) and not obstacle:
-            return StoredTensor(stored.expand(), shape)  # the models take vectors as plain tensors
+            return StoredTensor(
+                stored.dequantize(), shape
+            )  # the models take vectors as plain tensors
         return with_whole_rows(stored) if is_needed else stored
 
     def takes(self, suffix: str, scale: Listing) -> bool:

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from ..errors import WeightFileError
-from . import nvfp4
-from .gguf_blocks import block_size, dequantize
+from . import gguf_blocks, nvfp4
 from .rotation import rotate
 
 # ComfyUI's names for the formats that are one fp8 matrix and one scale.
@@ -24,7 +23,7 @@ _TOKEN_TABLES = ("embed_tokens.weight", "shared.weight")
 class StoredTensor:
     """To multiply by it on the device that its `parts` are on, with nothing more to upload:
 
-        out = weight.prepare_input(x) @ weight.expand(scaled=False).t()
+        out = weight.prepare_input(x) @ weight.dequantize(scaled=False).t()
         out = weight.scale_output(out)
 
     The product in the middle may be taken in bf16, and some rows of the weight at a time.
@@ -38,7 +37,7 @@ class StoredTensor:
     """fp32, by which the stored numbers are multiplied: a scalar, or one for each row."""
     ggml_type: str | None = None
     host_state: dict[str, Tensor] | None = None
-    """For a format that only ComfyUI expands, the layer's state dict without its bias."""
+    """For a format that only ComfyUI dequantises, the layer's state dict without its bias."""
     block_scales: Tensor | None = None
     """Those of nvfp4, as uint8 and in the file's order."""
     smoothing: Tensor | None = None
@@ -81,7 +80,7 @@ class StoredTensor:
         """Scale fp32 [rows, out] in place."""
         return out if self.scale is None else out.mul_(self.scale)
 
-    def expand(
+    def dequantize(
         self,
         rows: slice | Tensor | None = None,
         dtype: torch.dtype = torch.float32,
@@ -93,7 +92,7 @@ class StoredTensor:
         """
         if self.host_state is not None:
             raise WeightFileError(
-                f"Only ComfyUI can expand {self.storage} weights. Use a bf16, fp8 or GGUF file."
+                f"Only ComfyUI can dequantise {self.storage} weights. Use a bf16, fp8 or GGUF file."
             )
         if not scaled or self.scale is None:
             return self._numbers(rows, dtype)
@@ -116,7 +115,7 @@ class StoredTensor:
             data = data[rows]
         if not self.ggml_type:
             return data.to(dtype)
-        values = dequantize(data, self.ggml_type, dtype)
+        values = gguf_blocks.dequantize(data, self.ggml_type, dtype)
         return values.view(self.shape) if rows is None else values
 
     def _named_parts(self) -> dict[str, Tensor]:
@@ -128,10 +127,10 @@ class StoredTensor:
 
 
 def with_whole_rows(stored: StoredTensor) -> StoredTensor:
-    """Expanded, if a converter reshaped the matrix so that its GGUF blocks run on across rows."""
-    block = block_size(stored.ggml_type) if stored.ggml_type else None
+    """Dequantised, if a converter reshaped the matrix so that its GGUF blocks run on across rows."""
+    block = gguf_blocks.block_size(stored.ggml_type) if stored.ggml_type else None
     if block and stored.shape[-1] % block[0]:
-        return StoredTensor(stored.expand(), stored.shape)
+        return StoredTensor(stored.dequantize(), stored.shape)
     return stored
 
 
@@ -172,7 +171,7 @@ def saved_entries(key: str, stored: StoredTensor) -> dict[str, Tensor]:
         settings = {"format": GGML_BLOCKS_FORMAT, "type": stored.ggml_type, "shape": stored.shape}
         return {key: stored.data, f"{layer}comfy_quant": marker_tensor(settings)}
     if stored.scale is not None or stored.ggml_type:
-        return {key: stored.expand().contiguous()}
+        return {key: stored.dequantize().contiguous()}
     return {key: stored.data}
 
 

@@ -60,7 +60,7 @@ def load_projector(contents: Contents, family: Family) -> EncoderWeights:
     # llama.cpp's first converter named two the wrong way round, and its files are still in use.
     if gate and down and down.shape == gate.shape and len(set(down.shape)) > 1:
         layers[_UP], layers[_DOWN] = layers[_DOWN], layers[_UP]
-    frames = [parts.pop(key).load().expand() for key in PATCH_FRAMES]
+    frames = [parts.pop(key).load().dequantize() for key in PATCH_FRAMES]
     tower = {rename(key, layers): part.load() for key, part in parts.items()}
 
     if frames[0].shape == frames[1].shape and frames[0].ndim == 4:
@@ -82,7 +82,7 @@ def _join_rows(parts: list[StoredTensor]) -> StoredTensor:
     shape = (len(parts) * first.shape[0], *first.shape[1:])
     if all(part.storage == first.storage for part in parts):
         return StoredTensor(torch.cat([part.data for part in parts]), shape, None, first.ggml_type)
-    return StoredTensor(torch.cat([part.expand() for part in parts]), shape)
+    return StoredTensor(torch.cat([part.dequantize() for part in parts]), shape)
 
 
 def _own_tower(qwen: EncoderWeights) -> dict[str, StoredTensor]:
@@ -113,4 +113,4 @@ def _unfolded(kernel: StoredTensor, shape: tuple[int, ...]) -> StoredTensor:
     is_folded = found != wanted and found[-1:] == wanted[-1:] and set(found) <= {1, *wanted}
     if not is_folded or kernel.host_state or Weight.of(kernel).obstacle():
         return kernel
-    return StoredTensor(kernel.expand().reshape(shape), shape)
+    return StoredTensor(kernel.dequantize().reshape(shape), shape)

@@ -21,7 +21,7 @@ PLACEHOLDER = 151655
 
 def values_in(clip, engine=0):
     weights = clip.shared.engines[engine].weights
-    return {key: each.expand() for key, each in (weights.tensors | weights.unbuilt).items()}
+    return {key: each.dequantize() for key, each in (weights.tensors | weights.unbuilt).items()}
 
 
 def reference_edit(state, size, ids, picture):
