@@ -127,7 +127,7 @@ class StoredTensor:
 
 
 def with_whole_rows(stored: StoredTensor) -> StoredTensor:
-    """Dequantised, if a converter reshaped the matrix so that its GGUF blocks run on across rows."""
+    """Dequantised, if a converter reshaped the matrix so that its GGUF blocks span rows."""
     block = gguf_blocks.block_size(stored.ggml_type) if stored.ggml_type else None
     if block and stored.shape[-1] % block[0]:
         return StoredTensor(stored.dequantize(), stored.shape)
