@@ -58,11 +58,13 @@ def plan(node_type: str, values: Values) -> dict[str, Any]:
 
 def _from_stock_loader(twin: str, values: Values) -> Replacement | str:
     files = [values[name] for name in file_inputs(values)]
-    is_lettered = values.get("type") in _LETTERED_TYPES and None not in values.values()
+    # Beside a node that is not installed, a subgraph may hand on another widget's value.
+    is_known = all(isinstance(value, str) for value in values.values())
+    is_lettered = is_known and values.get("type") in _LETTERED_TYPES
     if is_lettered and (found := _to_lettering_loader(values)):
         return found
     try:
-        reason = None if None in files else why_not_computed(files)
+        reason = why_not_computed(files) if is_known else None
     except WeightFileError as error:
         return str(error)
     text = "It gains nothing: ComfyUI's own encoder will run, since {reason}."
@@ -135,7 +137,7 @@ def _stock_loader(
     if values["device"] not in ("default", "cpu", None):
         chosen["device"] = "default"
     for input_, known in families.items():
-        name = values[carried[input_]] or ""
+        name = str(values[carried[input_]])
         if name != NO_FILE and not name.lower().endswith(".gguf") and not _SHARD.search(name):
             continue
         likely = [each for each in known or FAMILIES if is_named_like(name, each)] or known

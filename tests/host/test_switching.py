@@ -66,7 +66,7 @@ def test_a_file_that_is_there_goes_by_its_content(text_encoders_dir, qwen_file, 
     assert qwen_file.name in from_stock("hunyuan_image", qwen_file.name, qwen_file.name)["reason"]
 
 
-@pytest.mark.parametrize(("type_", "file"), [(None, "qwen.safetensors"), ("hunyuan_image", None)])
+@pytest.mark.parametrize(("type_", "file"), [(None, QWEN3), ("hunyuan_image", None), ("wan", 60)])
 def test_a_twin_takes_over_an_input_that_another_node_computes(type_, file):
     found = from_stock(type_, file)
     assert (outcome(found), found["values"]) == ([SINGLE], {})
@@ -87,6 +87,7 @@ def test_every_target_switches_back_to_a_loader_that_switches_again(target):
     [
         ({}, {}, []),
         ({"clip_name": None, "device": "cpu"}, {}, []),
+        ({"clip_name": 60}, {}, []),
         ({"device": "auto"}, {"device": "default"}, []),
         ({"device": "gpu", "precision": "fast"}, {"device": "default"}, ["lost_inputs"]),
         ({"clip_name": "Qwen3-4B-Q8_0.gguf"}, {"clip_name": QWEN3}, ["other_file"]),
