@@ -162,7 +162,12 @@ def main() -> int:
     gains: dict[str, list[bool]] = {}  # for each loader of each workflow
     for name, result in results.items():
         summary, *lines = result["told"]
-        gains[name] = [" is now " in line and "gains nothing" not in line for line in lines]
+        # Of a loader with no file's name, the page cannot tell that it gains nothing.
+        stock = (each for kind, each in _inputs(result["before"]).values() if kind in STOCK_LOADERS)
+        is_known = all(isinstance(value, str) for each in stock for value in each.values())
+        gains[name] = [
+            is_known and " is now " in line and "gains nothing" not in line for line in lines
+        ]
         outcome = f"switched, {validity[name]}" if any(lines) else "has no loader with a twin"
         outcome += "".join(f", FAULT: {fault}" for fault in faults_of(result))
         totals[outcome] += 1
