@@ -238,4 +238,6 @@ def test_weights_overwritten_in_mid_run_leave_no_file(encode, source, tmp_path, 
 
     monkeypatch.setattr(Decoder, "forward", overwriting)
     run = encode(source, "--qwen", qwen)
-    assert (run.status, "changed on disk" in run.err, stamps(out)) == (2, True, {})
+    assert (run.status, stamps(out)) == (2, {})
+    # Where Linux grants a lease, the writer is caught before it has changed anything.
+    assert re.search("qwen.safetensors (was opened for writing|changed on disk)", run.err)
