@@ -1,6 +1,7 @@
 """Read a prompt collection as a stream of rows, bad rows and notices."""
 
 import re
+import sys
 from collections.abc import Collection, Iterator
 from itertools import islice
 from pathlib import Path
@@ -50,6 +51,12 @@ def read_source(
         yield from finish(_read(path, options, excluded), options)
     except OSError as error:
         raise SourceError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
+    except ModuleNotFoundError as error:  # each reader imports its library when it needs it
+        package = str(error.name).partition(".")[0]
+        raise SourceError(
+            f"{path.name} needs {package}. Save it as a UTF-8 CSV, or run: "
+            f'"{sys.executable}" -m pip install {package}'
+        ) from error
 
 
 def read_pasted(text: str, options: SourceOptions) -> Iterator[Event]:

@@ -1,7 +1,6 @@
 """Excel workbooks and Parquet files, whose cells need no splitting."""
 
 import re
-import sys
 import warnings
 import zipfile
 from collections.abc import Iterator
@@ -40,8 +39,7 @@ class _Table:
 
 
 def read_parquet(path: Path, options: SourceOptions) -> Iterator[Event]:
-    with _installed(path):
-        import pyarrow.parquet as parquet
+    import pyarrow.parquet as parquet
 
     def records() -> Iterator[Value]:
         with _reading(path, "a Parquet file"), path.open("rb") as stream:
@@ -54,10 +52,10 @@ def read_parquet(path: Path, options: SourceOptions) -> Iterator[Event]:
 
 def read_workbook(path: Path, options: SourceOptions) -> Iterator[Event]:
     """The chosen sheet, or every visible one that has the columns."""
-    with _installed(path):
-        import openpyxl
+    import openpyxl
 
-        from .sheets import Sheet
+    from .sheets import Sheet
+
     with _reading(path, _WORKBOOK), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about styles and extensions, which are not read
         with zipfile.ZipFile(path) as archive:
@@ -181,18 +179,6 @@ def _where(path: Path, sheet: "Sheet", row: Record) -> str:
 
 def _listed(tables: list[_Table]) -> str:
     return ", ".join(repr(table.sheet.title) for table in tables)
-
-
-@contextmanager
-def _installed(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except ImportError as error:
-        package = str(error.name).partition(".")[0]
-        raise SourceError(
-            f"{path.name} needs {package}. Save the table as CSV, or run: "
-            f'"{sys.executable}" -m pip install {package}'
-        ) from error
 
 
 @contextmanager

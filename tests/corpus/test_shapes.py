@@ -230,3 +230,10 @@ def test_a_damaged_file_and_a_missing_library_are_explained(read, monkeypatch, n
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(SourceError, match=f"pip install {module.partition('.')[0]}$"):
         read(name)
+
+
+def test_a_windows_csv_names_the_library_that_is_missing(read, monkeypatch, tmp_path):
+    (tmp_path / "a.csv").write_bytes("prompt\na café\n".encode("cp1252"))
+    monkeypatch.setitem(sys.modules, "chardet", None)
+    with pytest.raises(SourceError, match=r"pip install chardet$"):
+        read("a.csv")
