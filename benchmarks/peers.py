@@ -1,6 +1,5 @@
 """What else can run this Qwen on a CPU."""
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -67,11 +66,3 @@ class LlamaCppWriter:
         """For each token."""
         self._model.n_tokens, ids = len(self._prompt), self._prompt[: self._tokens]
         return seconds_of(lambda: [self._model.eval([each]) for each in ids]) / len(ids)
-
-
-def llama_cpp_is_avx2() -> bool:
-    """Whether it was built with AVX2 and nothing newer, as `-DGGML_NATIVE=OFF` does."""
-    import llama_cpp
-
-    features = re.findall(r"(\w+) = 1", llama_cpp.llama_print_system_info().decode())
-    return "AVX2" in features and not any(re.search("512|VNNI|AMX", each) for each in features)

@@ -42,11 +42,8 @@ def outline_of(weights: EncoderWeights, as_published: bool) -> dict[str, Tensor]
     """A state dict by which ComfyUI can tell the encoder. Only what is not ours has values."""
     family, architecture = weights.family, weights.architecture
     size = dict(architecture.published if as_published else weights.size)
-    if (
-        0
-        < (whole := GEMMA3.architecture.published["vocabulary"]) - size["vocabulary"]
-        <= _SPARE_TOKENS
-    ):
+    whole = GEMMA3.architecture.published["vocabulary"]
+    if 0 < whole - size["vocabulary"] <= _SPARE_TOKENS:
         size["vocabulary"] = whole
     shapes = {key: each.shape for key, each in weights.unbuilt.items() if "visual." not in key}
     shapes |= architecture.shapes(size)
@@ -60,9 +57,8 @@ def outline_of(weights: EncoderWeights, as_published: bool) -> dict[str, Tensor]
     dtype = weights.tensors[f"{norm.name}.weight"].data.dtype
     state = {key: torch.empty(shape, dtype=dtype, device="meta") for key, shape in shapes.items()}
     for key, each in weights.unbuilt.items():
-        if (name := key.removeprefix("vision_tower.")).startswith(
-            _GEMMA_TOWER
-        ) and family.name == GEMMA3.name:
+        name = key.removeprefix("vision_tower.")
+        if family.name == GEMMA3.name and name.startswith(_GEMMA_TOWER):
             is_plain = each.data.is_floating_point() and len(each.parts) == 1
             state[name] = each.data if is_plain else formats.dequantize(each).to(dtype)
         elif key in TOKENIZER_KEYS:
@@ -134,9 +130,8 @@ def _replace_decoder(
     transformer.model = StandInDecoder(
         config, engine.model, lambda: shared.patcher.overlay(weights), compute
     )
-    if hasattr(transformer, _GEMMA_TOWER[0]) and not any(
-        _GEMMA_TOWER[0] in k for k in weights.unbuilt
-    ):
+    has_gemma_tower = any(_GEMMA_TOWER[0] in key for key in weights.unbuilt)
+    if hasattr(transformer, _GEMMA_TOWER[0]) and not has_gemma_tower:
         for name in _GEMMA_TOWER:
             delattr(transformer, name)
         transformer.preprocess_embed = functools.partial(_refuse_picture, weights.name)

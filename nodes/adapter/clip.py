@@ -159,10 +159,8 @@ class GlyphCLIP(Stock):  # type: ignore[misc, valid-type]
         read, state = mending.tokens_of(tokens), Status.of_all(visit.statuses)
         state = replace(state, seconds=max(state.seconds, time.perf_counter() - started))
         if visit.encodings:  # with scheduled hooks the stock method drops the lettering
-            device, pairs = (
-                management.intermediate_device(),
-                zip(conditioning, visit.encodings, strict=False),
-            )
+            device = management.intermediate_device()
+            pairs = zip(conditioning, visit.encodings, strict=False)
             conditioning = [
                 [rows, each.conditioning(device)[0][1] | extras] for (rows, extras), each in pairs
             ]

@@ -110,11 +110,8 @@ class StandInDecoder(nn.Module):
                 own[:, slice(None) if is_whole else torch.tensor(mask)] = result.transpose(0, 1)
             return out.to(rows)
 
-        last = (
-            states(Taps((self.config.num_hidden_layers,), normed=True))[:, 0]
-            if self.reading.last
-            else None
-        )
+        whole = Taps((self.config.num_hidden_layers,), normed=True)
+        last = states(whole)[:, 0] if self.reading.last else None
         taps = self._taps(intermediate_output, final_layer_norm_intermediate)
         if taps is None or not self.reading.intermediate:
             return last, None
@@ -138,17 +135,12 @@ class StandInDecoder(nn.Module):
         return Taps(blocks, is_normed or is_last)
 
     def _checked(self, taps: Taps) -> Taps:
-        taps, name = (
-            replace(taps, normed=taps.normed and self.config.final_norm),
-            self._weights.name,
-        )
-        if taps.blocks[-1] > len(self.layers) or (taps.normed and self.norm is None):
-            lacking = (
-                "final norm" if taps.blocks[-1] <= len(self.layers) else f"block {taps.blocks[-1]}"
-            )
+        taps, depth = replace(taps, normed=taps.normed and self.config.final_norm), taps.blocks[-1]
+        if depth > len(self.layers) or (taps.normed and self.norm is None):
+            lacking = "final norm" if depth <= len(self.layers) else f"block {depth}"
             raise WeightFileError(
-                f"{name} is incomplete: it has no {lacking}, which this model reads. Use the "
-                "encoder that is published with the model."
+                f"{self._weights.name} is incomplete: it has no {lacking}, which this model reads. "
+                "Use the encoder that is published with the model."
             )
         return taps
 

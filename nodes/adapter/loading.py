@@ -117,10 +117,8 @@ def _shared(
         options = replace(options, precision="exact")
     if flags.gpu_only and options.device_option == "auto":
         options = replace(options, device_option="gpu")
-    store, option = (
-        DiskStore(cache_folder(folder_paths.get_user_directory())),
-        options.device_option,
-    )
+    store = DiskStore(cache_folder(folder_paths.get_user_directory()))
+    option = options.device_option
     # `auto` follows flags such as --lowvram; asking for the GPU by name overrules them.
     gpu = management.text_encoder_device() if option == "auto" else management.get_torch_device()
     matrices = (m for f in files if not isinstance(f, Path) for m in f.matrices.values())

@@ -1,1 +1,1 @@
-"""What is kept between encodes: results and prepared weights on disk, beginnings in memory."""
+"""What is kept between encodes: results and prepared weights on disk, prefixes in memory."""

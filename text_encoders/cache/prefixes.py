@@ -1,4 +1,4 @@
-"""The computed beginnings of earlier sequences."""
+"""The computed prefixes of earlier sequences."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass

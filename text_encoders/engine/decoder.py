@@ -82,7 +82,7 @@ class _Prefill:
         rows, prefixes = request.layout.keyed, self._engine.prefixes
         common = _common_rows(request, self._runner)
         cuts = (rows[:common], prefixes.common), (rows[: request.pictures_end], prefixes.pictures)
-        # `fast` reuses an edited text's beginning even where that moves the last bits.
+        # `fast` reuses an edited text's prefix even where that moves the last bits.
         is_fast_edit = self._is_alone and self._engine.precision == "fast" and not cuts[1][0]
         takes_any = self._is_repeatable or is_fast_edit
         before: Span | Prefix | None = None

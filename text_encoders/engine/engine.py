@@ -78,12 +78,8 @@ class Engine(Generic[AnInput]):
     def __init__(
         self, model: Model, precision: str, store: DiskStore | None, prepared_folder: Path
     ) -> None:
-        self.model, self.weights, self.precision, self.store = (
-            model,
-            model.weights,
-            precision,
-            store,
-        )
+        self.model, self.weights = model, model.weights
+        self.precision, self.store = precision, store
         self.cpu = CpuRunner(model.weights, precision, prepared_folder)
         self.gpu: GpuRunner | None = None
         self.memory = MemoryCache[tuple[str, str, Route], Tensor](self.memory_bytes)

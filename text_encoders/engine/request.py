@@ -53,9 +53,8 @@ class Request:
             if not seen[row]:
                 raise ValueError(f"Row {row} is read, but it has no key to look at.")
             # Padded rows are equal if they have the same token, position and keys.
-            if not mask[row] and padded.setdefault((names[row], seen[row]), len(order)) == len(
-                order
-            ):
+            if not mask[row] and (names[row], seen[row]) not in padded:
+                padded[names[row], seen[row]] = len(order)
                 order.append(row)
             places.append(seen[row] - 1 if mask[row] else padded[names[row], seen[row]])
         kept = {place: number for number, place in enumerate(dict.fromkeys(places))}

@@ -37,9 +37,8 @@ class Overlay:
 
     patches: Mapping[StoredTensor, Patch] = field(default_factory=dict)
     key: str | None = ""  # covers the patches. None if foreign code can change a result
-    dequantize: Callable[[StoredTensor], Tensor] = (
-        StoredTensor.dequantize
-    )  # it may know more formats
+    # A host may know more formats.
+    dequantize: Callable[[StoredTensor], Tensor] = StoredTensor.dequantize
 
     def look_up(self, table: StoredTensor, ids: Tensor) -> Tensor:
         """[...] -> fp32 [..., width], on the CPU, so that a table of 1 GB never moves."""
@@ -118,11 +117,9 @@ class Runner:
 
     def values(self, weight: StoredTensor) -> Tensor:
         """fp32 and patched. It may be the mapped file itself: do not write."""
-        values, patch = (
-            self.overlay.dequantize(self.fetch(weight)),
-            self.overlay.patches.get(weight),
-        )
-        values = patch.merge(values, self.fetch_patch) if patch else values
+        values = self.overlay.dequantize(self.fetch(weight))
+        if patch := self.overlay.patches.get(weight):
+            values = patch.merge(values, self.fetch_patch)
         if not weight.adds_one:
             return values
         # ComfyUI rounds the sum to the file's type, which moves a result by 1e-3 in bf16.

@@ -112,13 +112,8 @@ def _family_of(layout: Layout, contents: Contents) -> Family | None:
     shapes = {key: entry.shape for key, entry in layout.entries.items()}
     fits = identify_layout(layout, contents.gguf_architecture)
     if layout.kind == "t5":
-        if (
-            sum(
-                key.endswith("relative_attention_bias.weight") and key.startswith("encoder.")
-                for key in shapes
-            )
-            > 1
-        ):
+        own = (key for key in shapes if key.startswith("encoder."))
+        if sum(key.endswith("relative_attention_bias.weight") for key in own) > 1:
             return UMT5
         return T5 if isinstance(fits, str) else fits[0]
     if isinstance(fits, str):

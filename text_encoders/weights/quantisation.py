@@ -131,9 +131,7 @@ class Weight:
             data, shape, scale, ggml_type, None, block_scales, smoothing, rotation
         )
         if len(shape) == 1 and (ggml_type or scale is not None) and not obstacle:
-            return StoredTensor(
-                stored.dequantize(), shape
-            )  # the models take vectors as plain tensors
+            return StoredTensor(stored.dequantize(), shape)  # the models take vectors plain
         return with_whole_rows(stored) if is_needed else stored
 
     def takes(self, suffix: str, scale: Listing) -> bool:

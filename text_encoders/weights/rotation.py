@@ -11,9 +11,8 @@ GROUP_SIZES = (4, 16, 64, 256, 1024)
 
 def rotate(values: Tensor, group: int) -> Tensor:
     """Rotate each row of fp32 `values`. Doing so twice gives them back."""
-    return (values.reshape(-1, group) @ constant(_hadamard, values.device, group)).view(
-        values.shape
-    )
+    matrix = constant(_hadamard, values.device, group)
+    return (values.reshape(-1, group) @ matrix).view(values.shape)
 
 
 def _hadamard(size: int) -> Tensor:
