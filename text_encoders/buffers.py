@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 CPU = torch.device("cpu")
+_LEAST_BYTES = 1 << 16  # the allocator itself reuses less, and more quickly
 
 # Each block of memory, and the array through which it was last lent. No callback marks a block as
 # free, because Python drops a Ctrl-C that arrives inside one.
@@ -46,7 +47,7 @@ def contiguous(tensor: Tensor) -> Tensor:
 
 def empty(*shape: int, dtype: torch.dtype = torch.float32, device: torch.device = CPU) -> Tensor:
     by_size, size = _blocks.get(), math.prod(shape) * dtype.itemsize
-    if by_size is None or device != CPU or not size:
+    if by_size is None or device != CPU or size < _LEAST_BYTES:
         return torch.empty(shape, dtype=dtype, device=device)
     rounded = 1 << (size - 1).bit_length()
     blocks = by_size[rounded]

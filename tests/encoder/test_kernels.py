@@ -65,11 +65,11 @@ def test_fp8_tiles_are_exact_however_many_subnormals_they_hold(deviation):
 
 def test_memory_is_recycled_only_when_its_last_view_is_gone():
     with buffers.recycling():
-        view = buffers.empty(100, 8).t()[2:]
-        address, other = view.untyped_storage().data_ptr(), buffers.empty(100, 8)
+        view = buffers.empty(100, 800).t()[2:]
+        address, other = view.untyped_storage().data_ptr(), buffers.empty(100, 800)
         assert other.data_ptr() != address
         del view
-        assert buffers.empty(90, 8).data_ptr() == address
+        assert buffers.empty(90, 800).data_ptr() == address
 
 
 def test_buffers_that_keep_growing_take_a_multiple_of_the_largest():

@@ -25,7 +25,8 @@ def write_step(code: Code, arithmetic: Arithmetic, element: str, may_round: bool
     """
     job = code.job(StepJob)
     rows = StoredRows(job, arithmetic, element)
-    dot = _in_int16(job, rows, element) if may_round and element in LEVELS else _in_fp32(job, rows)
+    is_rounded = may_round and element in LEVELS
+    dot = _in_int16(job, rows, element, arithmetic.lanes) if is_rounded else _in_fp32(job, rows)
     with code.each_unclaimed(job.row_tasks) as task:
         start, stop = ((job.bounds + task * 8 + at).load(I64) for at in (0, 8))
         with code.loop(start, stop) as row:
@@ -47,7 +48,9 @@ def _in_fp32(job: StepJob[Value], rows: StoredRows) -> Callable[[Value], Value]:
     return dot
 
 
-def _in_int16(job: StepJob[Value], rows: StoredRows, element: str) -> Callable[[Value], Value]:
+def _in_int16(
+    job: StepJob[Value], rows: StoredRows, element: str, lanes: int
+) -> Callable[[Value], Value]:
     """Each worker rounds the token for itself, which is quicker than waiting for another."""
     code, floats, (values, size, _) = job.token.code, vector(F32, _LANES), rows.format
     steps = job.scratch + code.begin * (job.columns * WORD + LINE)  # of the block at hand
@@ -55,25 +58,34 @@ def _in_int16(job: StepJob[Value], rows: StoredRows, element: str) -> Callable[[
     group_sums = token + job.columns * 2  # of its levels, fp32 [columns / floor group]
     token_step = _round(job, token, group_sums)
 
+    # With AVX-512, the two runs that share a step are one vector. Q6_K has a step for each run.
+    is_wide = lanes == RUN and element != "Q6_K"
+    wide = vector(F32, RUN if is_wide else _LANES)
+
     def products(levels: Value, address: Value) -> Value:
         operands = levels, address.load(levels.type)
-        return code.instruction("vpmaddwd $2, $1, $0", "=x,x,x", vector(I32, _LANES), *operands)
+        return code.instruction("vpmaddwd $2, $1, $0", "=v,v,v", vector(I32, wide.count), *operands)
 
     def dot(row: Value) -> Value:
-        sums, start = [code.value(0, floats)] * _SUMS, rows.address(row, code.value(0))
+        sums, start = [code.value(0, wide)] * _SUMS, rows.address(row, code.value(0))
+        sums.append(code.value(0, floats))  # of the floors
         with code.loop(0, job.columns // values, carried=sums) as index:
             _prefetch(block := start + index * size, size)
             levels, own = LEVELS[element](block, I16), token + index * (values * 2)
             steps.store(levels.steps)  # a load repeats a number more cheaply than a shuffle does
-            share = len(levels.runs) // levels.steps.type.count
-            parts = (products(run, own + at * RUN * 2) for at, run in enumerate(levels.runs))
+            runs = levels.runs
+            if is_wide:
+                pairs = zip(runs[::2], runs[1::2], strict=True)
+                runs = [low.shuffle(high, range(2 * RUN)) for low, high in pairs]
+            share = len(runs) // levels.steps.type.count
+            parts = (products(run, own + at * run.type.count * 2) for at, run in enumerate(runs))
             for at, group in enumerate(zip(*[parts] * share, strict=True)):
                 whole = functools.reduce(operator.add, group).cast("sitofp", F32)
-                step = code.value((steps + at * WORD).load(F32), floats)
-                sums.append(code.fused_multiply_add(whole, step, sums.pop(0)))
+                step = code.value((steps + at * WORD).load(F32), wide)
+                sums.insert(_SUMS - 1, code.fused_multiply_add(whole, step, sums.pop(0)))
             if levels.floors:
-                sums[0] -= levels.floors * (group_sums + index * (_LANES * WORD)).load(floats)
-        return _total(sums) * token_step
+                sums[-1] += levels.floors * (group_sums + index * (_LANES * WORD)).load(floats)
+        return (_total(sums[:-1]) - _total(sums[-1:])) * token_step
 
     return dot
 
