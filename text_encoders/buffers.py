@@ -51,12 +51,14 @@ def empty(*shape: int, dtype: torch.dtype = torch.float32, device: torch.device 
         return torch.empty(shape, dtype=dtype, device=device)
     rounded = 1 << (size - 1).bit_length()
     blocks = by_size[rounded]
-    if (free := next((at for at, (_, lent) in enumerate(blocks) if lent() is None), None)) is None:
-        block = torch.empty(rounded, dtype=torch.uint8, device=CPU).numpy()
+    for at in reversed(range(len(blocks))):  # the last that was lent may still be in the cache
+        if blocks[at][1]() is None:
+            block = blocks.pop(at)[0]
+            break
     else:
-        block = blocks.pop(free)[0]
+        block = torch.empty(rounded, dtype=torch.uint8, device=CPU).numpy()
     # torch keeps this array alive for exactly as long as any tensor shares its memory.
     lease = block[:size]
     tensor = torch.frombuffer(lease, dtype=dtype)
     blocks.append((block, weakref.ref(lease)))
-    return tensor.view(shape)
+    return tensor.view(*shape)

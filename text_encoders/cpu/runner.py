@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -27,6 +27,7 @@ class CpuRunner(Runner):
         self.int8 = Int8Weights(weights, prepared_folder) if precision == "fast" else None
         # Kept, since each scans its matrix once for int16 steps and odd fp8 codes.
         self._matrices: dict[tuple[StoredTensor, torch.dtype], TiledMatrix] = {}
+        self._last_mask: dict[Hashable, Tensor] = {}
 
     @property
     def matmul_dtype(self) -> torch.dtype:
@@ -53,8 +54,11 @@ class CpuRunner(Runner):
 
     @contextlib.contextmanager
     def running(self, overlay: Overlay, advance: Advance) -> Iterator[None]:
-        with super().running(overlay, advance), buffers.recycling():
-            yield
+        try:
+            with super().running(overlay, advance), buffers.recycling():
+                yield
+        finally:
+            self._last_mask.clear()
 
     def project(self, x: Tensor, *layers: nn.Module) -> list[Tensor]:
         with compiled.sharing(x):
@@ -87,10 +91,8 @@ class CpuRunner(Runner):
             some = buffers.contiguous(queries[first : first + _QUERY_ROWS].transpose(0, 1))
             heads, rows, _ = some.shape
             seen = total - len(queries) + first + rows if is_causal else total
-            mask = buffers.empty(heads // key_heads, rows, seen).zero_()
-            if is_causal:
-                mask[:, :, -rows:] = torch.full((rows, rows), -math.inf).triu_(1)
-            grouped, mask = some.view(1, key_heads, -1, size), mask.view(1, 1, -1, seen)
+            grouped = some.view(1, key_heads, -1, size)
+            mask = self._mask(heads // key_heads, rows, seen, is_causal)
             mixed = compiled.attend(grouped, keys[None, :, :seen], values[None, :, :seen], mask)
             out[first : first + rows] = mixed.reshape(heads, rows, size).transpose(0, 1)
 
@@ -102,6 +104,16 @@ class CpuRunner(Runner):
     @property
     def _int8_matrices(self) -> Mapping[StoredTensor, Int8Matrix]:
         return self.int8.matrices if self.int8 else {}
+
+    def _mask(self, group: int, rows: int, seen: int, is_causal: bool) -> Tensor:
+        """[1, 1, group * rows, seen]. A short prompt has the same one in every block."""
+        if (key := (group, rows, seen, is_causal)) not in self._last_mask:
+            self._last_mask.clear()
+            mask = buffers.empty(group, rows, seen).zero_()
+            if is_causal:
+                mask[:, :, -rows:] = torch.full((rows, rows), -math.inf).triu_(1)
+            self._last_mask[key] = mask.view(1, 1, -1, seen)
+        return self._last_mask[key]
 
     def _matrix(self, weight: StoredTensor) -> TiledMatrix | Int8Matrix:
         if weight in self._int8_matrices:

@@ -46,12 +46,6 @@ class StepRunner(CpuRunner):
             self._multipliers.clear()  # the prepared int8 weights may be replaced
             self._norms.clear()
 
-    @contextlib.contextmanager
-    def block(self, block: nn.Module) -> Iterator[None]:
-        yield
-        if self.overlay.patches:  # a merge is slow. Otherwise the file is checked after each token
-            self._advance(1)
-
     def rms_norm(self, x: Tensor, weight: StoredTensor, epsilon: float) -> Tensor:
         if (norm := self._norms.get(weight)) is None:
             values = self.values(weight)

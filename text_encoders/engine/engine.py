@@ -33,6 +33,7 @@ _DTYPE_NAMES = {
     torch.int16: "int16",
     torch.int8: "int8",
 }
+_CHECK_SECONDS = 0.5  # so long may a program that wants to rewrite the file wait for us to let go
 _INT8_IS_FOR_CPUS = Notice("int8_on_gpu", "its int8 kernels are for the CPU")
 
 Item = TypeVar("Item")
@@ -209,11 +210,14 @@ class Engine(Generic[AnInput]):
             stack.enter_context(host.computing())
             stack.enter_context(torch.no_grad())
             advance = stack.enter_context(host.progress(len(passes) * call.taps.blocks[-1]))
+            checked = time.monotonic()
 
             def after(steps: int) -> None:
+                nonlocal checked
                 advance(steps)
-                if steps:  # a program that wants to rewrite the file waits until we have let go
+                if time.monotonic() - checked >= _CHECK_SECONDS:
                     self.weights.check_unchanged()
+                    checked = time.monotonic()
 
             stack.enter_context(runner.running(call.overlay, after))
             status = self._status(runner, placement)
