@@ -36,17 +36,12 @@ def fp8(files: Files, runs: int) -> Iterator[Row]:
         ours("balanced", {SWITCH: "torch"}) as plain,
     ):
         # Core rounds scaled fp8 weights to bf16, so it is no yardstick for `exact` on this file.
-        sides = {
-            "`balanced`": (balanced, 0.03),
-            "`exact`": (exact, None),
-            "`fast`": (fast, 0.15),
-            "`balanced` without the compiled kernels": (plain, 0.03),
-        }
-        timers = (each.timer("62") for each, _ in sides.values())
+        sides = [(balanced, 0.03), (exact, None), (fast, 0.15), (plain, 0.03)]
+        timers = (each.timer("62") for each, _ in sides)
         core_time, *times = take_turns(min(runs, LONG_RUNS), core.timer("62"), *timers)
-        for (name, (each, tolerance)), seconds in zip(sides.items(), times, strict=True):
+        for (each, tolerance), seconds in zip(sides, times, strict=True):
             found = each.call("findings")
-            case = f"HunyuanImage, fp8 file, {name} (as {found.arithmetic})"
+            case = f"HunyuanImage, fp8 file, {found.arithmetic}{', plain torch' * (each is plain)}"
             yield Row.faster(case, seconds, "core", core_time, NO_SLOWER)
             yield from error_and_memory(case, found, core.call("findings"), tolerance)
 
