@@ -152,7 +152,9 @@ def main() -> int:
         base_dir = Path(folder).resolve()
         with start_server(base_dir / "page") as server, browser.blank_page(server) as page:
             browser.load(page, server)
-            page.add_style_tag(content="body * { visibility: hidden !important }")  # for speed
+            # For speed. `add_style_tag` fails if the page's policy blocks a request meanwhile.
+            style = "<style>body * { visibility: hidden !important }</style>"
+            page.evaluate("html => document.head.insertAdjacentHTML('beforeend', html)", style)
             page.evaluate("app.canvas.pause_rendering = true")
             results = {name: switch(page, each) for name, each in tqdm(workflows.items())}
         import_comfyui(base_dir / "validation")
