@@ -117,9 +117,7 @@ class Runner:
 
     def values(self, weight: StoredTensor) -> Tensor:
         """fp32 and patched. It may be the mapped file itself: do not write."""
-        near = self.fetch(weight)
-        is_ready = len(weight.shape) == 1 and weight.host_state is None and weight.scale is None
-        values = near.data if is_ready else self.overlay.dequantize(near)
+        values = self.overlay.dequantize(self.fetch(weight))
         if patch := self.overlay.patches.get(weight):
             values = patch.merge(values, self.fetch_patch)
         if not weight.adds_one:

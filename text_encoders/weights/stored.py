@@ -113,8 +113,8 @@ class StoredTensor:
             data = data.view(torch.uint8).index_select(0, rows).view(data.dtype)
         elif rows is not None:
             data = data[rows]
-        if not self.ggml_type:
-            return data.to(dtype)
+        if not self.ggml_type:  # even an idle `to` shows in an encode, which reads every norm
+            return data if data.dtype == dtype else data.to(dtype)
         values = gguf_blocks.dequantize(data, self.ggml_type, dtype)
         return values.view(self.shape) if rows is None else values
 
