@@ -51,7 +51,7 @@ def read_source(
         yield from finish(_read(path, options, excluded), options)
     except OSError as error:
         raise SourceError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
-    except ModuleNotFoundError as error:  # each reader imports its library when it needs it
+    except ImportError as error:  # each reader imports its library when it needs it
         package = str(error.name).partition(".")[0]
         raise SourceError(
             f"{path.name} needs {package}. Save it as a UTF-8 CSV, or run: "
