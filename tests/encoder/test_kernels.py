@@ -74,7 +74,7 @@ def test_memory_is_recycled_only_when_its_last_view_is_gone():
 
 def test_buffers_that_keep_growing_take_a_multiple_of_the_largest():
     with buffers.recycling():
-        addresses = {buffers.empty(rows, 64).data_ptr() for rows in range(128, 8193, 128)}
+        addresses = {buffers.empty(rows, 128).data_ptr() for rows in range(128, 8193, 128)}
     assert len(addresses) == 7  # one for each doubling
 
 
