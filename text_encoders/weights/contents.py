@@ -33,9 +33,12 @@ class Contents:
     stamps: tuple[Stamp, ...] = ()
     # ComfyUI's settings for each quantised layer, when they are in the header and not in tensors.
     layer_markers: dict[str, Any] = field(default_factory=dict)
-    gguf_architecture: str | None = None
-    gguf_rope_base: float | None = None
+    is_gguf: bool = False
     gguf_settings: Mapping[str, Any] = field(default_factory=dict, repr=False)
+
+    @property
+    def gguf_architecture(self) -> str:
+        return str(self.gguf_settings.get("general.architecture") or "")
 
 
 def entries_of(state: Mapping[Any, Any]) -> dict[str, Listing]:

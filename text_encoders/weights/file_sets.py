@@ -2,12 +2,15 @@
 
 import json
 import re
+from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 
 from ..errors import UnusableFile
 from ..files.identity import reading
+from ..prompt.text import count_of
 from .contents import Contents, Listing
 from .formats import HEAD_BYTES, failed_download, read_contents
+from .gguf_conversion import unconverted
 from .problems import damaged
 
 _SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>[0-9]{5})-of-(?P<count>[0-9]{5})(?P<end>\..+)")
@@ -47,9 +50,11 @@ def file_sets(path: Path) -> list[FileSet]:
 
 def read_file_set(files: FileSet, use_mmap: bool) -> Contents:
     shards = [read_contents(file, use_mmap) for file in files]
-    if len(shards) == 1:
-        return shards[0]
-    name = f"{files[0].name} (with its {len(files) - 1} other shard{'s' * (len(files) > 2)})"
+    whole = _joined(shards) if len(shards) > 1 else shards[0]
+    return unconverted(whole) if whole.is_gguf else whole
+
+
+def _joined(shards: list[Contents]) -> Contents:
     entries: dict[str, Listing] = {}
     for shard in shards:
         if repeated := shard.entries.keys() & entries.keys():
@@ -58,13 +63,12 @@ def read_file_set(files: FileSet, use_mmap: bool) -> Contents:
                 "not one set. Download them again."
             )
         entries.update(shard.entries)
-    return Contents(
-        name,
-        entries,
-        tuple(stamp for shard in shards for stamp in shard.stamps),
-        {layer: marker for shard in shards for layer, marker in shard.layer_markers.items()},
-        shards[0].gguf_architecture,
-        shards[0].gguf_rope_base,
+    return replace(
+        shards[0],
+        name=f"{shards[0].name} (with its {count_of(len(shards) - 1, 'other shard')})",
+        entries=entries,
+        stamps=tuple(stamp for shard in shards for stamp in shard.stamps),
+        layer_markers={k: v for shard in shards for k, v in shard.layer_markers.items()},
     )
 
 

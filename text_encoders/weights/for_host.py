@@ -20,7 +20,6 @@ from ..families import (
     UMT5,
     Family,
 )
-from .contents import Contents
 from .file_sets import file_sets, read_file_set
 from .gguf_tokenizers import tokenizers_in
 from .layouts import Layout, find_layouts
@@ -80,9 +79,9 @@ def _recognised(path: Path, mmap: bool) -> Recognised | str:
         raise
     layouts = list(find_layouts(contents))
     main = [each for each in layouts if each.kind == "decoder"] or layouts
-    if len(main) != 1 or (family := _family_of(main[0], contents)) is None:
-        title = _title(layouts[0], contents) if layouts else name_stranger(contents)
-        return f"{contents.name} is {title}"
+    if len(main) != 1 or (family := _family_of(main[0])) is None:
+        found = identify_layout(layouts[0]) if layouts else name_stranger(contents)
+        return f"{contents.name} is {found if isinstance(found, str) else found[0].title}"
     if not family.links:  # it has relatives with more in their blocks, such as Gemma 4
         weights = join_weights(contents.name, main[0].entries, main[0].header_markers)
         size = measure(family.architecture, {key: each.shape for key, each in weights.items()})
@@ -107,17 +106,16 @@ def _tokenizers(found: Recognised) -> dict[str, StoredTensor]:
     return {key: StoredTensor(each, tuple(each.shape)) for key, each in tensors.items()}
 
 
-def _family_of(layout: Layout, contents: Contents) -> Family | None:
+def _family_of(layout: Layout) -> Family | None:
     """A decoder's has the file's own depth, since only the host knows how much will be read."""
-    shapes = {key: entry.shape for key, entry in layout.entries.items()}
-    fits = identify_layout(layout, contents.gguf_architecture)
+    shapes, fits = layout.shapes, identify_layout(layout)
     if layout.kind == "t5":
         own = (key for key in shapes if key.startswith("encoder."))
         if sum(key.endswith("relative_attention_bias.weight") for key in own) > 1:
             return UMT5
         return T5 if isinstance(fits, str) else fits[0]
     if isinstance(fits, str):
-        fits = _built_alike(shapes, fits, contents.gguf_architecture)
+        fits = _built_alike(shapes, fits.removeprefix("a "), layout.gguf_architecture)
     if not fits:
         return None
     # Stand-ins and new sizes may fit several. Their towers differ in depth.
@@ -129,7 +127,7 @@ def _family_of(layout: Layout, contents: Contents) -> Family | None:
     return replace(family, architecture=replace(architecture, published=size, after=after))
 
 
-def _built_alike(keys: Shapes, title: str, gguf_architecture: str | None) -> tuple[Family, ...]:
+def _built_alike(keys: Shapes, title: str, gguf_architecture: str) -> tuple[Family, ...]:
     """The families whose blocks have all that the file's first block has."""
     first = {k for k in keys if k.startswith("model.layers.0.") and k.endswith(("weight", ".bias"))}
     first = {key for key in first if not key.endswith("scale_weight")}
@@ -140,7 +138,7 @@ def _built_alike(keys: Shapes, title: str, gguf_architecture: str | None) -> tup
         fits = (GEMMA3 if any("self_attn.q_norm" in key for key in keys) else GEMMA2,)
     elif any(key.endswith(("q_norm.weight", "k_proj.bias")) for key in first):
         fits = tuple(replace(each, title=title) for each in qwens if each.tower or not has_tower)
-    if fits == (LLAMA,) and gguf_architecture not in (None, "", "llama", "mistral3"):
+    if fits == (LLAMA,) and gguf_architecture not in ("", "llama", "mistral3"):
         return ()  # another converter may have changed its tensors in other ways
     return tuple(
         each
@@ -156,8 +154,3 @@ def _tower_misfit(family: Family, shapes: Shapes) -> bool:
         for block in range(tower.published["blocks"] + 1)
         if f"{tower.stem}.0.norm1.weight" in shapes
     )
-
-
-def _title(layout: Layout, contents: Contents) -> str:
-    fits = identify_layout(layout, contents.gguf_architecture)
-    return fits if isinstance(fits, str) else fits[0].title

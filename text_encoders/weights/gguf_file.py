@@ -5,20 +5,17 @@ takes seconds. This reader steps over them, and takes the format's constants fro
 """
 
 import math
-import re
 import struct
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from types import ModuleType
 from typing import Any, BinaryIO
 
 import torch
-from torch import Tensor
 
 from ..errors import UnusableFile
-from ..families import GEMMA3, QWEN3_4B, UMT5
 from ..files.mapping import WeightFile
 from .contents import Contents, Listing, check_spans
 from .problems import cut_off, damaged
@@ -39,7 +36,6 @@ _PLAIN_DTYPES = {
 }
 # The `struct` codes of GGUF's value types, by their numbers. 8 and 9 are strings and arrays.
 _SCALARS = {number: f"<{code}" for number, code in enumerate("BbHhIif?..Qqd") if code != "."}
-_BLOCK_NUMBER = re.compile(r"(?<=blk\.)[0-9]+")
 
 
 @dataclass(frozen=True)
@@ -78,11 +74,6 @@ def read_gguf(file: WeightFile) -> Contents:
     if not isinstance(alignment, int) or alignment <= 0:
         raise damaged(file.name, "its header gives an impossible alignment")
     data_start = header.position + -header.position % alignment
-    architecture = str(settings.get(gguf.Keys.General.ARCHITECTURE) or "")
-    is_t5 = any(name.startswith(UMT5.architecture.gguf_stem) for name, *_ in records)
-    # Each has all the names of its relatives.
-    family = UMT5 if is_t5 else GEMMA3 if architecture.startswith("gemma") else QWEN3_4B
-    layers = family.architecture.gguf_names()
     entries = {}
     for name, shape, type_number, offset in records:
         if offset % alignment:
@@ -90,47 +81,7 @@ def read_gguf(file: WeightFile) -> Contents:
         original = settings.get(_ORIGINAL_SHAPE + name)
         entries[name] = _entry(file, gguf, name, shape, original, type_number, data_start + offset)
     check_spans(file, entries)
-    base = settings.get(gguf.Keys.Rope.FREQ_BASE.format(arch=architecture))
-    return Contents(
-        file.name,
-        {
-            rename(name, layers): _restored(name, entry, architecture, settings)
-            for name, entry in entries.items()
-        },
-        (file.stamp,),
-        gguf_architecture=architecture,
-        gguf_rope_base=base if isinstance(base, int | float) else None,
-        gguf_settings=settings,
-    )
-
-
-def _restored(name: str, entry: Listing, architecture: str, settings: dict[str, Any]) -> Listing:
-    """As it was before llama.cpp's converter changed it. That takes a copy in memory."""
-    if architecture.startswith("gemma") and re.fullmatch(r"(blk\..*|output)_norm\.weight", name):
-        return entry if entry.ggml_type else replace(entry, load=lambda: entry.load().float() - 1)
-    turned = re.fullmatch(r"blk\.[0-9]+\.attn_([qk])\.weight", name)
-    if not turned or architecture not in ("llama", "mistral3"):
-        return entry
-    heads = settings.get(f"{architecture}.attention.head_count")
-    if turned[1] == "k":
-        heads = settings.get(f"{architecture}.attention.head_count_kv", heads)
-
-    def load() -> Tensor:
-        """It puts the two rows that RoPE turns together side by side."""
-        rows = entry.load()
-        if not (isinstance(heads, int) and heads > 0 and rows.ndim == 2) or len(rows) % (2 * heads):
-            raise damaged(str(entry.path and entry.path.name), f"its heads do not divide {name}")
-        return rows.view(heads, -1, 2, rows.shape[1]).transpose(1, 2).reshape(rows.shape)
-
-    return replace(entry, load=load)
-
-
-def rename(name: str, layers: dict[str, str]) -> str:
-    """Translate a tensor's name by a table in which `{}` stands for the block's number."""
-    layer, _, suffix = name.rpartition(".")
-    pattern = layers.get(layer) or layers.get(_BLOCK_NUMBER.sub("{}", layer))
-    number = _BLOCK_NUMBER.search(layer)
-    return f"{pattern.format(number[0] if number else '')}.{suffix}" if pattern else name
+    return Contents(file.name, entries, (file.stamp,), is_gguf=True, gguf_settings=settings)
 
 
 def _import_gguf(file: WeightFile) -> ModuleType:

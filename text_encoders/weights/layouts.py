@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
+from ..architectures import Shapes
 from .contents import Contents, Listing
 
 # The group is the stem: whatever precedes the numbered blocks.
@@ -32,6 +33,11 @@ class Layout:
     kind: Kind
     entries: dict[str, Listing]
     header_markers: dict[str, Any]
+    gguf_architecture: str
+
+    @property
+    def shapes(self) -> Shapes:
+        return {key: entry.shape for key, entry in self.entries.items()}
 
 
 def find_layouts(contents: Contents) -> Iterator[Layout]:
@@ -74,7 +80,7 @@ def _layout(
         canonical(f"{layer.removeprefix(root)}.").removesuffix("."): marker
         for layer, marker in contents.layer_markers.items()
     }
-    return Layout(kind, entries, markers)
+    return Layout(kind, entries, markers, contents.gguf_architecture)
 
 
 def _decoder_key(stem: str, key: str) -> str:

@@ -50,10 +50,9 @@ _SIGNATURES = {
 }
 
 
-def identify_layout(layout: Layout, gguf_architecture: str | None) -> tuple[Family, ...] | str:
+def identify_layout(layout: Layout) -> tuple[Family, ...] | str:
     """The families that a model may be of, or else the name of the relative that it is."""
-    shapes = {key: entry.shape for key, entry in layout.entries.items()}
-    architecture = gguf_architecture or ""
+    shapes, architecture = layout.shapes, layout.gguf_architecture
     if layout.kind == "t5":
         size = measure(GLYPH_BYT5.architecture, shapes)
         name = _name_t5(size["width"], size["vocabulary"], _has(shapes, ".wi.weight"))

@@ -35,7 +35,7 @@ def recognise(contents: Contents, target: Target | None) -> list[Recognised]:
     found: dict[Kind, Recognised] = {}
     relatives: dict[Kind, str] = {}
     for layout in find_layouts(contents):
-        fits = identify_layout(layout, contents.gguf_architecture)
+        fits = identify_layout(layout)
         if isinstance(fits, str):
             relatives.setdefault(layout.kind, fits)
         elif (family := _choose(fits, target)) is None:
@@ -102,8 +102,8 @@ def validate(
             f"{name} is built like {family.title}, but not at the published size ({differences}). "
             "The published diffusion models were not trained with it."
         )
-    stated = contents.gguf_rope_base
-    if family.rope and stated and stated != family.rope.base:
+    stated = contents.gguf_settings.get(f"{contents.gguf_architecture}.rope.freq_base")
+    if family.rope and isinstance(stated, int | float) and stated not in (0, family.rope.base):
         notices.append(
             f"{name} states a RoPE base of {stated:,.0f}, so it is not the {family.title} that the "
             f"diffusion models were trained with. It runs with {family.rope.base:,.0f}, as in "

@@ -12,7 +12,7 @@ from ..families import Family
 from ..files.identity import identify, unchanged
 from .contents import Contents
 from .gaps import check_filled
-from .gguf_file import rename
+from .gguf_conversion import rename
 from .loading import EncoderWeights
 from .problems import refusing
 from .projectors import PATCH_FRAMES, find_projector, projector_width

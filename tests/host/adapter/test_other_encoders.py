@@ -116,9 +116,9 @@ def state_of(name):
     return state
 
 
-def write_gguf(path, name):
+def write_gguf(path, name, **split):
     kind = "t5encoder" if "t5" in name else name.replace("mistral", "llama")
-    writer, state = gguf.GGUFWriter(path, kind), dict(state_of(name))
+    writer, state = gguf.GGUFWriter(path, kind, **split), dict(state_of(name))
     writer.add_head_count(4)
     writer.add_head_count_kv(2)
     if state.pop("tekken_model", None) is not None:
@@ -294,6 +294,25 @@ def test_each_equals_load_clip_and_transformers_also_from_gguf(file_of, assert_s
     assert (
         name == "mistral" or relative_error(found, expected.last_hidden_state) < 1e-4
     )  # it is cut
+
+
+@pytest.mark.parametrize(
+    ("name", "type"),
+    [("umt5", "wan"), ("gemma3", "lumina2"), ("mistral", "flux2"), ("llama", "hidream")],
+)
+def test_a_split_gguf_equals_the_whole_one(file_of, text_encoders_dir, name, type):
+    """Only the first shard has the settings, and it may have no tensor."""
+    whole = file_of(name, "gguf")
+    write_gguf(
+        text_encoders_dir / f"split_{name}.gguf", name, split_max_tensors=30, small_first_shard=True
+    )
+    shard = max(text_encoders_dir.glob(f"split_{name}-*")).name
+    found, expected = (
+        conditioning(GlyphLoadCLIP.execute(each, type=type, **EXACT).result[0])
+        for each in (shard, whole)
+    )
+    key = "conditioning_llama3"
+    assert torch.equal(*(extras.get(key, rows) for [(rows, extras)] in (found, expected)))
 
 
 @pytest.mark.parametrize(("name", "type"), [("t5", "ltxv"), ("gemma2", "pixeldit")])
