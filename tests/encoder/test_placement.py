@@ -20,10 +20,11 @@ from glyph_encoder.text_encoders.engine.t5 import T5Request
 from glyph_encoder.text_encoders.errors import WeightFileError
 from glyph_encoder.text_encoders.families import QWEN3_4B, Taps
 from glyph_encoder.text_encoders.files import working_set
-from glyph_encoder.text_encoders.gpu import attention, kitchen, matmul, upload
+from glyph_encoder.text_encoders.gpu import kitchen, matmul, upload
+from glyph_encoder.text_encoders.gpu import runner as gpu_runner
 from glyph_encoder.text_encoders.gpu.resident import over, parts_to_send, size_of
 from glyph_encoder.text_encoders.gpu.runner import GpuRunner
-from glyph_encoder.text_encoders.models.runner import Runner
+from glyph_encoder.text_encoders.models.runner import Mask
 from glyph_encoder.text_encoders.options import Options
 from glyph_encoder.text_encoders.placement import Vram, Working, choose
 from glyph_encoder.text_encoders.weights import StoredTensor, open_encoders
@@ -93,7 +94,7 @@ def test_a_broken_step_of_the_gpu_runner_shows(load, card, monkeypatch, step):
     broken = {
         "rms_norm": lambda self, x, weight, _: real(self, x, weight, 0.01),
         "rope": lambda self, heads, turns, out=None: real(self, heads, turns.flip(2), out),
-        "attention": lambda self, q, k, v, _, out: real(self, q, k, v, False, out),
+        "attention": lambda self, q, k, v, _, out: real(self, q, k, v, Mask(False), out),
     }
     monkeypatch.setattr(GpuRunner, step, broken[step])
     [result] = load(precision="exact", device="gpu", byt5=None).encode([PROMPT])
@@ -105,20 +106,23 @@ def test_a_broken_step_of_the_gpu_runner_shows(load, card, monkeypatch, step):
     ("rows", "is_causal", "window"),
     [(70, True, None), (65, True, None), (1, True, None), (9, False, None), (65, True, 8)],
 )
-def test_attention(card, monkeypatch, is_fused, rows, is_causal, window):
+def test_attention(load, card, monkeypatch, is_fused, rows, is_causal, window):
     """Without the fused kernel, as on other makers' GPUs, it holds a few scores at a time."""
+    runner = GpuRunner(load().combined.text.model, "exact", GPU)
     queries, (keys, values) = torch.randn(rows, 6, 64), torch.randn(2, 2, 70, 64)
     expected = torch.empty_like(queries)
     for row in range(rows):
         end = 70 - rows + row + 1 if is_causal else 70
-        seen, own = slice(max(0, end - (window or end)), end), slice(row, row + 1)
-        Runner().attention(queries[own], keys[:, seen], values[:, seen], False, expected[own])
-    plain = mock.Mock(wraps=attention.functional.scaled_dot_product_attention)
-    monkeypatch.setattr(attention, "functional", mock.Mock(scaled_dot_product_attention=plain))
-    monkeypatch.setattr(attention, "MOST_SCORES", 6 * 70 * 16)
+        seen = slice(max(0, end - (window or end)), end)
+        scores = queries[row].view(2, 3, 64) @ keys[:, seen].mT / 8
+        expected[row] = (scores.softmax(-1) @ values[:, seen]).flatten(0, 1)
+    monkeypatch.setattr(
+        runner, "biased_attention", plain := mock.Mock(wraps=runner.biased_attention)
+    )
+    monkeypatch.setattr(gpu_runner, "MOST_SCORES", 6 * 70 * 16)
     monkeypatch.setattr(torch.version, "hip", None if is_fused else "7.0")
     queries, keys, values = (each.to(GPU) for each in (queries, keys, values))
-    attention.attend(queries, keys, values, is_causal, queries, window)
+    runner.attention(queries, keys, values, Mask(is_causal, window), queries)
     assert relative_error(queries.cpu(), expected) < 1e-5
     assert plain.call_count == (0 if is_fused else -(-rows // 16))
 

@@ -1,8 +1,7 @@
 """Multiplies straight from the mapped file, with the compiled kernels wherever they can run."""
 
 import contextlib
-import math
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -17,8 +16,6 @@ from .int8_matrix import Int8Matrix
 from .int8_weights import Int8Weights
 from .tiled import TiledMatrix, matmul_dtype
 
-_QUERY_ROWS = 128  # at a time, which bounds the masks and the scores
-
 
 class CpuRunner(Runner):
     def __init__(self, weights: EncoderWeights, precision: str, prepared_folder: Path) -> None:
@@ -27,7 +24,6 @@ class CpuRunner(Runner):
         self.int8 = Int8Weights(weights, prepared_folder) if precision == "fast" else None
         # Kept, since each scans its matrix once for int16 steps and odd fp8 codes.
         self._matrices: dict[tuple[StoredTensor, torch.dtype], TiledMatrix] = {}
-        self._last_mask: dict[Hashable, Tensor] = {}
 
     @property
     def matmul_dtype(self) -> torch.dtype:
@@ -54,11 +50,8 @@ class CpuRunner(Runner):
 
     @contextlib.contextmanager
     def running(self, overlay: Overlay, advance: Advance) -> Iterator[None]:
-        try:
-            with super().running(overlay, advance), buffers.recycling():
-                yield
-        finally:
-            self._last_mask.clear()
+        with super().running(overlay, advance), buffers.recycling():
+            yield
 
     def project(self, x: Tensor, *layers: nn.Module) -> list[Tensor]:
         with compiled.sharing(x):
@@ -82,20 +75,6 @@ class CpuRunner(Runner):
         step = compiled.rope if compiled.takes_rows(heads, rotations) else super().rope
         return step(heads, rotations, buffers.like(heads) if out is None else out)
 
-    def attention(
-        self, queries: Tensor, keys: Tensor, values: Tensor, is_causal: bool, out: Tensor
-    ) -> None:
-        key_heads, total, size = keys.shape
-        for first in range(0, len(queries), _QUERY_ROWS):
-            # Heads that share keys become more rows of one head, so that no key is copied.
-            some = buffers.contiguous(queries[first : first + _QUERY_ROWS].transpose(0, 1))
-            heads, rows, _ = some.shape
-            seen = total - len(queries) + first + rows if is_causal else total
-            grouped = some.view(1, key_heads, -1, size)
-            mask = self._mask(heads // key_heads, rows, seen, is_causal)
-            mixed = compiled.attend(grouped, keys[None, :, :seen], values[None, :, :seen], mask)
-            out[first : first + rows] = mixed.reshape(heads, rows, size).transpose(0, 1)
-
     def biased_attention(
         self, queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor
     ) -> Tensor:
@@ -104,16 +83,6 @@ class CpuRunner(Runner):
     @property
     def _int8_matrices(self) -> Mapping[StoredTensor, Int8Matrix]:
         return self.int8.matrices if self.int8 else {}
-
-    def _mask(self, group: int, rows: int, seen: int, is_causal: bool) -> Tensor:
-        """[1, 1, group * rows, seen]. A short prompt has the same one in every block."""
-        if (key := (group, rows, seen, is_causal)) not in self._last_mask:
-            self._last_mask.clear()
-            mask = buffers.empty(group, rows, seen).zero_()
-            if is_causal:
-                mask[:, :, -rows:] = torch.full((rows, rows), -math.inf).triu_(1)
-            self._last_mask[key] = mask.view(1, 1, -1, seen)
-        return self._last_mask[key]
 
     def _matrix(self, weight: StoredTensor) -> TiledMatrix | Int8Matrix:
         if weight in self._int8_matrices:

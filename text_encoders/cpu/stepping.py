@@ -11,7 +11,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from ..models.runner import Patch, Runner
+from ..models.runner import Mask, Patch, Runner
 from ..weights import StoredTensor
 from . import compiled
 from .runner import CpuRunner
@@ -63,14 +63,11 @@ class StepRunner(CpuRunner):
         return multiply(x)
 
     def attention(
-        self, queries: Tensor, keys: Tensor, values: Tensor, is_causal: bool, out: Tensor
+        self, queries: Tensor, keys: Tensor, values: Tensor, mask: Mask, out: Tensor
     ) -> None:
+        if mask.window:
+            keys, values = keys[:, -mask.window :], values[:, -mask.window :]
         out.copy_(compiled.attend_one(queries, keys, values))
-
-    def sliding_attention(
-        self, queries: Tensor, keys: Tensor, values: Tensor, window: int, out: Tensor
-    ) -> None:
-        self.attention(queries, keys[:, -window:], values[:, -window:], True, out)
 
     def _multiplier(self, weight: StoredTensor) -> Callable[[Tensor], Tensor]:
         int8 = self._int8_matrices.get(weight)

@@ -6,8 +6,6 @@ import torch
 from torch import Tensor
 
 from ..weights import StoredTensor
-from ..weights.constants import constant
-from ..weights.rotation import rotate
 from . import kitchen
 
 _TILE_BYTES = 140_000_000  # of dequantised weights: the largest matrix of Qwen2.5-VL-7B, as bf16
@@ -30,12 +28,8 @@ def prepare_input(
     x: Tensor, weight: StoredTensor, dtype: torch.dtype, scratch: Scratch | None = None
 ) -> Tensor:
     """Rounded only once. A smoothed one lasts until the next."""
-    if weight.smoothing is None:
-        if group := weight.rotation:
-            x = (x.reshape(-1, group) @ constant(_rotation, x.device, group, x.dtype)).view(x.shape)
-        return x.to(dtype)
-    if weight.rotation or scratch is None:
-        return weight.prepare_input(x.float()).to(dtype)
+    if weight.smoothing is None or weight.rotation or scratch is None:
+        return weight.prepare_input(x).to(dtype)
     return torch.mul(x, weight.smoothing, out=scratch.take("input", x, dtype))
 
 
@@ -75,11 +69,6 @@ def _dequantize(weight: StoredTensor, rows: slice, dtype: torch.dtype, scratch: 
     is_int8 = weight.data.dtype == torch.int8  # which torch multiplies as it is, unlike fp8
     numbers = weight.data[rows] if is_int8 else weight.dequantize(rows, dtype, scaled=False)
     return torch.mul(numbers, weight.scale[rows, None], out=scratch.take("tile", numbers, dtype))
-
-
-def _rotation(group: int, dtype: torch.dtype) -> Tensor:
-    """Its entries are powers of two, and so exact in bf16."""
-    return rotate(torch.eye(group), group).to(dtype)
 
 
 def _is_ready(weight: StoredTensor, dtype: torch.dtype) -> bool:

@@ -12,10 +12,11 @@ from torch.nn import functional
 
 from ..models.decoder import Decoder
 from ..models.layers import Embedding, Layer, Model
-from ..models.runner import Advance, Overlay, Runner
+from ..models.runner import MOST_SCORES, Advance, Mask, Overlay, Runner
 from ..placement import Placement, Vram, Working
 from ..weights import StoredTensor
-from . import attention, matmul
+from . import matmul
+from .attention import attend_fused
 from .resident import ResidentWeights, over, parts_to_send, size_of
 from .upload import PinnedUploader, Uploader
 
@@ -101,7 +102,7 @@ class GpuRunner(Runner):
         in_block = 4 * sum(count * size.get(name, 0) for name, count in _VECTORS.items())
         resident += int(min(rows, self._rows_at_once)) * in_block
         if self.device.type != "cuda" or torch.version.hip:
-            resident += _SCORE_BYTES * attention.MOST_SCORES
+            resident += _SCORE_BYTES * MOST_SCORES
         return Working(resident, resident + self._loan_bytes)
 
     def missing_bytes(self) -> int:
@@ -211,14 +212,13 @@ class GpuRunner(Runner):
         return super().rope(heads, rotations, out)
 
     def attention(
-        self, queries: Tensor, keys: Tensor, values: Tensor, is_causal: bool, out: Tensor
+        self, queries: Tensor, keys: Tensor, values: Tensor, mask: Mask, out: Tensor
     ) -> None:
-        attention.attend(queries, keys, values, is_causal, out, None)
+        if not attend_fused(queries, keys, values, mask, out):
+            super().attention(queries, keys.contiguous(), values.contiguous(), mask, out)
 
-    def sliding_attention(
-        self, queries: Tensor, keys: Tensor, values: Tensor, window: int, out: Tensor
-    ) -> None:
-        attention.attend(queries, keys, values, True, out, window)
+    def queries_at_once(self, scores_of_each: int) -> int:
+        return max(1, MOST_SCORES // scores_of_each)
 
     @contextlib.contextmanager
     def _borrowing(self, weights: Iterable[StoredTensor]) -> Iterator[None]:

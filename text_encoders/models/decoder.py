@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ..families import Rope, Taps
 from ..weights import EncoderWeights
 from .layers import Model, Scope
-from .runner import Activation, Runner
+from .runner import Activation, Mask, Runner
 from .spans import Chunk, Span, chunks_of
 
 
@@ -112,11 +112,9 @@ class Attention(nn.Module):
                 k, v = k[count:], v[count:]
             keys, values = cache[:, :, :seen]
             queries = runner.rope(q[rows], rotations)
-            if 0 < self.window < seen:
-                assert not is_padding, "a window counts rows, of which the cache has only the keyed"
-                runner.sliding_attention(queries, keys, values, self.window, q[rows])
-            else:
-                runner.attention(queries, keys, values, not is_padding, q[rows])
+            window = self.window if 0 < self.window < seen else None
+            assert not (window and is_padding), "a window counts rows, and padding has no keys"
+            runner.attention(queries, keys, values, Mask(not is_padding, window), q[rows])
         out: Tensor = self.o_proj(q.flatten(1), runner)
         return out
 

@@ -2,15 +2,15 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..buffers import CPU
+from .. import buffers
 from ..weights import StoredTensor
 
 Activation = Literal["silu", "gelu"]  # GELU has its tanh form
@@ -18,7 +18,14 @@ Advance = Callable[[int], object]  # is told how many more steps are done, and m
 Fetch = Callable[[Tensor], Tensor]  # brings one of a patch's tensors to the device
 Factors = list[tuple[Tensor, Tensor]]
 
-_SLIDING_ROWS = 256  # at a time, which bounds the mask
+MOST_SCORES = 1 << 24  # at a time, in attention that is not fused
+
+
+class Mask(NamedTuple):
+    """Which keys a query sees."""
+
+    is_causal: bool  # if so, the last query belongs to the last key
+    window: int | None = None  # the most that it sees, its own among them
 
 
 class Patch(Protocol):
@@ -57,7 +64,7 @@ class Overlay:
 class Runner:
     """Runs one model on one device. The residual stream is always fp32."""
 
-    device = CPU
+    device = buffers.CPU
     dtype = torch.float32  # of what linear layers give, and of keys and values
     chunk_rows = 512  # go through a block together, which bounds memory and the wait for a cancel
     least_prefix = 1  # the fewest rows of a common prefix that are worth keeping
@@ -66,6 +73,7 @@ class Runner:
         self.overlay = Overlay()
         self._advance: Advance = lambda steps: None
         self._vectors: dict[StoredTensor, StoredTensor] = {}
+        self._last_bias: dict[Hashable, Tensor] = {}
 
     @property
     def matmul_dtype(self) -> torch.dtype:
@@ -94,6 +102,7 @@ class Runner:
             yield
         finally:
             self.overlay, self._advance = idle
+            self._last_bias.clear()
 
     @contextlib.contextmanager
     def block(self, block: nn.Module) -> Iterator[None]:
@@ -169,39 +178,41 @@ class Runner:
         return out
 
     def attention(
-        self, queries: Tensor, keys: Tensor, values: Tensor, is_causal: bool, out: Tensor
+        self, queries: Tensor, keys: Tensor, values: Tensor, mask: Mask, out: Tensor
     ) -> None:
-        """`queries` and `out` are [rows, heads, size], and the others [key heads, seen, size].
-
-        If it is causal, the last query belongs to the last key.
-        """
-        rows, seen = len(queries), keys.shape[1]
-        mask = queries.new_ones(rows, seen).tril(seen - rows if is_causal else seen).bool()
-        mixed = functional.scaled_dot_product_attention(
-            queries.transpose(0, 1), keys, values, mask, enable_gqa=True
-        )
-        out.copy_(mixed.transpose(0, 1))
-
-    def sliding_attention(
-        self, queries: Tensor, keys: Tensor, values: Tensor, window: int, out: Tensor
-    ) -> None:
-        """As causal `attention`, but each query sees only so many keys, with its own."""
-        key_heads, total, size = keys.shape
-        for first in range(0, len(queries), _SLIDING_ROWS):
-            some = queries[first : first + _SLIDING_ROWS].transpose(0, 1)
-            heads, rows, _ = some.shape
-            seen = total - len(queries) + first + rows
-            hidden = some.new_full((heads // key_heads, rows, seen), -math.inf)
-            bias = hidden.triu(seen - rows + 1) + hidden.tril(seen - rows - window)
+        """`queries` and `out` are [rows, heads, size], and the others [key heads, seen, size]."""
+        (count, heads, size), (key_heads, total, _) = queries.shape, keys.shape
+        for first in range(0, count, step := self.queries_at_once(heads * total)):
+            rows = min(step, count - first)
+            seen = total - count + first + rows if mask.is_causal else total
             # Heads that share keys become more rows of one head, so that no key is copied.
-            grouped, bias = some.reshape(1, key_heads, -1, size), bias.view(1, 1, -1, seen)
+            some = buffers.contiguous(queries[first : first + rows].transpose(0, 1))
             mixed = self.biased_attention(
-                grouped, keys[None, :, :seen], values[None, :, :seen], bias
+                some.view(1, key_heads, -1, size),
+                keys[None, :, :seen],
+                values[None, :, :seen],
+                self._bias(mask, heads // key_heads, rows, seen),
             )
-            out[first : first + rows] = mixed.reshape(heads, rows, size).transpose(0, 1)
+            out[first : first + rows] = mixed.reshape(some.shape).transpose(0, 1)
+
+    def queries_at_once(self, scores_of_each: int) -> int:
+        """This bounds the biases and the scores."""
+        return 128
 
     def biased_attention(
         self, queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor
     ) -> Tensor:
         """Each [1, heads, n, size], and `bias` [1, heads or 1, n, keys] to add to the scores."""
         return functional.scaled_dot_product_attention(queries, keys, values, bias)
+
+    def _bias(self, mask: Mask, group: int, rows: int, seen: int) -> Tensor:
+        """[1, 1, group * rows, seen]. A short prompt has the same one in every block."""
+        if (key := (mask, group, rows, seen)) not in self._last_bias:
+            self._last_bias.clear()
+            bias = buffers.empty(group, rows, seen, dtype=self.dtype, device=self.device).zero_()
+            if mask.is_causal:
+                bias[:, :, -rows:] = bias.new_full((rows, rows), -math.inf).triu_(1)
+            if mask.window:
+                bias += bias.new_full((rows, seen), -math.inf).tril_(seen - rows - mask.window)
+            self._last_bias[key] = bias.view(1, 1, -1, seen)
+        return self._last_bias[key]

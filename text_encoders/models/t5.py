@@ -10,10 +10,9 @@ from torch import Tensor, nn
 from ..families import Taps
 from ..weights import EncoderWeights
 from .layers import Embedding, Model, Scope
-from .runner import Runner
+from .runner import MOST_SCORES, Runner
 
 _FARTHEST = 128  # T5's relative_attention_max_distance
-_MOST_SCORES = 1 << 24  # at a time
 
 
 class _Segment(NamedTuple):
@@ -41,7 +40,7 @@ class T5(Model):
         lengths, blocks = [len(each) for each in sequences], self.blocks[: taps.blocks[-1]]
         x, biases = runner.upload(torch.cat([*sequences])), self._biases(max(lengths), runner)
         # Short texts keep a bias that all blocks share; a long one's would fill memory.
-        is_kept = len(biases) == 1 and biases.shape[1] * len(x) ** 2 <= _MOST_SCORES
+        is_kept = len(biases) == 1 and biases.shape[1] * len(x) ** 2 <= MOST_SCORES
         kept = list(_segments(biases[0], lengths, keyed)) if is_kept else None
         for number, block in enumerate(blocks):
             with runner.block(block):
@@ -109,7 +108,7 @@ def _segments(bias: Tensor, lengths: Sequence[int], keyed: Sequence[int]) -> Ite
     first, longest = 0, max(lengths)
     for length, keys in zip(lengths, keyed, strict=True):
         windows = bias.unfold(1, keys, 1)  # window w belongs to query longest - 1 - w
-        step = max(1, _MOST_SCORES // (len(bias) * keys))
+        step = max(1, MOST_SCORES // (len(bias) * keys))
         for start in range(0, length, step):
             stop = min(start + step, length)
             own = windows[:, longest - stop : longest - start].flip(1).contiguous()

@@ -72,7 +72,7 @@ class StoredTensor:
         return replace(self, data=named["weight"], host_state=self.host_state | named)
 
     def prepare_input(self, x: Tensor) -> Tensor:
-        """fp32 [rows, in], smoothed and rotated to suit the stored numbers. It may be `x`."""
+        """[rows, in], smoothed and rotated to suit the stored numbers. It may be `x`."""
         x = x if self.smoothing is None else x * self.smoothing
         return rotate(x, self.rotation) if self.rotation else x
 
