@@ -74,15 +74,14 @@ def fits(name: str, target: str) -> bool:
 
 def why_not_computed(names: Sequence[str]) -> str | None:
     """Why a twin loader would leave these to ComfyUI, to follow "since". A bad file raises."""
-    from ..text_encoders.weights import is_computed, open_for_host
+    from ..text_encoders.weights import for_host, is_computed, open_for_host
 
     paths = [find(name) for name in names]
     ours = [path for name, path in zip(names, paths, strict=True) if is_computed(name, path)]
     # Opening takes longer, so the usual file is spared it.
     opened = [open_for_host(path) for path in paths if path and [path] != ours]
-    kinds = [each.family.rope is None for each in opened if not isinstance(each, str)]
-    if len(set(kinds)) < len(kinds):
-        return Notice("two_encoders", "it loads two large encoders of one kind")
+    if not for_host.are_of_distinct_kinds([each for each in opened if not isinstance(each, str)]):
+        return for_host.TWO_OF_A_KIND
     text = "{file} is not named like an encoder that Glyph Encoder computes"
     reasons = [each for each in opened if isinstance(each, str)]
     return None if ours else next(iter(reasons), Notice("other_name", text, file=names[0]))

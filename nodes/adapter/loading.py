@@ -1,9 +1,10 @@
 """From files and a loader's choices to a CLIP, under ComfyUI's command-line flags."""
 
+import contextlib
 import functools
 import importlib.util
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from textwrap import shorten
@@ -24,8 +25,13 @@ from ...text_encoders.families import GLYPH_BYT5
 from ...text_encoders.options import Options
 from ...text_encoders.prompt import Target, get_target
 from ...text_encoders.weights import EncoderWeights, open_for_host
-from ...text_encoders.weights.for_host import lacks_tokenizer
-from . import stock
+from ...text_encoders.weights.for_host import (
+    TWO_OF_A_KIND,
+    are_of_distinct_kinds,
+    check_readable,
+    lacks_tokenizer,
+)
+from . import side, stock
 from .assembly import assemble, outline_of
 from .clip import GlyphCLIP
 from .combined import CombinedModel
@@ -65,35 +71,49 @@ def load_twin(paths: Sequence[Path], options: Options, cache: bool) -> Any:
         for path, each in zip(paths, opened, strict=True)
     ]
     ours = [each for each in files if not isinstance(each, Path)]
-    reason = next((each for each in opened if isinstance(each, str)), "it has two of one kind")
-    if ours and len({each.family.rope is None for each in ours}) == len(ours):
+    strangers = [each for each in opened if isinstance(each, str)]
+    reason = next(iter(strangers), TWO_OF_A_KIND)
+    if ours and are_of_distinct_kinds(ours):
         for each in ours:
             each.check_formats(ComfyHost.obstacle)
         shared = _shared(load_twin, paths, options, cache, options.target, files)
         shared.is_twin = True
-        states = [
-            stock.read_state(f) if isinstance(f, Path) else outline_of(f, as_published=False)
-            for f in files
-        ]
+        with _refusing(files, reason):
+            states = [
+                stock.read_state(f) if isinstance(f, Path) else outline_of(f, as_published=False)
+                for f in files
+            ]
         try:
             model, tokenizer = assemble(ours, states, options.target, shared)
             return _finished(GlyphCLIP.around(model, tokenizer, shared), None)
         except Exception as error:
-            reason = stock.reason_of(error)
-    try:
+            is_misfit = strangers and isinstance(error, side.Unfilled)
+            reason = f"{reason}, and {error}" if is_misfit else stock.reason_of(error)
+    with _refusing(files, reason):
         clip = _load_stock(files, options.target, options.device_option)
+    stock.explain(clip, stock.runs_on_comfyui(reason))
+    return clip
+
+
+@contextlib.contextmanager
+def _refusing(files: Sequence[Path | EncoderWeights], reason: str) -> Iterator[None]:
+    """Explains why ComfyUI cannot load what we left to it for `reason`."""
+    try:
+        yield
     except Exception as error:
-        if bare := next(filter(lacks_tokenizer, ours), None):
-            raise GlyphEncoderError(
-                f"{bare.name} holds no tokenizer, and ComfyUI has none for {bare.family.title}. "
-                "Use the file that ComfyUI's workflow names, or a GGUF file made by llama.cpp."
-            ) from error
+        for file in files:
+            if isinstance(file, Path):
+                check_readable(file)  # torch would advise to unpickle a damaged one
+            elif lacks_tokenizer(file):
+                raise GlyphEncoderError(
+                    f"{file.name} holds no tokenizer, and ComfyUI has none for "
+                    f"{file.family.title}. Use the file that ComfyUI's workflow names, or a GGUF "
+                    "file made by llama.cpp."
+                ) from error
         theirs = shorten(str(error), 300)  # it may have a line for each tensor
         raise GlyphEncoderError(
             f"Glyph Encoder cannot run this, since {reason}. ComfyUI cannot either: {theirs}"
         ) from error
-    stock.explain(clip, stock.runs_on_comfyui(reason))
-    return clip
 
 
 def _is_built_by_comfyui(target: Target) -> bool:
@@ -148,17 +168,10 @@ def _patcher(reload: Callable[..., Any], options: Options, cache: bool, **_: obj
 
 
 def _load_stock(files: Sequence[Path | EncoderWeights], kind: str, device_option: str) -> Any:
-    paths = []
     for file in files:
         if not isinstance(file, Path):
             file.check_unchanged()
-        [path, *shards] = [file] if isinstance(file, Path) else [each.path for each in file.stamps]
-        if shards or path.suffix.lower() == ".gguf":
-            raise GlyphEncoderError(
-                f"{path.name} is {'a shard' if shards else 'a GGUF file'}, which ComfyUI's own "
-                "encoder cannot read. Use a single safetensors file."
-            )
-        paths.append(path)
+    paths = [file if isinstance(file, Path) else file.stamps[0].path for file in files]
     return stock.load_stock(paths, kind, device_option)
 
 

@@ -15,6 +15,10 @@ State = Mapping[str, Tensor]
 _UNREAD = ("text_projection.weight",)  # which CLIP files leave out where no model reads it
 
 
+class Unfilled(NotUnderstood):
+    """Most likely the other file is not the one that this type needs."""
+
+
 def fill(model: Any, states: Sequence[State], device: torch.device) -> None:
     """Give a model that was built without values those of the states that have any."""
     dtypes = {key: each.dtype for key, each in model.named_parameters()}
@@ -48,7 +52,7 @@ def patcher_of(model: nn.Module, ours: Sequence[nn.Module], device: torch.device
             layer = holder.get_submodule(key.removesuffix(".weight"))
             layer.weight = nn.Parameter(torch.zeros_like(tensor, device=CPU), requires_grad=False)
         elif tensor.is_meta:
-            raise NotUnderstood(f"it has weights that no file gave it, such as {key}")
+            raise Unfilled(f"no file has the model's weight {key}")
     if not holder.state_dict():
         return None
     patcher = comfy.model_patcher.CoreModelPatcher(holder, device, CPU)

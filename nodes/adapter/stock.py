@@ -15,6 +15,7 @@ import torch
 from ...text_encoders.buffers import CPU
 from ...text_encoders.errors import GlyphEncoderError
 from ...text_encoders.prompt.notices import Notice
+from ...text_encoders.weights.file_sets import file_sets
 from .shared import NotUnderstood
 
 _log = logging.getLogger(__name__)
@@ -30,13 +31,25 @@ def clip_type(kind: str) -> Any:
 def load_stock(paths: Sequence[Path], kind: str, device_option: str) -> Any:
     options = {"load_device": CPU, "offload_device": CPU} if device_option == "cpu" else {}
     embeddings = folder_paths.get_folder_paths("embeddings")
-    return comfy.sd.load_clip(list(map(str, paths)), embeddings, clip_type(kind), options)
+    return comfy.sd.load_clip(list(map(_whole, paths)), embeddings, clip_type(kind), options)
 
 
 def read_state(path: Path) -> Any:
     """As `load_stock` would read it."""
-    state, metadata = comfy.utils.load_torch_file(str(path), safe_load=True, return_metadata=True)
+    name = _whole(path)
+    state, metadata = comfy.utils.load_torch_file(name, safe_load=True, return_metadata=True)
     return comfy.utils.convert_old_quants(state, model_prefix="", metadata=metadata)[0]
+
+
+def _whole(path: Path) -> str:
+    """ComfyUI would unpickle a GGUF file, and run one shard with the other weights unset."""
+    is_shard = len(file_sets(path)[0]) > 1
+    if is_shard or path.suffix.lower() == ".gguf":
+        raise GlyphEncoderError(
+            f"{path.name} is {'a shard' if is_shard else 'a GGUF file'}, which ComfyUI's own "
+            "encoder cannot read. Use a single safetensors file."
+        )
+    return str(path)
 
 
 def reason_of(error: Exception) -> str:

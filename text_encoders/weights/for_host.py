@@ -1,6 +1,7 @@
 """Any encoder that we can run, at any size, for a host that decides what the file is for."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from ..families import (
     UMT5,
     Family,
 )
+from ..prompt.notices import Notice
 from .file_sets import file_sets, read_file_set
 from .gguf_tokenizers import tokenizers_in
 from .layouts import Layout, find_layouts
@@ -33,6 +35,7 @@ from .stored import StoredTensor
 from .strays import foreign_scheme, strays_of
 
 TOKENIZER_KEYS = ("spiece_model", "tekken_model")  # under which ComfyUI's files hold theirs
+TWO_OF_A_KIND = Notice("two_encoders", "it loads two large encoders of one kind")
 
 _TEKKEN_TOKENS = 131072
 _PICKLES = (".bin", ".ckpt", ".pkl", ".pt", ".pt2", ".pth")  # of which a host may read older kinds
@@ -51,6 +54,19 @@ def open_for_host(path: Path, *, mmap: bool = True) -> EncoderWeights | str:
         return replace(weights, unbuilt=weights.unbuilt | _tokenizers(found))
     except UnusableFile as problem:
         raise WeightFileError(str(problem)) from problem.__cause__
+
+
+def check_readable(path: Path) -> None:
+    """Raises even for a file that `open_for_host` leaves to the host to try."""
+    try:
+        read_file_set(file_sets(absolute(path))[0], use_mmap=True)
+    except UnusableFile as problem:
+        raise WeightFileError(str(problem)) from problem.__cause__
+
+
+def are_of_distinct_kinds(encoders: Sequence[EncoderWeights]) -> bool:
+    """One CLIP can have a decoder and a T5 of ours."""
+    return len({each.family.rope is None for each in encoders}) == len(encoders)
 
 
 def is_computed(name: str, path: Path | None) -> bool:

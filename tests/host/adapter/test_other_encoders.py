@@ -152,6 +152,10 @@ def write_gguf(path, name, **split):
         if kind == "llama" and key.endswith(("q_proj.weight", "k_proj.weight")):
             each = each.view(-1, 2, 64, 64).transpose(1, 2).reshape(each.shape)
         writer.add_tensor(names.get_name(key, try_suffixes=[".weight"]), each.numpy())
+    finish(writer)
+
+
+def finish(writer):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -461,6 +465,35 @@ def test_a_file_without_its_tokenizer_is_told_so(file_of, may_fall_back):
 
     with pytest.raises(ge.GlyphEncoderError, match=r"holds no tokenizer.*none for Gemma 2"):
         both(file_of("gemma2", change=bare), "lumina2")
+
+
+@pytest.mark.parametrize(
+    ("name", "beside", "told"),
+    [
+        ("l.gguf", "safetensors", "l.gguf is a GGUF file, which ComfyUI's own"),
+        ("page.pt", "safetensors", r"^page.pt is a web page.*direct link\.$"),
+        ("page.pt", None, r"^page.pt is a web page.*direct link\.$"),
+        ("vae.safetensors", "gguf", "vae.safetensors is a VAE.*no file has.*clip_l"),
+        ("l-00001-of-00002.safetensors", "safetensors", "00002.safetensors is a shard"),
+        ("l-00001-of-00002.safetensors", None, "00002.safetensors is a shard"),
+    ],
+)
+def test_a_file_that_comfyui_would_misread_is_named(
+    file_of, text_encoders_dir, may_fall_back, name, beside, told
+):
+    key, ones = "text_model.encoder.layers.{}.mlp.fc1.weight", torch.ones(32, 32)
+    writer = gguf.GGUFWriter(text_encoders_dir / "l.gguf", "pig")
+    writer.add_tensor(key.format(0), ones.numpy())
+    finish(writer)
+    (text_encoders_dir / "page.pt").write_bytes(b"<!DOCTYPE html>")
+    files = {f"l-0000{n}-of-00002": key.format(n) for n in (1, 2)} | {"vae": "decoder.conv_in.bias"}
+    for stem, each in files.items():
+        safetensors.torch.save_file({each: ones}, text_encoders_dir / f"{stem}.safetensors")
+    with pytest.raises(ge.GlyphEncoderError, match=told):
+        if beside:
+            GlyphDualLoadCLIP.execute(name, file_of("t5", beside), type="flux", **EXACT)
+        else:
+            GlyphLoadCLIP.execute(name, type="stable_diffusion", **EXACT)
 
 
 def test_a_quantised_projection_is_never_read_without_its_scale(base_dir, file_of):
