@@ -17,7 +17,7 @@ class Options:
     rules: str
     precision: str
     device_option: str  # one of DEVICES. Elsewhere, `device` is always torch's
-    # The most in one pass. Products reach their full rate well below this, in about 200 MB.
+    # The most in one pass. Matmuls reach their full rate well below this, in about 200 MB.
     batch_tokens: int = 1024
 
     def __post_init__(self) -> None:

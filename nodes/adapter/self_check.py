@@ -31,7 +31,7 @@ _log = logging.getLogger(__name__)
 _PROMPT = (
     'A bakery at dawn in light rain, with a painted sign that says "FRESH BREAD" above its door.'
 )
-# By the type of the products: several times the errors in docs/speed.md.
+# By the type of the matmuls: several times the errors in docs/speed.md.
 _TOLERANCES = {"fp32": 1e-3, "bf16": 0.03, "int16": 0.03, "int8": 0.15}
 _ON_GPU = ("gpu_streamed", "auto", "gpu")  # the last may evict other models, which `auto` minds
 # From where a path begins to the end of the line, since it may hold spaces; or a file's name.

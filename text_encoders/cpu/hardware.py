@@ -1,4 +1,4 @@
-"""Which products this machine is really fast at.
+"""Which matmuls this machine is really fast at.
 
 The answers come from instruction sets, never from a timing: a choice that changed from one start
 to the next would change the bits of a result.
@@ -56,7 +56,7 @@ def vector_lanes() -> int:
 
 @functools.cache
 def has_onednn_linear(dtype: torch.dtype = torch.float32) -> bool:
-    """Whether such products can go to oneDNN, whose fp32 on AMD is about 1.5x as fast as MKL's."""
+    """Whether such matmuls can go to oneDNN, whose fp32 on AMD is about 1.5x as fast as MKL's."""
     return (
         vector_lanes() > 0
         and torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]

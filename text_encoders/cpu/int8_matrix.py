@@ -1,4 +1,4 @@
-"""int8 products on the CPU, for the `fast` precision.
+"""int8 matmuls on the CPU, for the `fast` precision.
 
 Weights and activations each get one scale a row. Both are first rotated by a Hadamard matrix in
 groups of channels, which leaves their product as it was but spreads the few huge channels of a

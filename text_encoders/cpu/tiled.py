@@ -1,4 +1,4 @@
-"""Products in fp32 or 16 bits on the CPU, widening the weights a cache-sized piece at a time.
+"""Matmuls in fp32 or 16 bits on the CPU, widening the weights a cache-sized piece at a time.
 
 Without the compiled kernels, the weights are the left operand, which oneDNN reads in place where it
 would repack the right one. Results then lie in memory column by column, and stay that way.
@@ -33,9 +33,9 @@ def matmul_dtype(precision: str) -> torch.dtype:
     return torch.float32 if compiled.why_not() else torch.int16
 
 
-def float_dtype(products: torch.dtype) -> torch.dtype:
-    """The type for a matrix that is left to torch, which has no quick int16 product."""
-    return products if products.is_floating_point else torch.float32
+def float_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The type for a matrix that is left to torch, which has no quick int16 matmul."""
+    return dtype if dtype.is_floating_point else torch.float32
 
 
 class TiledMatrix:
@@ -102,7 +102,7 @@ class TiledMatrix:
         )
 
     def _padded(self) -> StoredTensor | None:
-        """A copy of a size that the kernels take, for one product.
+        """A copy of a size that the kernels take, for one matmul.
 
         Vision towers have matrices 3,420 and 4,304 wide, which torch would multiply in fp32.
         """

@@ -51,7 +51,7 @@ class TensorFormat:
             tensors = safetensors.torch.load(content)
         except (safetensors.SafetensorError, KeyError) as error:
             raise _damaged(path, f"its tensors cannot be read ({error})") from error
-        # Copies have torch's usual alignment, on which the last bits of a product can depend.
+        # Copies have torch's usual alignment, on which the last bits of a matmul can depend.
         return {name: tensor.clone() for name, tensor in tensors.items()}, metadata
 
     def _read_header(self, file: BinaryIO, path: Path) -> Header:

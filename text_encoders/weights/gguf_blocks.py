@@ -113,7 +113,7 @@ def _five_bit_levels(blocks: Tensor, offset: int) -> Tensor:
 
 
 def _six_bit_steps_and_floors(blocks: Tensor) -> tuple[Tensor, Tensor]:
-    """Q4_K and Q5_K. A product puts their bits together in one call, where shifts took a dozen."""
+    """Q4_K and Q5_K. A matmul puts their bits together in one call, where shifts took a dozen."""
     masks, places = (constant(make, blocks.device) for make in (_six_bit_masks, _six_bit_places))
     pieces = (blocks[:, None, 4:16] & masks).flatten(1).float()
     units = blocks[:, :4].view(torch.float16)[..., None]

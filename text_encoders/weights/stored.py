@@ -26,7 +26,7 @@ class StoredTensor:
         out = weight.prepare_input(x) @ weight.dequantize(scaled=False).t()
         out = weight.scale_output(out)
 
-    The product in the middle may be taken in bf16, and some rows of the weight at a time.
+    The matmul in the middle may be taken in bf16, and some rows of the weight at a time.
     """
 
     data: Tensor
@@ -61,7 +61,7 @@ class StoredTensor:
 
     @property
     def parts(self) -> tuple[Tensor, ...]:
-        """Every tensor that a product needs, with `data` first."""
+        """Every tensor that a matmul needs, with `data` first."""
         return tuple(self._named_parts().values())
 
     def with_parts(self, tensors: Iterable[Tensor]) -> "StoredTensor":
@@ -88,7 +88,7 @@ class StoredTensor:
     ) -> Tensor:
         """The values, or some rows of them, on the device of `data`. Never write into them.
 
-        Unless `scaled`, they lack what `prepare_input` and `scale_output` add to a product.
+        Unless `scaled`, they lack what `prepare_input` and `scale_output` add to a matmul.
         """
         if self.host_state is not None:
             raise WeightFileError(

@@ -1,7 +1,7 @@
 """Attention through the compiled kernel where it may run, and through torch's elsewhere.
 
 The kernel is here for its bits, not its speed: a row's result does not depend on how many rows
-stand beside it, so a prompt gives the same bits alone and as the beginning of a longer one.
+stand beside it, so a prompt gives the same bits alone and as the prefix of a longer one.
 """
 
 import math

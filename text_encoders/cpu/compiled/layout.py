@@ -137,7 +137,7 @@ class VectorJob(Generic[Number]):
     tokens: Number  # words [columns / per word / QUAD, tokens, QUAD]
     out: Number  # fp32 [tokens, rows]
     row_scales: Number  # fp32 [rows]
-    scratch: Number  # as for a product, of which each worker uses VECTOR_BYTES
+    scratch: Number  # as for a matmul, of which each worker uses VECTOR_BYTES
     bounds: Number
     row_tasks: Number
     rows: Number

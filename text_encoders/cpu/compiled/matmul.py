@@ -53,7 +53,7 @@ def suits(data: Tensor, columns: int, element: str, dtype: torch.dtype) -> bool:
 
 
 class Matrix:
-    """Stored weights, with what all their products share. For int16, that takes reading them.
+    """Stored weights, with what all their matmuls share. For int16, that takes reading them.
 
     `scale` is one number, or one for each row of `data`. The last two are as in `StoredTensor`.
     """

@@ -1,4 +1,4 @@
-"""The kernel that finds the step to which int16 products round a row, of weights or of tokens.
+"""The kernel that finds the step to which int16 matmuls round a row, of weights or of tokens.
 
 A row is scaled by its Euclidean length. The product of two rows is at most the product of their
 lengths, so a whole row's sum fits 32 bits. No outlier may pass the largest int16 either.

@@ -1,4 +1,4 @@
-"""Gets the two sides of a product ready. The caller has checked their sizes."""
+"""Gets the two sides of a matmul ready. The caller has checked their sizes."""
 
 import contextlib
 import functools
@@ -24,13 +24,13 @@ from .layout import (
 
 
 class Tokens:
-    """A product's input: rotated if the weights are, and in whole numbers if the products are."""
+    """A matmul's input: rotated if the weights are, and in whole numbers if the matmuls are."""
 
     def __init__(self, x: Tensor, arithmetic: Arithmetic, rotation: int) -> None:
         x, dtype, (count, columns) = x.float().contiguous(), arithmetic.dtype, x.shape
         self._arithmetic, self.count = arithmetic, count
         self.workers = torch.get_num_threads()
-        self.scratch = buffers.empty(self.workers, WORKER_BYTES, dtype=torch.uint8)  # for products
+        self.scratch = buffers.empty(self.workers, WORKER_BYTES, dtype=torch.uint8)  # for matmuls
         self.padded = self.in_panels = count + -count % arithmetic.lanes
         # For each padded token, the word from which its sums begin, and their fp32 factor.
         self.starts, self.scales = _filled(self.padded, 0), _filled(self.padded, 1)
@@ -55,7 +55,7 @@ class Tokens:
 
     @functools.cached_property
     def panels(self) -> Tensor | int:
-        """As the product kernel reads them."""
+        """As the matmul kernel reads them."""
         return pack(self.values, self.in_panels, self._arithmetic) if self.in_panels else 0
 
     @functools.cached_property
@@ -74,7 +74,7 @@ _shared: ContextVar[tuple[Tensor | None, _Forms]] = ContextVar("shared input", d
 
 @contextlib.contextmanager
 def sharing(x: Tensor) -> Iterator[None]:
-    """Meanwhile `x` must not change, and its products round and pack it once for them all."""
+    """Meanwhile `x` must not change, and its matmuls round and pack it once for them all."""
     token = _shared.set((x, {}))
     try:
         yield

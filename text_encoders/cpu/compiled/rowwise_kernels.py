@@ -1,4 +1,4 @@
-"""The kernels for the steps between products. Each step of a range is a row."""
+"""The kernels for the steps between matmuls. Each step of a range is a row."""
 
 import math
 import operator

@@ -1,4 +1,4 @@
-"""Code that finds stored weights and turns them into the words that a product multiplies."""
+"""Code that finds stored weights and turns them into the words that a matmul multiplies."""
 
 import contextlib
 from collections.abc import Iterator

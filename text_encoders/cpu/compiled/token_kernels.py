@@ -1,4 +1,4 @@
-"""The kernels that get tokens ready for a product."""
+"""The kernels that get tokens ready for a matmul."""
 
 import operator
 import struct

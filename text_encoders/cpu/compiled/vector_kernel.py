@@ -1,6 +1,6 @@
 """The floating-point kernel for a few tokens, such as an instruction or an empty prompt.
 
-A vector holds the same word of several rows, where the product kernel's holds that of several
+A vector holds the same word of several rows, where the matmul kernel's holds that of several
 tokens. So no lane is spent on padding. Each sum is added in the same order in both kernels, and a
 token has the same bits in either.
 """
