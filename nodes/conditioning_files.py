@@ -14,12 +14,12 @@ from ..text_encoders.conditioning_file import (
     load_named,
     save_conditioning,
 )
-from .conditioning_names import change_mark, find_all, listed_names, name_from_file
+from .conditioning_names import find_all, listed_names, name_from_file
 from .inputs import CATEGORY
-from .user_files import folders, inside
+from .user_files import change_mark, folders, inside
 from .watch import Watch
 
-_saved, _loaded = Watch(change_mark), Watch(change_mark)
+_saved, _loaded = Watch(change_mark), Watch(lambda name: change_mark(name, find_all))
 
 
 class GlyphSaveConditioning(io.ComfyNode):

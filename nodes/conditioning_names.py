@@ -5,8 +5,7 @@ import os
 import re
 from pathlib import Path, PurePosixPath
 
-from ..text_encoders.files.identity import Stamp
-from .user_files import UserFileError, find, folders, inside, list_files
+from .user_files import UserFileError, find, folders, inside, list_files, split_name
 from .watch import MAX_FILES
 
 _SUFFIX = ".safetensors"
@@ -15,10 +14,8 @@ _COUNTER = re.compile(r"(?<=.)_\d{5,}_$")  # which Save Conditioning adds
 
 def find_all(name: str) -> list[Path]:
     """In the order of their names, where 2 comes before 10. Subfolders are not searched."""
-    stem, _, label = name.strip().rpartition("[")
-    places = {key: folder for key, folder in folders().items() if label == f"{key}]"}
-    relative = (stem if places else name).strip()
-    for folder in (places or folders()).values() if relative else ():
+    relative, places = split_name(name)
+    for folder in places.values() if relative else ():
         path = inside(folder, relative)
         if os.path.isfile(path):  # noqa: PTH113 (Path's raises on an overlong name)
             return [path]
@@ -51,14 +48,6 @@ def _matches(path: Path) -> list[Path]:
 def _in_order(name: str) -> tuple[list[str | int], str]:
     parts = re.split(r"([0-9]+)", name[: -len(_SUFFIX)].lower())
     return [int(part) if place % 2 else part for place, part in enumerate(parts)], name
-
-
-def change_mark(name: str) -> str | None:
-    """Changes with any of the files, and when one comes or goes."""
-    try:
-        return repr([Stamp.of(path) for path in find_all(name)])
-    except (UserFileError, OSError):
-        return None
 
 
 def name_from_file(path: Path) -> str:

@@ -24,16 +24,13 @@ _loaded = Watch(change_mark)
 class GlyphLoadCLIP(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        return io.Schema(
+        return _schema(
             node_id="GlyphLoadCLIP",
             display_name="Load CLIP (Glyph)",
-            category=LOADERS,
             description="Load CLIP, with Glyph Encoder computing Qwen, T5, UMT5, Gemma 2 and 3, "
             "Mistral and Llama. Any other encoder runs on ComfyUI's own code.",
             search_aliases=["load clip", "clip loader", "text encoder", "qwen", "gguf clip"],
             inputs=_inputs(nodes.CLIPLoader, ["clip_name"]),
-            outputs=[io.Clip.Output(tooltip="For any node that takes a CLIP.")],
-            has_intermediate_output=True,
         )
 
     @classmethod
@@ -49,16 +46,13 @@ class GlyphLoadCLIP(io.ComfyNode):
 class GlyphDualLoadCLIP(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        return io.Schema(
+        return _schema(
             node_id="GlyphDualLoadCLIP",
             display_name="Load Dual CLIP (Glyph)",
-            category=LOADERS,
             description="DualCLIPLoader, with Glyph Encoder computing Qwen, T5, UMT5, Gemma 2 "
             "and 3, Mistral and Llama. Any other encoder runs on ComfyUI's own code.",
             search_aliases=["dual clip", "dual clip loader", "text encoder", "gguf clip"],
             inputs=_inputs(nodes.DualCLIPLoader, ["clip_name1", "clip_name2"]),
-            outputs=[io.Clip.Output(tooltip="For any node that takes a CLIP.")],
-            has_intermediate_output=True,
         )
 
     @classmethod
@@ -75,10 +69,9 @@ class GlyphDualLoadCLIP(io.ComfyNode):
 class GlyphLTXTextEncoderLoader(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        return io.Schema(
+        return _schema(
             node_id="GlyphLTXTextEncoderLoader",
             display_name="Load LTX Text Encoder (Glyph)",
-            category=LOADERS,
             description="LTX's loader of text encoders, with Glyph Encoder computing Gemma 3. "
             "Gemma 4 runs on ComfyUI's own code.",
             search_aliases=["ltxv audio text encoder", "ltxav", "gemma", "gguf clip"],
@@ -89,10 +82,7 @@ class GlyphLTXTextEncoderLoader(io.ComfyNode):
                     options=folder_paths.get_filename_list("checkpoints"),
                     tooltip="LTX's checkpoint, of which only the text projection is used.",
                 ),
-                *_our_inputs(),
             ],
-            outputs=[io.Clip.Output(tooltip="For any node that takes a CLIP.")],
-            has_intermediate_output=True,
         )
 
     @classmethod
@@ -105,6 +95,16 @@ class GlyphLTXTextEncoderLoader(io.ComfyNode):
         return _load([_watched(text_encoder), checkpoint], "ltxv", **choices)
 
 
+def _schema(inputs: list[Any], **texts: Any) -> io.Schema:
+    return io.Schema(
+        category=LOADERS,
+        inputs=[*inputs, device_input([_STOCK_DEVICE, *DEVICES]), precision_input(), cache_input()],
+        outputs=[io.Clip.Output(tooltip="For any node that takes a CLIP.")],
+        has_intermediate_output=True,
+        **texts,
+    )
+
+
 def _inputs(stock: Any, file_inputs: Sequence[str]) -> list[Any]:
     names = file_names()
     return [
@@ -114,12 +114,7 @@ def _inputs(stock: Any, file_inputs: Sequence[str]) -> list[Any]:
             options=_stock_options(stock, "type"),
             tooltip="The kind of diffusion model, as in ComfyUI's own loader.",
         ),
-        *_our_inputs(),
     ]
-
-
-def _our_inputs() -> list[Any]:
-    return [device_input([_STOCK_DEVICE, *DEVICES]), precision_input(), cache_input()]
 
 
 def _stock_options(stock: Any, name: str) -> list[str]:

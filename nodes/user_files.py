@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import folder_paths
@@ -39,16 +39,19 @@ def inside(folder: Path, name: str) -> Path:
     )
 
 
+def split_name(name: str) -> tuple[str, dict[str, Path]]:
+    """Names end in ` [input]` or ` [output]`, as ComfyUI's do. Without that, both are meant."""
+    stem, _, label = name.strip().rpartition("[")
+    places = {key: folder for key, folder in folders().items() if label == f"{key}]"}
+    return (stem if places else name).strip(), places or folders()
+
+
 def find(name: str) -> Path:
-    """Names end in ` [input]` or ` [output]`, as ComfyUI's do. Without that, both are tried."""
-    name, places = name.strip(), folders()
+    name, places = split_name(name)
     if not name:
         raise UserFileError(
             "No file is chosen. Press R to refresh the list and pick one, or type a relative name."
         )
-    for label, folder in folders().items():
-        if name.endswith(f"[{label}]"):
-            name, places = name.removesuffix(f"[{label}]").rstrip(), {label: folder}
     for folder in places.values():
         path = inside(folder, name)
         if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on an overlong name)
@@ -59,10 +62,10 @@ def find(name: str) -> Path:
     )
 
 
-def change_mark(name: str) -> str | None:
-    """Changes with the file."""
+def change_mark(name: str, files_of: Callable[[str], list[Path]] | None = None) -> str | None:
+    """Changes with any file that the name stands for, and when one comes or goes."""
     try:
-        return repr(Stamp.of(find(name)))
+        return repr([Stamp.of(path) for path in (files_of(name) if files_of else [find(name)])])
     except (UserFileError, OSError):
         return None
 

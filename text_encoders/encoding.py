@@ -34,7 +34,13 @@ class Encoding:
         return [[self.text.to(device), {"pooled_output": None, **self.extras, **glyphs}]]
 
     def report(self) -> str:
-        shapes = [f"Qwen output: {list(self.text.shape)}"]
-        if self.glyphs is not None:
-            shapes.append(f"ByT5 output: {list(self.glyphs.shape)}")
-        return "\n".join([report(self.tokens), *shapes, *self.status.lines()])
+        return describe(self.tokens, self.text, self.glyphs, self.status.lines())
+
+
+def describe(tokens: Tokens | None, text: Tensor, glyphs: Tensor | None, status: list[str]) -> str:
+    """There are no `tokens` if another tokenizer has read the prompt."""
+    lines = [report(tokens)] if tokens else []
+    lines.append(f"{'Qwen output' if tokens else 'Output'}: {list(text.shape)}")
+    if glyphs is not None:
+        lines.append(f"ByT5 output: {list(glyphs.shape)}")
+    return "\n".join([*lines, *status])

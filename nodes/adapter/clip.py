@@ -37,7 +37,8 @@ Encode = Callable[[Any, TokenPairs], Conditioning]  # one of the stock methods, 
 class GlyphCLIP(Stock):  # type: ignore[misc, valid-type]
     @classmethod
     def around(cls, model: Any, tokenizer: object, shared: Shared) -> "GlyphCLIP":
-        vars(model).update(glyph=shared, dtypes={*getattr(model, "dtypes", ()), *shared.dtypes})
+        dtypes = set(getattr(model, "dtypes", ())).union(*(w.dtypes for w in shared.prefixes))
+        vars(model).update(glyph=shared, dtypes=dtypes)
         model.register_state_dict_post_hook(_add_aliases)
         writing.take_over(model, shared)
         # The stock constructor loads a model at once if it starts out on its load device.

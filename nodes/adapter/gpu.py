@@ -14,6 +14,7 @@ from ...text_encoders.files import working_set
 from ...text_encoders.gpu.runner import GpuRunner
 from ...text_encoders.gpu.upload import PinnedUploader, Uploader
 from ...text_encoders.placement import Placement, Working, choose
+from ...text_encoders.weights import EncoderWeights
 
 _NOTHING = 0.1  # bytes to load. ComfyUI takes 0 to mean everything
 
@@ -47,6 +48,11 @@ class ComfyGpuRunner(GpuRunner):
     def release(self) -> None:
         self.resident.release()
         management.soft_empty_cache()
+
+
+def can_read(gpu: torch.device, encoders: Iterable[EncoderWeights]) -> bool:
+    """Apple's GPUs have no fp8."""
+    return all(management.supports_cast(gpu, dtype) for each in encoders for dtype in each.dtypes)
 
 
 def has_copy_streams(gpu: torch.device) -> bool:

@@ -20,7 +20,7 @@ from ...text_encoders.models.runner import Advance, Overlay
 from ...text_encoders.prompt.notices import Notice
 from ...text_encoders.weights import EncoderWeights
 from . import dynamic, formats
-from .gpu import ComfyGpuRunner, let_go_of
+from .gpu import ComfyGpuRunner, can_read, let_go_of
 from .patcher import GlyphPatcher
 from .shared import Shared
 
@@ -61,9 +61,8 @@ class ComfyHost(Host):
         return last
 
     def why_no_gpu(self) -> str:
-        # Apple's GPUs have no fp8, and the loader then gives the CLIP to the CPU.
         gpu = management.get_torch_device()
-        if gpu == CPU or all(management.supports_cast(gpu, each) for each in self._shared.dtypes):
+        if gpu == CPU or can_read(gpu, self._shared.prefixes):
             return super().why_no_gpu()
         return Notice(
             "gpu_lacks_format",

@@ -35,6 +35,7 @@ from . import side, stock
 from .assembly import assemble, outline_of
 from .clip import GlyphCLIP
 from .combined import CombinedModel
+from .gpu import can_read
 from .host import ComfyHost
 from .shared import Shared
 
@@ -141,9 +142,7 @@ def _shared(
     option = options.device_option
     # `auto` follows flags such as --lowvram; asking for the GPU by name overrules them.
     gpu = management.text_encoder_device() if option == "auto" else management.get_torch_device()
-    matrices = (m for f in files if not isinstance(f, Path) for m in f.matrices.values())
-    dtypes = {each.data.dtype for each in matrices if each.data.is_floating_point()}
-    is_readable = all(management.supports_cast(gpu, each) for each in dtypes)
+    is_readable = can_read(gpu, (each for each in files if not isinstance(each, Path)))
     return Shared(
         options,
         store if cache else None,

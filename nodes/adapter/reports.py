@@ -8,8 +8,9 @@ from textwrap import shorten
 from torch import Tensor
 
 from ...text_encoders.conditioning_file import GLYPHS_KEY, Conditioning
+from ...text_encoders.encoding import describe
 from ...text_encoders.engine.status import Status
-from ...text_encoders.prompt import Tokens, report
+from ...text_encoders.prompt import Tokens
 from ...text_encoders.prompt.reports import left_out_lines
 
 _log = logging.getLogger(__name__)
@@ -33,11 +34,7 @@ class Report:
         return [*(self.status.lines() if self.status else ()), *self.notices]
 
     def text(self) -> str:
-        rows, lines = self.conditioning[0][0], [report(self.tokens)] if self.tokens else []
-        lines.append(f"{'Qwen output' if self.tokens else 'Output'}: {list(rows.shape)}")
-        if self.glyphs is not None:
-            lines.append(f"ByT5 output: {list(self.glyphs.shape)}")
-        return "\n".join([*lines, *self.status_lines()])
+        return describe(self.tokens, self.conditioning[0][0], self.glyphs, self.status_lines())
 
 
 def log(reports: Sequence[Report]) -> None:

@@ -24,6 +24,7 @@ from ...text_encoders.engine.status import Status
 from ...text_encoders.errors import GlyphEncoderError
 from . import dynamic, stock
 from .clip import GlyphCLIP
+from .gpu import can_read
 from .reports import Report
 
 _log = logging.getLogger(__name__)
@@ -59,7 +60,7 @@ class _Trial:
 def check(clip: GlyphCLIP, version: str) -> str:
     gpu, precision = clip.patcher.load_device, clip.shared.options.precision
     gpu = management.get_torch_device() if gpu == CPU else gpu
-    is_readable = all(management.supports_cast(gpu, each) for each in clip.shared.dtypes)
+    is_readable = can_read(gpu, clip.shared.prefixes)
     exact = _try(clip, "cpu", "exact", CPU)
     trials = [exact] if precision == "exact" else [exact, _try(clip, "cpu", precision, CPU)]
     if gpu != CPU and is_readable:

@@ -90,9 +90,3 @@ class Shared:
     @property
     def gpu_runners(self) -> list[GpuRunner]:
         return [engine.gpu for engine in self.engines if engine.gpu]
-
-    @property
-    def dtypes(self) -> set[torch.dtype]:
-        """Those that a device must support."""
-        matrices = (each for weights in self.prefixes for each in weights.matrices.values())
-        return {each.data.dtype for each in matrices if each.data.is_floating_point()}

@@ -85,9 +85,10 @@ class CpuRunner(Runner):
         return self.int8.matrices if self.int8 else {}
 
     def _matrix(self, weight: StoredTensor) -> TiledMatrix | Int8Matrix:
-        if weight in self._int8_matrices:
-            return self._int8_matrices[weight]
-        if (key := (weight, matmul_dtype(self._precision))) not in self._matrices:
+        return self._int8_matrices.get(weight) or self._tiled(weight, matmul_dtype(self._precision))
+
+    def _tiled(self, weight: StoredTensor, dtype: torch.dtype) -> TiledMatrix:
+        if (key := (weight, dtype)) not in self._matrices:
             self._matrices[key] = TiledMatrix(*key)
         return self._matrices[key]
 

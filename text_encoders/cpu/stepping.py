@@ -15,7 +15,6 @@ from ..models.runner import Mask, Patch, Runner
 from ..weights import StoredTensor
 from . import compiled
 from .runner import CpuRunner
-from .tiled import TiledMatrix
 
 
 class _KeptPatch:
@@ -73,6 +72,4 @@ class StepRunner(CpuRunner):
         int8 = self._int8_matrices.get(weight)
         if int8 is not None and int8.values.nbytes <= weight.data.nbytes:
             return int8.multiply
-        if (key := (weight, torch.float32)) not in self._matrices:
-            self._matrices[key] = TiledMatrix(*key)
-        return self._matrices[key].for_one_token(may_round=self._precision != "exact")
+        return self._tiled(weight, torch.float32).for_one_token(self._precision != "exact")

@@ -47,6 +47,11 @@ class EncoderWeights:
         parts = self.architecture.parts(self.size["blocks"])
         return {p.name: self.tensors[f"{p.name}.weight"] for p in parts if p.kind == "linear"}
 
+    @property
+    def dtypes(self) -> set[torch.dtype]:
+        """The floating-point types that a device must support."""
+        return {each.data.dtype for each in self.matrices.values() if each.data.is_floating_point()}
+
     def narrowed(self, dtype: torch.dtype) -> "EncoderWeights":
         """The same, with each plain matrix that is wider rounded to `dtype`, in private memory."""
         rounded = {

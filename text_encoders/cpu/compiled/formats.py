@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ...weights import nvfp4
-from ...weights.gguf_blocks import IQ4_LEVELS
+from ...weights.gguf_blocks import BLOCK_FORMATS, IQ4_LEVELS
 from .code import F16, F32, I8, I16, I32, Value, vector
 from .layout import COLUMN_MULTIPLE
 
@@ -152,18 +152,20 @@ def _iq4_xs(block: Value, whole: Any) -> Levels:
     return Levels([run for at in range(8) for run in _iq4(block + (8 + at * RUN), whole)], steps)
 
 
-LEVELS: dict[str, Callable[[Value, Any], Levels]] = {
-    "Q8_0": _q8_0,
-    "Q4_K": partial(_q4_or_q5_k, fifth_bit=False),
-    "Q5_K": partial(_q4_or_q5_k, fifth_bit=True),
-    "Q6_K": _q6_k,
-    "IQ4_NL": lambda block, whole: Levels(_iq4(block + 2, whole), _half(block)),
-    "IQ4_XS": _iq4_xs,
+# How to read each, and how many of its values share a step.
+LEVELS: dict[str, tuple[Callable[[Value, Any], Levels], int]] = {
+    "Q8_0": (_q8_0, 32),
+    "Q4_K": (partial(_q4_or_q5_k, fifth_bit=False), 32),
+    "Q5_K": (partial(_q4_or_q5_k, fifth_bit=True), 32),
+    "Q6_K": (_q6_k, 16),
+    "IQ4_NL": (lambda block, whole: Levels(_iq4(block + 2, whole), _half(block)), 32),
+    "IQ4_XS": (_iq4_xs, 32),
 }
 
 
-def _gguf(name: str, values: int, size: int) -> dict[str, Format]:
-    return {name: Format(values, size, lambda block: LEVELS[name](block, I32).values())}
+def _gguf(name: str) -> Format:
+    (values, size, _), (read, _) = BLOCK_FORMATS[name], LEVELS[name]
+    return Format(values, size, lambda block: read(block, I32).values())
 
 
 FORMATS = {
@@ -174,10 +176,5 @@ FORMATS = {
     "float8_e5m2": _plain(I8, 1, _from_e5m2),
     "int8": _plain(I8, 1, lambda levels: levels.cast("sitofp", F32)),
     "nvfp4": Format(64, 32, _nvfp4),
-    **_gguf("Q8_0", 32, 34),
-    **_gguf("Q4_K", 256, 144),
-    **_gguf("Q5_K", 256, 176),
-    **_gguf("Q6_K", 256, 210),
-    **_gguf("IQ4_NL", 32, 18),
-    **_gguf("IQ4_XS", 256, 136),
+    **{name: _gguf(name) for name in LEVELS},
 }

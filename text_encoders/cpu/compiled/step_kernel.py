@@ -58,8 +58,8 @@ def _in_int16(
     group_sums = token + job.columns * 2  # of its levels, fp32 [columns / floor group]
     token_step = _round(job, token, group_sums)
 
-    # With AVX-512, the two runs that share a step are one vector. Q6_K has a step for each run.
-    is_wide = lanes == RUN and element != "Q6_K"
+    read, step_values = LEVELS[element]
+    is_wide = lanes == RUN < step_values  # with AVX-512, two runs that share a step are one vector
     wide = vector(F32, RUN if is_wide else _LANES)
 
     def products(levels: Value, address: Value) -> Value:
@@ -71,7 +71,7 @@ def _in_int16(
         sums.append(code.value(0, floats))  # of the floors
         with code.loop(0, job.columns // values, carried=sums) as index:
             _prefetch(block := start + index * size, size)
-            levels, own = LEVELS[element](block, I16), token + index * (values * 2)
+            levels, own = read(block, I16), token + index * (values * 2)
             steps.store(levels.steps)  # a load repeats a number more cheaply than a shuffle does
             runs = levels.runs
             if is_wide:
