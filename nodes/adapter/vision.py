@@ -17,8 +17,9 @@ from ...text_encoders.cache import keys
 from ...text_encoders.engine.engine import Call, Engine
 from ...text_encoders.errors import PromptError
 from ...text_encoders.families import Taps
+from ...text_encoders.gpu.attention import may_fuse
 from ...text_encoders.models.layers import Model
-from ...text_encoders.models.runner import Runner
+from ...text_encoders.models.runner import MOST_SCORES, Runner
 from ...text_encoders.prompt.limits import MAX_ROWS
 from ...text_encoders.prompt.text import count_of
 from ...text_encoders.weights import EncoderWeights, open_tower, tower_identity
@@ -116,7 +117,7 @@ class StandInTower:
             if isinstance(module, nn.Linear):
                 module.forward = functools.partial(StandInTower._linear, self._weak, name)  # type: ignore[method-assign]
         for block in shell.blocks:
-            block.register_forward_pre_hook(_with_fused_attention, with_kwargs=True)
+            block.register_forward_pre_hook(_with_our_attention, with_kwargs=True)
 
     def _linear(self, name: str, x: Tensor) -> Tensor:
         assert self._engine is not None
@@ -203,7 +204,19 @@ def _in_colour(image: Tensor, number: int) -> Tensor:
     return image[..., :3] if image.shape[3] >= 3 else image[..., :1].expand(-1, -1, -1, 3)
 
 
-def _with_fused_attention(_: object, given: Any, named: dict[str, Any]) -> tuple[Any, Any]:
-    """The tower's own choice may hold every score at once: 2 GB for a million pixels."""
-    fused = {"optimized_attention": comfy.ldm.modules.attention.attention_pytorch}
-    return given, named | fused if fused.keys() <= named.keys() else named
+def _with_our_attention(_: object, given: Any, named: dict[str, Any]) -> tuple[Any, Any]:
+    ours = {"optimized_attention": _attend}
+    return given, named | ours if ours.keys() <= named.keys() else named
+
+
+def _attend(queries: Tensor, keys: Tensor, *others: Any, **named: Any) -> Any:
+    """The tower's own choice may hold every score at once: 2 GB for a million pixels.
+
+    So may torch, on a GPU without a fused kernel. Inputs are [1, heads, patches, size].
+    """
+    attend = comfy.ldm.modules.attention.attention_pytorch
+    if queries.is_cpu or may_fuse(queries.device) or named != {"skip_reshape": True}:
+        return attend(queries, keys, *others, **named)
+    step = max(1, MOST_SCORES // keys.shape[1:3].numel())
+    parts = (some.contiguous() for some in torch.split(queries, step, dim=2))
+    return torch.cat([attend(some, keys, *others, **named) for some in parts], dim=1)

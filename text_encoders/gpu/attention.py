@@ -28,9 +28,13 @@ def attend_fused(queries: Tensor, keys: Tensor, values: Tensor, mask: Mask, out:
     return True
 
 
+def may_fuse(gpu: torch.device) -> bool:
+    """NVIDIA's memory-efficient kernel is in Windows builds too, for fp32 as for bf16."""
+    return gpu.type == "cuda" and not torch.version.hip
+
+
 def _has_kernel(*inputs: Tensor) -> bool:
-    """NVIDIA's memory-efficient one, which Windows builds have too, for fp32 as for bf16."""
-    if not inputs[0].is_cuda or torch.version.hip:
+    if not may_fuse(inputs[0].device):
         return False
     q, k, v = (each.transpose(1, 2) for each in inputs)
     return cuda.can_use_efficient_attention(cuda.SDPAParams(q, k, v, None, 0.0, False, False))

@@ -16,7 +16,7 @@ from ..models.runner import MOST_SCORES, Advance, Mask, Overlay, Runner
 from ..placement import Placement, Vram, Working
 from ..weights import StoredTensor
 from . import matmul
-from .attention import attend_fused
+from .attention import attend_fused, may_fuse
 from .resident import ResidentWeights, over, parts_to_send, size_of
 from .upload import PinnedUploader, Uploader
 
@@ -101,7 +101,7 @@ class GpuRunner(Runner):
         size, resident = self._weights.size, _SLACK + self._fixed_bytes + rows * row_bytes
         in_block = 4 * sum(count * size.get(name, 0) for name, count in _VECTORS.items())
         resident += int(min(rows, self._rows_at_once)) * in_block
-        if self.device.type != "cuda" or torch.version.hip:
+        if not may_fuse(self.device):
             resident += _SCORE_BYTES * MOST_SCORES
         return Working(resident, resident + self._loan_bytes)
 

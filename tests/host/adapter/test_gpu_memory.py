@@ -20,7 +20,7 @@ from glyph_encoder.devtools.fake_driver import finish_node
 from glyph_encoder.devtools.fake_gpu import GPU, SECOND_GPU
 from glyph_encoder.devtools.fake_streams import Race
 from glyph_encoder.devtools.oracles import relative_error
-from glyph_encoder.nodes.adapter import dynamic
+from glyph_encoder.nodes.adapter import dynamic, vision
 from glyph_encoder.nodes.encode import GlyphTextEncode
 from glyph_encoder.text_encoders.errors import WeightFileError
 from glyph_encoder.text_encoders.files import working_set
@@ -302,6 +302,26 @@ def test_the_estimate_covers_a_tower_and_a_kept_picture(ours, card, monkeypatch,
     images = [torch.rand(1, 448, 448, 3)] if storage == "fp32" else []  # GGUF has no tower
     clip.encode_from_tokens(clip.tokenize("make it snow" * 20, images=images))
     assert len(shares) == 1 + len(images) and all(0.4 < each <= 1 for each in shares), shares
+
+
+def test_without_a_fused_kernel_the_tower_holds_few_scores(ours, card, monkeypatch):
+    attend, scores = comfy.ops.scaled_dot_product_attention, []
+
+    def counted(queries, keys, *others, **named):
+        scores.append(queries.shape[:3].numel() * keys.shape[2])
+        return attend(queries, keys, *others, **named)
+
+    def edit(device):
+        clip = ours(byt5=None, target="qwen_image", device=device)
+        return clip.encode_from_tokens(clip.tokenize("make it snow", images=images))
+
+    images = [torch.rand(1, 112, 112, 3)]
+    expected = edit("cpu")
+    monkeypatch.setattr(comfy.ops, "scaled_dot_product_attention", counted)
+    monkeypatch.setattr(vision, "MOST_SCORES", 10_000)
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    assert relative_error(edit("gpu"), expected) < 1e-4
+    assert 5_000 < max(scores) <= 10_000
 
 
 @on_and_off
