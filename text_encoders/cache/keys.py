@@ -14,7 +14,7 @@ from ..families import Taps
 from ..weights import EncoderWeights
 
 # Raise this with any change to the models or kernels that changes the bits of a result.
-ARITHMETIC_VERSION = 6
+ARITHMETIC_VERSION = 7
 
 
 class Route(NamedTuple):
