@@ -19,7 +19,7 @@ from ...text_encoders.errors import PromptError
 from ...text_encoders.families import Taps
 from ...text_encoders.gpu.attention import may_fuse
 from ...text_encoders.models.layers import Model
-from ...text_encoders.models.runner import MOST_SCORES, Runner
+from ...text_encoders.models.runner import Runner, most_queries
 from ...text_encoders.prompt.limits import MAX_ROWS
 from ...text_encoders.prompt.text import count_of
 from ...text_encoders.weights import EncoderWeights, open_tower, tower_identity
@@ -217,6 +217,6 @@ def _attend(queries: Tensor, keys: Tensor, *others: Any, **named: Any) -> Any:
     attend = comfy.ldm.modules.attention.attention_pytorch
     if queries.is_cpu or may_fuse(queries.device) or named != {"skip_reshape": True}:
         return attend(queries, keys, *others, **named)
-    step = max(1, MOST_SCORES // keys.shape[1:3].numel())
+    step = most_queries(keys.shape[1:3].numel())
     parts = (some.contiguous() for some in torch.split(queries, step, dim=2))
     return torch.cat([attend(some, keys, *others, **named) for some in parts], dim=1)

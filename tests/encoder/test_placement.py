@@ -21,9 +21,9 @@ from glyph_encoder.text_encoders.errors import WeightFileError
 from glyph_encoder.text_encoders.families import QWEN3_4B, Taps
 from glyph_encoder.text_encoders.files import working_set
 from glyph_encoder.text_encoders.gpu import kitchen, matmul, upload
-from glyph_encoder.text_encoders.gpu import runner as gpu_runner
 from glyph_encoder.text_encoders.gpu.resident import over, parts_to_send, size_of
 from glyph_encoder.text_encoders.gpu.runner import GpuRunner
+from glyph_encoder.text_encoders.models import runner as plain_runner
 from glyph_encoder.text_encoders.models.runner import Mask
 from glyph_encoder.text_encoders.options import Options
 from glyph_encoder.text_encoders.placement import Vram, Working, choose
@@ -119,7 +119,7 @@ def test_attention(load, card, monkeypatch, is_fused, rows, is_causal, window):
     monkeypatch.setattr(
         runner, "biased_attention", plain := mock.Mock(wraps=runner.biased_attention)
     )
-    monkeypatch.setattr(gpu_runner, "MOST_SCORES", 6 * 70 * 16)
+    monkeypatch.setattr(plain_runner, "MOST_SCORES", 6 * 70 * 16)
     monkeypatch.setattr(torch.version, "hip", None if is_fused else "7.0")
     queries, keys, values = (each.to(GPU) for each in (queries, keys, values))
     runner.attention(queries, keys, values, Mask(is_causal, window), queries)

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from ..models.decoder import Decoder
 from ..models.layers import Embedding, Layer, Model
-from ..models.runner import MOST_SCORES, Advance, Mask, Overlay, Runner
+from ..models.runner import MOST_SCORES, Advance, Mask, Overlay, Runner, most_queries
 from ..placement import Placement, Vram, Working
 from ..weights import StoredTensor
 from . import matmul
@@ -218,7 +218,7 @@ class GpuRunner(Runner):
             super().attention(queries, keys.contiguous(), values.contiguous(), mask, out)
 
     def queries_at_once(self, scores_of_each: int) -> int:
-        return max(1, MOST_SCORES // scores_of_each)
+        return most_queries(scores_of_each)
 
     @contextlib.contextmanager
     def _borrowing(self, weights: Iterable[StoredTensor]) -> Iterator[None]:

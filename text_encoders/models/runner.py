@@ -21,6 +21,11 @@ Factors = list[tuple[Tensor, Tensor]]
 MOST_SCORES = 1 << 24  # at a time, in attention that is not fused
 
 
+def most_queries(scores_of_each: int) -> int:
+    """How many stay within `MOST_SCORES`."""
+    return max(1, MOST_SCORES // scores_of_each)
+
+
 class Mask(NamedTuple):
     """Which keys a query sees."""
 

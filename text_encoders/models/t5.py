@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..families import Taps
 from ..weights import EncoderWeights
 from .layers import Embedding, Model, Scope
-from .runner import MOST_SCORES, Runner
+from .runner import MOST_SCORES, Runner, most_queries
 
 _FARTHEST = 128  # T5's relative_attention_max_distance
 
@@ -108,7 +108,7 @@ def _segments(bias: Tensor, lengths: Sequence[int], keyed: Sequence[int]) -> Ite
     first, longest = 0, max(lengths)
     for length, keys in zip(lengths, keyed, strict=True):
         windows = bias.unfold(1, keys, 1)  # window w belongs to query longest - 1 - w
-        step = max(1, MOST_SCORES // (len(bias) * keys))
+        step = most_queries(len(bias) * keys)
         for start in range(0, length, step):
             stop = min(start + step, length)
             own = windows[:, longest - stop : longest - start].flip(1).contiguous()

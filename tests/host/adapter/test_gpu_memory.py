@@ -20,13 +20,14 @@ from glyph_encoder.devtools.fake_driver import finish_node
 from glyph_encoder.devtools.fake_gpu import GPU, SECOND_GPU
 from glyph_encoder.devtools.fake_streams import Race
 from glyph_encoder.devtools.oracles import relative_error
-from glyph_encoder.nodes.adapter import dynamic, vision
+from glyph_encoder.nodes.adapter import dynamic
 from glyph_encoder.nodes.encode import GlyphTextEncode
 from glyph_encoder.text_encoders.errors import WeightFileError
 from glyph_encoder.text_encoders.files import working_set
 from glyph_encoder.text_encoders.gpu import runner as gpu_runner
 from glyph_encoder.text_encoders.gpu.resident import size_of
 from glyph_encoder.text_encoders.gpu.runner import GpuRunner
+from glyph_encoder.text_encoders.models import runner as plain_runner
 from glyph_encoder.text_encoders.placement import Working
 
 GB = 10**9
@@ -318,7 +319,7 @@ def test_without_a_fused_kernel_the_tower_holds_few_scores(ours, card, monkeypat
     images = [torch.rand(1, 112, 112, 3)]
     expected = edit("cpu")
     monkeypatch.setattr(comfy.ops, "scaled_dot_product_attention", counted)
-    monkeypatch.setattr(vision, "MOST_SCORES", 10_000)
+    monkeypatch.setattr(plain_runner, "MOST_SCORES", 10_000)
     monkeypatch.setattr(torch.version, "hip", "7.0")
     assert relative_error(edit("gpu"), expected) < 1e-4
     assert 5_000 < max(scores) <= 10_000
