@@ -5,8 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from ..errors import UnusableFile, WeightFileError
 from ..families import FAMILIES, GLYPH_BYT5, QWEN25_VL
-from .file_sets import file_sets, read_file_set
-from .loading import AnyPath, EncoderWeights, absolute, choose_pair, find_encoders, load
+from .loading import AnyPath, EncoderWeights, choose_pair, find_encoders, load, read_first
 from .problems import OtherModel, refusal, refusing
 from .projectors import projector_width
 from .recognition import Recognised, targets_for, titles_of
@@ -20,7 +19,7 @@ def describe(path: AnyPath) -> str:
         try:
             encoders = find_encoders(path, None, mmap=True)
         except OtherModel:
-            contents = read_file_set(file_sets(absolute(path))[0], use_mmap=True)
+            contents = read_first(path, mmap=True)
             widths = {each: projector_width(contents, each) for each in FAMILIES}
             if (family := next(filter(widths.get, widths), None)) is None:
                 raise

@@ -22,10 +22,9 @@ from ..families import (
     Family,
 )
 from ..prompt.notices import Notice
-from .file_sets import file_sets, read_file_set
 from .gguf_tokenizers import tokenizers_in
 from .layouts import Layout, find_layouts
-from .loading import EncoderWeights, absolute, load
+from .loading import EncoderWeights, load, read_first
 from .other_models import identify_layout, name_stranger
 from .problems import damaged
 from .quantisation import join_weights
@@ -59,7 +58,7 @@ def open_for_host(path: Path, *, mmap: bool = True) -> EncoderWeights | str:
 def check_readable(path: Path) -> None:
     """Raises even for a file that `open_for_host` leaves to the host to try."""
     try:
-        read_file_set(file_sets(absolute(path))[0], use_mmap=True)
+        read_first(path, mmap=True)
     except UnusableFile as problem:
         raise WeightFileError(str(problem)) from problem.__cause__
 
@@ -88,7 +87,7 @@ def lacks_tokenizer(weights: EncoderWeights) -> bool:
 
 def _recognised(path: Path, mmap: bool) -> Recognised | str:
     try:
-        contents = read_file_set(file_sets(absolute(path))[0], mmap)
+        contents = read_first(path, mmap)
     except UnusableFile as problem:
         if path.suffix.lower() in _PICKLES:
             return str(problem).partition(". ")[0]

@@ -14,6 +14,7 @@ from ..errors import UnusableFile
 from ..families import FAMILIES, GLYPH_BYT5, Family
 from ..files.identity import Stamp, identify, unchanged
 from ..prompt import Target, get_target
+from .contents import Contents
 from .file_sets import file_sets, read_file_set
 from .gaps import check_filled
 from .problems import USE_ANOTHER, OtherModel, damaged, refusal, refusing
@@ -143,6 +144,11 @@ def find_encoders(path: AnyPath, target: Target | None, mmap: bool) -> list[Reco
                 family,
             )
     return encoders
+
+
+def read_first(path: AnyPath, mmap: bool) -> Contents:
+    """A file with its other shards, or the first checkpoint of a folder."""
+    return read_file_set(file_sets(absolute(path))[0], mmap)
 
 
 def load(encoder: Recognised, mmap: bool) -> EncoderWeights:
