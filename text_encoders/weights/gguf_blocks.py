@@ -38,9 +38,9 @@ def dequantize(blocks: Tensor, ggml_type: str, dtype: torch.dtype = torch.float3
     columns = row_bytes // block_bytes * block_values
     if blocks.numel() == 0:
         return blocks.new_empty((rows, columns), dtype=dtype)
-    if ggml_type not in BLOCK_FORMATS:
+    if ggml_type not in _FORMATS:
         return _through_gguf(blocks, ggml_type).to(blocks.device, dtype)
-    levels, steps, floors = BLOCK_FORMATS[ggml_type][2](blocks.reshape(-1, block_bytes))
+    levels, steps, floors = _FORMATS[ggml_type][2](blocks.reshape(-1, block_bytes))
     out = buffers.empty(rows, columns, device=blocks.device)
     values = out.view(levels.shape).copy_(levels).view(*steps.shape, -1).mul_(steps[..., None])
     if floors is not None:
@@ -51,8 +51,8 @@ def dequantize(blocks: Tensor, ggml_type: str, dtype: torch.dtype = torch.float3
 @functools.cache
 def block_size(ggml_type: str) -> tuple[int, int] | None:
     """The values and the bytes in a block, if the type can be dequantised."""
-    if ggml_type in BLOCK_FORMATS:
-        return BLOCK_FORMATS[ggml_type][:2]
+    if ggml_type in _FORMATS:
+        return _FORMATS[ggml_type][:2]
     try:
         import gguf
 
@@ -204,7 +204,7 @@ def _iq4_xs(blocks: Tensor) -> _Groups:
 
 
 # Values in a block, bytes in a block, and how to unpack it.
-BLOCK_FORMATS: dict[str, tuple[int, int, Callable[[Tensor], _Groups]]] = {
+_FORMATS: dict[str, tuple[int, int, Callable[[Tensor], _Groups]]] = {
     "Q8_0": (32, 34, _q8_0),
     "Q4_0": (32, 18, _q4_0),
     "Q4_1": (32, 20, _q4_1),

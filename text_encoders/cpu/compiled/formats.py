@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ...weights import nvfp4
-from ...weights.gguf_blocks import BLOCK_FORMATS, IQ4_LEVELS
+from ...weights.gguf_blocks import IQ4_LEVELS, block_size
 from .code import F16, F32, I8, I16, I32, Value, vector
 from .layout import COLUMN_MULTIPLE
 
@@ -164,8 +164,9 @@ LEVELS: dict[str, tuple[Callable[[Value, Any], Levels], int]] = {
 
 
 def _gguf(name: str) -> Format:
-    (values, size, _), (read, _) = BLOCK_FORMATS[name], LEVELS[name]
-    return Format(values, size, lambda block: read(block, I32).values())
+    size, (read, _) = block_size(name), LEVELS[name]
+    assert size is not None
+    return Format(*size, lambda block: read(block, I32).values())
 
 
 FORMATS = {

@@ -59,7 +59,8 @@ def _in_int16(
     token_step = _round(job, token, group_sums)
 
     read, step_values = LEVELS[element]
-    is_wide = lanes == RUN < step_values  # with AVX-512, two runs that share a step are one vector
+    # With AVX-512, two runs that share a step are one vector.
+    is_wide = lanes == RUN and step_values > RUN
     wide = vector(F32, RUN if is_wide else _LANES)
 
     def products(levels: Value, address: Value) -> Value:
