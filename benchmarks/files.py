@@ -11,17 +11,11 @@ from ..text_encoders.families import QWEN25_VL, Family
 
 def write_qwen(path: Path, size: standins.QwenSize, storage: str) -> None:
     """With the tower's keys as published, or core would take a Qwen3-VL for a Qwen3."""
-    tower = f"{size.family.comfy_tower_prefix}visual."
-    recipes = [
-        replace(each, key=each.key.replace("visual.", tower))
-        for each in standins.qwen_recipes(size)
-    ]
+    size = replace(size, tower_prefix=size.family.comfy_tower_prefix)
     if storage in quantised_standins.STORAGES:
-        quantised_standins.write_quantised(path, recipes, storage)
-    elif storage.isupper():
-        standins.write_qwen(path, size, storage)
+        quantised_standins.write_quantised(path, standins.qwen_recipes(size), storage)
     else:
-        standins.write_safetensors(path, recipes, storage, seed=0)
+        standins.write_qwen(path, size, storage)
 
 
 @dataclass(frozen=True)

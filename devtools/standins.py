@@ -49,6 +49,7 @@ class QwenSize:
     vision: VisionSize | None = None
     lm_head: bool = False
     family: Family = QWEN25_VL
+    tower_prefix: str = ""  # what precedes "visual." in its keys
 
 
 @dataclass(frozen=True)
@@ -143,7 +144,8 @@ def qwen_recipes(size: QwenSize) -> Iterator[Recipe]:
     if size.lm_head:
         yield Recipe("lm_head.weight", (size.vocabulary, size.width), 1 / math.sqrt(size.width))
     if size.vision:
-        yield from vision_recipes(size.vision, size.width, size.family)
+        for recipe in vision_recipes(size.vision, size.width, size.family):
+            yield replace(recipe, key=size.tower_prefix + recipe.key)
 
 
 def vision_recipes(
@@ -271,7 +273,7 @@ def _write_gguf(
     plan = [
         (recipe, matrix_type if len(recipe.shape) == 2 else gguf.GGMLQuantizationType.F32)
         for recipe in qwen_recipes(size)
-        if not recipe.key.startswith("visual.")  # llama.cpp keeps the tower in a file of its own
+        if "visual." not in recipe.key  # llama.cpp keeps the tower in a file of its own
     ]
     for recipe, ggml_type in plan:
         name = names.get_name(recipe.key, try_suffixes=(".weight", ".bias"))
