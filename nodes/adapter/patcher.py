@@ -17,7 +17,7 @@ from ...text_encoders.buffers import CPU
 from ...text_encoders.models.runner import Overlay
 from ...text_encoders.weights import EncoderWeights, StoredTensor
 from .formats import dequantize
-from .patches import Patch, patches_key
+from .patches import Patch, in_own_memory, patches_key
 from .shared import HEAD, Shared
 
 _REMEMBERED_KEYS = 64
@@ -82,6 +82,23 @@ class GlyphPatcher(comfy.model_patcher.ModelPatcher):
         super().unpatch_model(unpatch_weights=False)
         if unpatch_weights:
             self.partially_unload(CPU, math.inf)
+
+    def add_patches(self, patches: Mapping[Any, Any], *given: Any, **named: Any) -> Any:
+        return super().add_patches(self._copied(patches), *given, **named)
+
+    def add_hook_patches(
+        self, hook: Any, patches: Mapping[Any, Any], *given: Any, **named: Any
+    ) -> Any:
+        return super().add_hook_patches(hook, self._copied(patches), *given, **named)
+
+    def _copied(self, patches: Mapping[Any, Any]) -> dict[Any, Any]:
+        """Without the diffusion model's, which a LoRA loader offers to the CLIP too."""
+        known = self.model.state_dict()
+        return {
+            key: in_own_memory(value)
+            for key, value in patches.items()
+            if (key if isinstance(key, str) else key[0]) in known
+        }
 
     def patch_hooks(self, hooks: Any) -> None:
         self.current_hooks = hooks

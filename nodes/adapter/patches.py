@@ -63,6 +63,21 @@ class Patch:
         return None if self.wrappers else pairs
 
 
+def in_own_memory(value: Any) -> Any:
+    """A copy of a patch. ComfyUI leaves a LoRA mapped, and a trainer overwrites its latest file.
+
+    A list is a whole model of a merge, which is too large to copy and is never cached.
+    """
+    if isinstance(value, Tensor):
+        return value.clone()
+    if type(value) is tuple:
+        return tuple(map(in_own_memory, value))
+    if isinstance(value, comfy.weight_adapter.WeightAdapterBase):
+        value = copy.copy(value)
+        value.weights = tuple(map(in_own_memory, value.weights))
+    return value
+
+
 class _Opaque(Exception):
     """A patch holds something, such as a function, whose effect no digest can cover."""
 

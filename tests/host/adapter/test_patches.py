@@ -1,10 +1,13 @@
 """LoRAs and hooks."""
 
+import shutil
+
 import pytest
 import torch
 from comfy.lora import model_lora_keys_clip
 from comfy_extras import nodes_hooks
 from comfy_extras.nodes_lora_debug import LoraLoaderBypass
+from safetensors.torch import save_file
 
 import glyph_encoder as ge
 import nodes
@@ -142,3 +145,34 @@ def test_unscheduled_hooks_apply_and_bypass_the_cache(
     found, _ = encode(hooked(ours(cache=True), name, False))
     assert relative_error(found, encode(with_lora(ours(), name))[0]) < 1e-4
     assert not list(tmp_path.rglob("*.safetensors"))
+
+
+@pytest.mark.parametrize("kind", ["lora", "loha", "hook"])
+@pytest.mark.parametrize("successor", [QWEN, {"unused": (1, 1)}], ids=["same size", "smaller"])
+def test_a_lora_that_is_overwritten_changes_neither_its_clip_nor_the_cache(
+    ours, encode, write_lora, with_lora, base_dir, kind, successor
+):
+    def patched(clip, name):
+        return hooked(clip, name, False) if kind == "hook" else with_lora(clip, name)
+
+    first, latest = (write_lora(QWEN, kind=kind.replace("hook", "lora")) for _ in range(2))
+    clip, loras = patched(ours(cache=True), latest), base_dir / "models" / "loras"
+    encode(clip, "rain")
+    newer = write_lora(successor, seed=1, kind=kind.replace("hook", "lora"))
+    shutil.copyfile(loras / newer, loras / latest)
+    expected, _ = encode(patched(ours(), first), "a fox")
+    assert torch.equal(encode(clip, "a fox")[0], expected)
+    assert torch.equal(encode(patched(ours(cache=True), first), "a fox")[0], expected)
+
+
+def test_an_embedding_that_is_overwritten_is_cached_under_what_was_read(twins, encode, base_dir):
+    (folder := base_dir / "models" / "embeddings").mkdir(exist_ok=True)
+    for name in ("first", "second"):
+        save_file({"qwen3_4b": torch.randn(3, 64)}, folder / f"{name}.safetensors")
+    shutil.copyfile(folder / "first.safetensors", folder / "latest.safetensors")
+    clip, built_in = twins(cache=True)
+    tokens = clip.tokenize("A embedding:latest")
+    shutil.copyfile(folder / "second.safetensors", folder / "latest.safetensors")
+    clip.encode_from_tokens(tokens)
+    for prompt in ("A embedding:first", "A embedding:second"):
+        assert relative_error(encode(clip, prompt)[0], encode(built_in, prompt)[0]) < 1e-4
