@@ -89,8 +89,8 @@ class Setting:
         """A `device` of None means the built-in encoder. ComfyUI must have been imported."""
         import comfy.sd
 
-        from ..nodes.adapter import dynamic
-        from ..nodes.adapter.loading import load_target
+        from ..nodes.adapter.devices import dynamic
+        from ..nodes.adapter.loading.loaders import load_target
 
         dynamic._passed[GPU] = True  # its sample would come back empty from a hollow card
         card, paths = FakeGpu(int(self.free), hollow=True), self._files()

@@ -74,17 +74,20 @@ class Side:
             clip_type = comfy.sd.CLIPType[kind.upper()]
             self._clip = comfy.sd.load_clip(list(map(str, paths)), clip_type=clip_type)
             return
-        from ..nodes.adapter.loading import load_target, load_twin  # a first load pays for this
+        from ..nodes.adapter.loading.loaders import (  # a first load pays for this
+            load_target,
+            load_type,
+        )
 
         if is_twin:
-            self._clip = load_twin(paths, Options(kind, "comfyui", self._precision, "cpu"), False)
+            self._clip = load_type(paths, Options(kind, "comfyui", self._precision, "cpu"), False)
         else:
             options = Options(self._target, "standard", self._precision, "cpu")
             self._clip = load_target(paths, options, cache=False)
 
     def _prepare(self, job: str) -> Callable[[], object]:
         clip = self._clip
-        engines: list[Any] = clip.shared.engines if self._precision else []
+        engines: list[Any] = clip.encoder.engines if self._precision else []
         for engine in engines[:1]:
             engine.prefixes.recent.clear()
         if job == "batch":

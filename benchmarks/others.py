@@ -38,7 +38,7 @@ class Side:
         import_comfyui(Path(self._base_dir.name), ["--cpu"])
         import comfy.sd
 
-        from ..nodes.adapter.loading import load_twin
+        from ..nodes.adapter.loading.loaders import load_type
 
         logging.disable(logging.WARNING)
         process, self._is_watched = psutil.Process(), False
@@ -49,7 +49,7 @@ class Side:
             resized({"num_hidden_layers": _GEMMA_BLOCKS}, {}),
         ):
             if is_ours:
-                self._clip = load_twin(paths, Options(kind, "comfyui", "balanced", "cpu"), False)
+                self._clip = load_type(paths, Options(kind, "comfyui", "balanced", "cpu"), False)
                 [first] = self._clip.encode_together([self._clip.tokenize("a first prompt")])
                 assert first.status is not None, first.notices
             else:
@@ -58,7 +58,7 @@ class Side:
         self._prompt, self._is_ours = _prompt_for(self._clip), is_ours
 
     def seconds(self) -> float:
-        for engine in self._clip.shared.engines if self._is_ours else ():
+        for engine in self._clip.encoder.engines if self._is_ours else ():
             if hasattr(engine, "prefixes"):
                 engine.prefixes.clear()
         # Watching memory takes a little time, so only the first run is watched.
@@ -111,8 +111,8 @@ def _compared(
 
 def traffic_rows(folder: Path, is_dynamic: bool) -> Iterator[Row]:
     """For `traffic`, which has imported ComfyUI. LTX's projection is ComfyUI's, and is left out."""
-    from ..nodes.adapter import dynamic
-    from ..nodes.adapter.loading import load_twin
+    from ..nodes.adapter.devices import dynamic
+    from ..nodes.adapter.loading.loaders import load_type
 
     dynamic._passed[GPU] = True  # its sample would come back empty from a hollow card
     for family, kind, storage in ((UMT5, "wan", "fp8_scaled"), (GEMMA3, "ltxv", "nvfp4")):
@@ -127,9 +127,9 @@ def traffic_rows(folder: Path, is_dynamic: bool) -> Iterator[Row]:
             resized({}, {}, (1, 1)),
             mock.patch.object(loading, "check_filled"),
         ):
-            clip = load_twin(paths, Options(kind, "comfyui", "balanced", "gpu_streamed"), False)
+            clip = load_type(paths, Options(kind, "comfyui", "balanced", "gpu_streamed"), False)
             counts = Counter(card, clip).encode(_prompt_for(clip))
-            [weights] = clip.shared.prefixes
+            [weights] = clip.encoder.prefixes
         once = sum(part.nbytes for each in weights.matrices.values() for part in each.parts)
         case = f"{family.title}, {storage}, dynamic VRAM {'on' if is_dynamic else 'off'}"
         name = f"{case}: uploaded when streaming"

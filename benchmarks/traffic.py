@@ -122,7 +122,7 @@ def _with_lora(counter: Counter, rank: int = 16) -> Any:
     """On every matrix."""
     import comfy.sd
 
-    weights, lora = counter.clip.shared.engines[0].weights, {}
+    weights, lora = counter.clip.encoder.engines[0].weights, {}
     for name, stored in weights.matrices.items():
         key = f"text_encoders.{weights.family.prefix}{name}"
         lora[f"{key}.lora_up.weight"] = torch.zeros(stored.shape[0], rank, dtype=torch.bfloat16)

@@ -61,7 +61,7 @@ def hit_seconds(qwen: Path, byt5: Path, runs: int) -> float:
         import_comfyui(Path(name), ["--cpu"])
         import nodes
 
-        from ..nodes.adapter.loading import load_target
+        from ..nodes.adapter.loading.loaders import load_target
 
         options = Options("hunyuan_image", "standard", "balanced", "auto")
         clip = load_target([qwen, byt5], options, cache=True)

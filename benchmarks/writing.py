@@ -38,7 +38,7 @@ class Writer:
         import comfy.sd
         from comfy_extras.nodes_textgen import TextGenerate
 
-        from ..nodes.adapter.loading import load_target
+        from ..nodes.adapter.loading.loaders import load_target
 
         logging.disable(logging.WARNING)
         self._node, process = TextGenerate, psutil.Process()

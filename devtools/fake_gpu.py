@@ -9,7 +9,7 @@ A `hollow` card keeps no values after all, so that it can count at the published
 import contextlib
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -134,6 +134,9 @@ class FakeGpu(TorchFunctionMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs, name = dict(kwargs or {}), getattr(func, "__name__", "")
+        if (stand_in := stand_in_among(types)) is not None:
+            with self:
+                return stand_in.__torch_function__(func, types, args, kwargs)
         if name == "__get__" and func.__self__ is Tensor.device:
             return self._place(args[0]) or func(*args)
         if name == "__get__" and func.__self__ in (Tensor.is_cpu, Tensor.is_cuda):
@@ -265,6 +268,11 @@ class FakeGpu(TorchFunctionMode):
             yield
         finally:
             self._device, self._current[stream.device] = before
+
+
+def stand_in_among(types: Iterable[type]) -> Any:
+    """A kind of tensor that has no memory, and calls torch anew with tensors that have."""
+    return next((each for each in types if each.__name__ == "MappedWeight"), None)
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from .fake_gpu import FakeGpu, forgetting
+from .fake_gpu import FakeGpu, forgetting, stand_in_among
 
 
 def best_card(size: int) -> FakeGpu:
@@ -39,6 +39,9 @@ class MeteredGpu(FakeGpu):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if (stand_in := stand_in_among(types)) is not None:
+            with self:
+                return stand_in.__torch_function__(func, types, args, kwargs)
         result = func(*args, **kwargs)
         if kwargs.get("pin_memory"):
             self._pin(result)

@@ -25,7 +25,7 @@ from .links import link_pack
 from .server import Graph, start_server
 
 STOCK_LOADERS = ("CLIPLoader", "DualCLIPLoader", "LTXAVTextEncoderLoader")
-LEAST_SHARE = 0.9
+LEAST_SHARE = 0.96  # of the use, in which we compute every encoder
 _TEMPLATES = resources.files("comfyui_workflow_templates_json") / "templates"
 _FILE_NAME = re.compile(r"[\w. ()-]+\.[a-z][a-z\d]{1,10}")
 _THERE_AND_BACK = """async (workflow) => {
@@ -164,12 +164,7 @@ def main() -> int:
     gains: dict[str, list[bool]] = {}  # for each loader of each workflow
     for name, result in results.items():
         summary, *lines = result["told"]
-        # Of a loader with no file's name, the page cannot tell that it gains nothing.
-        stock = (each for kind, each in _inputs(result["before"]).values() if kind in STOCK_LOADERS)
-        is_known = all(isinstance(value, str) for each in stock for value in each.values())
-        gains[name] = [
-            is_known and " is now " in line and "gains nothing" not in line for line in lines
-        ]
+        gains[name] = [" is now " in line for line in lines]
         outcome = f"switched, {validity[name]}" if any(lines) else "has no loader with a twin"
         outcome += "".join(f", FAULT: {fault}" for fault in faults_of(result))
         totals[outcome] += 1
@@ -178,7 +173,8 @@ def main() -> int:
     some, every = ([name for name in gains if test(gains[name])] for test in (any, all))
     share = share_of(some, workflows)
     print(f"We compute an encoder in {len(some)} of {len(workflows)}: {share:.1%} of their use.")
-    print(f"We compute every encoder in {len(every)}: {share_of(every, workflows):.1%}.")
+    share = share_of(every, workflows)
+    print(f"We compute every encoder in {len(every)}: {share:.1%}.")
     return int(share < LEAST_SHARE or any("FAULT" in outcome for outcome in totals))
 
 

@@ -1,4 +1,4 @@
-"""Has ComfyUI build T5, Gemma, Llama and LTX at a stand-in's size. It knows only published ones."""
+"""Has ComfyUI build its encoders at a stand-in's size. It knows only the published ones."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -7,7 +7,7 @@ from unittest import mock
 
 from torch import Tensor
 
-_PROBE_WIDTH = 16  # of the tiny models that loading compares, which keep their size
+PROBE_WIDTH = 16  # of the tiny models that loading compares, which keep their size
 
 
 @contextlib.contextmanager
@@ -22,7 +22,7 @@ def resized(
     build_ltx, load_ltx = ltx.__init__, ltx.load_sd
 
     def new_decoder(self: Any, config: Any, **others: Any) -> None:
-        if config.hidden_size != _PROBE_WIDTH:
+        if config.hidden_size != PROBE_WIDTH:
             vars(config).update(decoder)
         build_decoder(self, config, **others)
 

@@ -20,7 +20,7 @@ from .inputs import (
 )
 
 if TYPE_CHECKING:
-    from .adapter.reports import Report
+    from .adapter.reporting.reports import Report
 
 # These reach the page, and scripts that read a run's history.
 _STATUS, _READING = "glyph_status", "glyph_reading"

@@ -9,7 +9,6 @@ import folder_paths
 from ..text_encoders.errors import WeightFileError
 from ..text_encoders.families import Family
 from ..text_encoders.prompt import TARGETS
-from ..text_encoders.prompt.notices import Notice
 
 FOLDER = "text_encoders"
 NO_FILE = "none"
@@ -72,19 +71,16 @@ def fits(name: str, target: str) -> bool:
     return any(is_named_like(name, family) for family in TARGETS[target].families)
 
 
-def why_not_computed(names: Sequence[str]) -> str | None:
-    """Why a twin loader would leave these to ComfyUI, to follow "since". A bad file raises."""
-    from ..text_encoders.weights import for_host, is_computed, open_for_host
+def damage_of(names: Sequence[str]) -> str | None:
+    """Why Load CLIP (Glyph) would refuse one of these under any type, if it is there."""
+    from ..text_encoders.weights import open_for_host
 
-    paths = [find(name) for name in names]
-    ours = [path for name, path in zip(names, paths, strict=True) if is_computed(name, path)]
-    # Opening takes longer, so the usual file is spared it.
-    opened = [open_for_host(path) for path in paths if path and [path] != ours]
-    if not for_host.are_of_distinct_kinds([each for each in opened if not isinstance(each, str)]):
-        return for_host.TWO_OF_A_KIND
-    text = "{file} is not named like an encoder that Glyph Encoder computes"
-    reasons = [each for each in opened if isinstance(each, str)]
-    return None if ours else next(iter(reasons), Notice("other_name", text, file=names[0]))
+    try:
+        for path in filter(None, map(find, names)):
+            open_for_host(path)
+    except WeightFileError as error:
+        return str(error)
+    return None
 
 
 def is_named_like(name: str, family: Family) -> bool:

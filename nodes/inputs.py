@@ -89,8 +89,8 @@ def clip_input() -> Any:
 
 
 def our_clip(clip: object) -> "GlyphCLIP":
-    from .adapter.clip import GlyphCLIP  # Here, to keep ComfyUI's start quick.
-    from .adapter.stock import explanation
+    from .adapter.builtin import explanation  # Here, to keep ComfyUI's start quick.
+    from .adapter.clip import GlyphCLIP
 
     if not isinstance(clip, GlyphCLIP):
         advice = "This node needs a CLIP that Glyph Encoder computes, as Load CLIP (Glyph) gives."

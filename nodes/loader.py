@@ -70,7 +70,7 @@ class GlyphCLIPLoader(io.ComfyNode):
         device: str = "auto",
         cache: bool = True,
     ) -> io.NodeOutput:
-        from .adapter.loading import load_target
+        from .adapter.loading.loaders import load_target
 
         for name in (qwen_name, byt5_name):
             _loaded.add(name)

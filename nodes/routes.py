@@ -7,11 +7,11 @@ from typing import Any
 
 from aiohttp import web
 
-from ..text_encoders.errors import GlyphEncoderError, WeightFileError
+from ..text_encoders.errors import GlyphEncoderError
 from ..text_encoders.prompt import MAX_CHARACTERS
 from ..text_encoders.prompt.notices import Notice, coded
 from . import preview, switching
-from .encoder_files import fault_of, file_inputs, find, why_not_computed
+from .encoder_files import damage_of, fault_of, file_inputs
 
 # Room for the longest prompt and lettering, at four bytes a character.
 MAX_BYTES = 10 * MAX_CHARACTERS
@@ -34,17 +34,11 @@ def add_routes(routes: web.RouteTableDef) -> None:
 
 def _files(asked: dict[str, Any]) -> object:
     """What a loader's panel can say of its files before a run. ComfyUI reports a missing one."""
-    from .adapter.stock import runs_on_comfyui  # Here and below, to keep ComfyUI's start quick.
-
     names = [_field(asked, name, str) for name in file_inputs(asked)]
     if not names:
         names = [_field(asked, name, str) for name in ("qwen_name", "byt5_name")]
         return {"error": fault_of(names, _field(asked, "target", str))}
-    try:
-        reason = all(map(find, names)) and why_not_computed(names)
-    except WeightFileError as error:
-        return {"error": str(error)}
-    return {"notice": coded(runs_on_comfyui(reason))} if reason else {}
+    return {"error": damage_of(names)}
 
 
 def _switch(asked: dict[str, Any]) -> object:
@@ -52,7 +46,7 @@ def _switch(asked: dict[str, Any]) -> object:
 
 
 def _encodes(asked: dict[str, Any]) -> object:
-    from .adapter import status
+    from .adapter.reporting import status  # Here, to keep ComfyUI's start quick.
 
     return status.encodes_of(_field(asked, "run", str))
 

@@ -9,19 +9,18 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from ..text_encoders.errors import WeightFileError
 from ..text_encoders.families import FAMILIES, GLYPH_BYT5, Family
 from ..text_encoders.prompt import TARGETS, Target, get_target
 from ..text_encoders.prompt.notices import Notice, coded
 from .encoder_files import (
     NO_FILE,
+    damage_of,
     fault_of,
     file_inputs,
     find,
     fits,
     is_named_like,
     published_names,
-    why_not_computed,
 )
 from .twin_loaders import GlyphDualLoadCLIP, GlyphLoadCLIP
 
@@ -63,13 +62,8 @@ def _from_stock_loader(twin: str, values: Values) -> Replacement | str:
     is_lettered = is_known and values.get("type") in _LETTERED_TYPES
     if is_lettered and (found := _to_lettering_loader(values)):
         return found
-    try:
-        reason = why_not_computed(files) if is_known else None
-    except WeightFileError as error:
-        return str(error)
-    text = "It gains nothing: ComfyUI's own encoder will run, since {reason}."
-    notes = (Notice("no_gain", text, reason=reason),) if reason else ()
-    return Replacement(twin, {name: name for name in values}, losses=notes)
+    fault = damage_of(files) if is_known else None
+    return fault or Replacement(twin, {name: name for name in values})
 
 
 def _to_lettering_loader(values: Values) -> Replacement | str | None:

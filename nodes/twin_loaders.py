@@ -27,8 +27,7 @@ class GlyphLoadCLIP(io.ComfyNode):
         return _schema(
             node_id="GlyphLoadCLIP",
             display_name="Load CLIP (Glyph)",
-            description="Load CLIP, with Glyph Encoder computing Qwen, T5, UMT5, Gemma 2 and 3, "
-            "Mistral and Llama. Any other encoder runs on ComfyUI's own code.",
+            description="Load CLIP, with Glyph Encoder holding and computing the text encoder.",
             search_aliases=["load clip", "clip loader", "text encoder", "qwen", "gguf clip"],
             inputs=_inputs(nodes.CLIPLoader, ["clip_name"]),
         )
@@ -49,8 +48,7 @@ class GlyphDualLoadCLIP(io.ComfyNode):
         return _schema(
             node_id="GlyphDualLoadCLIP",
             display_name="Load Dual CLIP (Glyph)",
-            description="DualCLIPLoader, with Glyph Encoder computing Qwen, T5, UMT5, Gemma 2 "
-            "and 3, Mistral and Llama. Any other encoder runs on ComfyUI's own code.",
+            description="DualCLIPLoader, with Glyph Encoder holding and computing both encoders.",
             search_aliases=["dual clip", "dual clip loader", "text encoder", "gguf clip"],
             inputs=_inputs(nodes.DualCLIPLoader, ["clip_name1", "clip_name2"]),
         )
@@ -72,8 +70,8 @@ class GlyphLTXTextEncoderLoader(io.ComfyNode):
         return _schema(
             node_id="GlyphLTXTextEncoderLoader",
             display_name="Load LTX Text Encoder (Glyph)",
-            description="LTX's loader of text encoders, with Glyph Encoder computing Gemma 3. "
-            "Gemma 4 runs on ComfyUI's own code.",
+            description="LTX's loader of text encoders, with Glyph Encoder holding and computing "
+            "Gemma and the projection.",
             search_aliases=["ltxv audio text encoder", "ltxav", "gemma", "gguf clip"],
             inputs=[
                 io.Combo.Input("text_encoder", options=file_names(), tooltip=_FILE_TIP),
@@ -135,10 +133,10 @@ def _load(
     precision: str = "balanced",
     cache: bool = True,
 ) -> io.NodeOutput:
-    from .adapter import stock  # Here, to keep ComfyUI's start quick.
-    from .adapter.loading import load_twin
+    from .adapter import builtin  # Here, to keep ComfyUI's start quick.
+    from .adapter.loading.loaders import load_type
 
     options = Options(type, "comfyui", precision, "auto" if device == _STOCK_DEVICE else device)
-    clip = load_twin(paths, options, cache)
-    notice = stock.explanation(clip)
+    clip = load_type(paths, options, cache)
+    notice = builtin.explanation(clip)
     return io.NodeOutput(clip, ui={"glyph_notices": [coded(notice)] if notice else []})

@@ -50,13 +50,13 @@ class CombinedEncoder:
         """`taps` overrules the target's."""
         prompts = prompts if self.glyphs else [without_byt5(each) for each in prompts]
         for tokens in prompts:
-            check_vocabulary(tokens.qwen_ids, self.text.weights)
+            _check_ids(tokens.qwen_ids, self.text.weights)
         texts = host.submit(self.text, [_request(each) for each in prompts], taps or self.taps)
         lettered = [T5Request(each.byt5_ids) for each in prompts if each.byt5_ids]
         spelled = []
         if self.glyphs and lettered:
             for ids in filter(None, (each.byt5_ids for each in prompts)):
-                check_vocabulary(ids, self.glyphs.weights)
+                _check_ids(ids, self.glyphs.weights)
             whole = Taps((self.glyphs.weights.size["blocks"],), normed=True)
             spelled = host.submit(self.glyphs, lettered, whole)
         encodings, pending = [], iter(spelled)
@@ -81,11 +81,14 @@ def open_pair(
     return pair
 
 
-def check_vocabulary(ids: Sequence[int], weights: EncoderWeights) -> None:
-    known = weights.size["vocabulary"]
+def _check_ids(ids: Sequence[int], weights: EncoderWeights) -> None:
+    check_vocabulary(ids, weights.size["vocabulary"], weights.name)
+
+
+def check_vocabulary(ids: Sequence[int], known: int, name: str) -> None:
     if not 0 <= min(ids) <= max(ids) < known:
         raise WeightFileError(
-            f"The prompt has token ids from {min(ids)} to {max(ids)}, but {weights.name} has only "
+            f"The prompt has token ids from {min(ids)} to {max(ids)}, but {name} has only "
             f"0 to {known - 1}. Use the published encoder, with tokens from this pack."
         )
 

@@ -39,6 +39,16 @@ class Family:
     comfy_tower_prefix: str = ""  # ComfyUI tells the Qwen3-VLs apart by what precedes "visual."
 
     @property
+    def is_decoder(self) -> bool:
+        """Or else it is a T5."""
+        return self.rope is not None
+
+    @property
+    def has_target(self) -> bool:
+        """Whether Glyph CLIP Loader and the library read it, at a size that is published."""
+        return any(self.name == each.name for each in FAMILIES)
+
+    @property
     def link(self) -> str:
         return self.links[0]
 

@@ -1,9 +1,10 @@
 """Our `CLIP`."""
 
-import logging
+import contextlib
+import functools
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
@@ -16,41 +17,36 @@ from torch import Tensor
 from ...text_encoders.buffers import CPU
 from ...text_encoders.conditioning_file import Conditioning
 from ...text_encoders.engine.status import Status
-from ...text_encoders.errors import GlyphEncoderError
 from ...text_encoders.files.identity import unchanged
 from ...text_encoders.prompt import TARGETS
 from ...text_encoders.weights import StoredTensor, saved_entries
-from . import mending, reports, status, stock, writing
-from .combined import CombinedModel
-from .host import ComfyHost, Deferred
-from .patcher import GlyphPatcher
-from .reports import Report
-from .shared import Shared, Visit
-from .tokenizer import TokenPairs
+from . import builtin
+from .devices.host import ComfyHost, Deferred
+from .encoder import Call, LoadedEncoder
+from .forward.combined import CombinedModel
+from .forward.comfyui import check_finite
+from .forward.generation import check_can_write
+from .forward.methods import replacing
+from .reporting import reports, status
+from .reporting.reports import Report
+from .tokens import rules
+from .tokens.tokenizer import TokenPairs
+from .weights.patcher import GlyphPatcher
 
-_log = logging.getLogger(__name__)
-
-Stock = comfy.sd.CLIP
-Encode = Callable[[Any, TokenPairs], Conditioning]  # one of the stock methods, on any CLIP
+Builtin = comfy.sd.CLIP
+Encode = Callable[[Any, TokenPairs], Conditioning]  # one of ComfyUI's methods, on this CLIP
 
 
-class GlyphCLIP(Stock):  # type: ignore[misc, valid-type]
+class GlyphCLIP(Builtin):  # type: ignore[misc, valid-type]
     @classmethod
-    def around(cls, model: Any, tokenizer: object, shared: Shared) -> "GlyphCLIP":
-        dtypes = set(getattr(model, "dtypes", ())).union(*(w.dtypes for w in shared.prefixes))
-        vars(model).update(glyph=shared, dtypes=dtypes)
-        model.register_state_dict_post_hook(_add_aliases)
-        writing.take_over(model, shared)
-        # The stock constructor loads a model at once if it starts out on its load device.
-        devices = {
-            "load_device": shared.loader_device,
-            "offload_device": CPU,
-            "initial_device": "nowhere",
-        }
+    def around(cls, model: Any, tokenizer: object, encoder: LoadedEncoder) -> "GlyphCLIP":
+        vars(model).update(glyph=encoder, dtypes=getattr(model, "dtypes", set()))
+        # ComfyUI's constructor loads a model at once if it starts out on its load device.
+        devices = {"load_device": CPU, "offload_device": CPU, "initial_device": "nowhere"}
         target = SimpleNamespace(params={}, clip=lambda **_: model, tokenizer=lambda **_: tokenizer)
         clip = cls(target, model_options=devices, disable_dynamic=True)
         made = clip.patcher
-        clip.patcher = GlyphPatcher(model, shared.loader_device, CPU)
+        clip.patcher = GlyphPatcher(model, encoder.loader_device, CPU)
         clip.patcher.is_clip, clip.patcher.hook_mode = made.is_clip, made.hook_mode
         clip.patcher.make_current()
         return clip
@@ -67,8 +63,8 @@ class GlyphCLIP(Stock):  # type: ignore[misc, valid-type]
         self._patcher = patcher
 
     @property
-    def shared(self) -> Shared:
-        return self.patcher.shared
+    def encoder(self) -> LoadedEncoder:
+        return self.patcher.encoder
 
     def clone(self, disable_dynamic: bool = False) -> "GlyphCLIP":
         clone = GlyphCLIP(no_init=True)
@@ -77,19 +73,18 @@ class GlyphCLIP(Stock):  # type: ignore[misc, valid-type]
         return clone
 
     def tokenize(self, text: str, return_word_ids: bool = False, **given: Any) -> Any:
-        if self.shared.is_twin or isinstance(self.patcher.model, CombinedModel):
+        if not self.encoder.has_rules or isinstance(self.patcher.model, CombinedModel):
             return super().tokenize(text, return_word_ids, **given)
-        return mending.tokenize(super().tokenize, text, return_word_ids, self.shared.options, given)
+        return rules.tokenize(super().tokenize, text, return_word_ids, self.encoder.options, given)
 
     def clip_layer(self, layer_idx: int | None) -> None:
         """-1 means "skip nothing", yet ComfyUI then drops the final norm that Qwen-Image needs."""
-        options = self.shared.options
-        is_mended = options.rules != "comfyui" and TARGETS[options.target].taps.normed
-        super().clip_layer(None if layer_idx == -1 and is_mended else layer_idx)
+        options = self.encoder.options
+        keeps_norm = options.rules != "comfyui" and TARGETS[options.target].taps.normed
+        super().clip_layer(None if layer_idx == -1 and keeps_norm else layer_idx)
 
     def load_model(self, tokens: object = None) -> GlyphPatcher:
         """Make this clone the current one. Our weights go to a GPU only after a cache miss."""
-        self.patcher.load_side()
         if self.patcher.load_device == CPU and self.patcher not in management.loaded_models():
             management.load_models_gpu([self.patcher])  # moves nothing; "free memory" finds it
         self.patcher.make_current()
@@ -98,11 +93,11 @@ class GlyphCLIP(Stock):  # type: ignore[misc, valid-type]
     def encode_from_tokens(
         self, tokens: TokenPairs, return_pooled: bool | str = False, return_dict: bool = False
     ) -> Any:
-        if self.shared.visit is not None:
+        if Call.on(self.encoder):
             return super().encode_from_tokens(tokens, return_pooled, return_dict)
 
         def encode(clip: Any, tokens: TokenPairs) -> Conditioning:
-            found = Stock.encode_from_tokens(clip, tokens, return_pooled, return_dict=True)
+            found = Builtin.encode_from_tokens(clip, tokens, return_pooled, return_dict=True)
             return [[found.pop("cond"), found]]
 
         [[rows, extras]] = self.encode_together([tokens], encode)[0].conditioning
@@ -114,7 +109,7 @@ class GlyphCLIP(Stock):  # type: ignore[misc, valid-type]
         self, tokens: TokenPairs, *arguments: Any, **options: Any
     ) -> Conditioning:
         def encode(clip: Any, tokens: TokenPairs) -> Conditioning:
-            found: Conditioning = Stock.encode_from_tokens_scheduled(
+            found: Conditioning = Builtin.encode_from_tokens_scheduled(
                 clip, tokens, *arguments, **options
             )
             return found
@@ -122,7 +117,7 @@ class GlyphCLIP(Stock):  # type: ignore[misc, valid-type]
         return self.encode_together([tokens], encode)[0].conditioning
 
     def encode_together(
-        self, prompts: Sequence[TokenPairs], encode: Encode = Stock.encode_from_tokens_scheduled
+        self, prompts: Sequence[TokenPairs], encode: Encode = Builtin.encode_from_tokens_scheduled
     ) -> list[Report]:
         """Each prompt runs until it needs an engine, and again once all that wait are computed."""
         has_keyframes = self.patcher.forced_hooks is not None and self.use_clip_schedule
@@ -132,56 +127,36 @@ class GlyphCLIP(Stock):  # type: ignore[misc, valid-type]
             waiting: dict[tuple[Any, Any], list[Any]] = defaultdict(list)
             for number, tokens in enumerate(prompts):
                 try:
-                    done[number] = done.get(number) or self._visit(tokens, encode, Visit(ready))
+                    call = Call(self.encoder, ready)
+                    done[number] = done.get(number) or self._encode(tokens, encode, call)
                 except Deferred as deferred:
                     waiting[deferred.engine, deferred.taps] += deferred.inputs
             for (engine, taps), inputs in waiting.items():
                 assert ready is not None
-                outputs = engine.encode(inputs, taps, ComfyHost(self.shared))
+                outputs = engine.encode(inputs, taps, ComfyHost(self.encoder))
                 ready |= {(engine, taps, i.key): o for i, o in zip(inputs, outputs, strict=True)}
         made = [done[number] for number in range(len(prompts))]
         reports.log(made)
-        status.record(made, self.shared.options.target)
+        status.record(made, self.encoder.options.target)
         return made
 
-    def _visit(self, tokens: TokenPairs, encode: Encode, visit: Visit) -> Report:
-        shared, started = self.shared, time.perf_counter()
-        outer, shared.visit = shared.visit, visit
-        try:
-            self.patcher.make_current()
-            with self.patcher.injected(), mending.cropping(self.cond_stage_model, tokens):
-                conditioning = encode(self, tokens)
-        except Exception as error:
-            twin, notice = self._twin_after(error)
-            with mending.cropping(twin.cond_stage_model, tokens):
-                return Report(encode(twin, tokens), mending.tokens_of(tokens), None, [notice])
-        finally:
-            shared.visit = outer
-        read, state = mending.tokens_of(tokens), Status.of_all(visit.statuses)
-        state = replace(state, seconds=max(state.seconds, time.perf_counter() - started))
-        if visit.encodings:  # with scheduled hooks the stock method drops the lettering
+    def _encode(self, tokens: TokenPairs, encode: Encode, call: Call) -> Report:
+        started = time.perf_counter()
+        with self._calling(call), self._cropping(tokens):
+            conditioning = encode(self, tokens)
+        read, state = rules.tokens_of(tokens), self._status_of(call, started)
+        if call.encodings:  # with scheduled hooks ComfyUI's method drops the lettering
             device = management.intermediate_device()
-            pairs = zip(conditioning, visit.encodings, strict=False)
+            pairs = zip(conditioning, call.encodings, strict=False)
             conditioning = [
                 [rows, each.conditioning(device)[0][1] | extras] for (rows, extras), each in pairs
             ]
-            return Report(conditioning, visit.encodings[-1].tokens, state)
+            return Report(conditioning, call.encodings[-1].tokens, state)
+        if call.modules:  # our own models check their results themselves
+            check_finite(conditioning, call)
         if read is None:
             return Report(conditioning, None, state, state.notices)
         return Report(conditioning, replace(read, notices=[*read.notices, *state.notices]), state)
-
-    def _twin_after(self, error: Exception) -> tuple[Any, str]:
-        """ComfyUI's own CLIP and the notice of it, if that may get past this error."""
-        is_plain = isinstance(error, GlyphEncoderError) or management.is_oom(error)
-        if is_plain or isinstance(self.patcher.model, CombinedModel):
-            raise error
-        reason = stock.reason_of(error)
-        try:
-            return stock.twin_of(self), stock.runs_on_comfyui(reason)
-        except GlyphEncoderError as refusal:
-            raise GlyphEncoderError(
-                f"Glyph Encoder cannot go on, since {reason}. {refusal}"
-            ) from error
 
     def generate(
         self,
@@ -191,33 +166,45 @@ class GlyphCLIP(Stock):  # type: ignore[misc, valid-type]
         *arguments: Any,
         **options: Any,
     ) -> Any:
-        def write(clip: Any, tokens: TokenPairs) -> Any:
-            return Stock.generate(clip, tokens, do_sample, max_length, *arguments, **options)
+        def write(clip: Any) -> Any:
+            return Builtin.generate(clip, tokens, do_sample, max_length, *arguments, **options)
 
-        if (writer := self.shared.writer) is None:
-            weights = next(iter(self.shared.prefixes))
-            if weights.family.name == "qwen" or weights.family.rope is None:
-                raise writing.cannot_write(weights)
-            return write(stock.twin_of(self), tokens)
-        tokens = writer.checked(tokens, max_length)
+        model, encoder, started = self.patcher.model, self.encoder, time.perf_counter()
+        check_can_write(model, encoder)
+        if encoder.generator is not None:
+            tokens = encoder.generator.checked(tokens, max_length)
         self.patcher.make_current()
-        if stock.writes_better(self, ComfyHost(self.shared).gpu):
-            return write(stock.twin_of(self), tokens)
-        try:
-            with self.patcher.injected():
-                return write(self, tokens)
-        except Exception as error:
-            twin, notice = self._twin_after(error)
-        _log.warning("Glyph Encoder: %s", notice)
-        return write(twin, tokens)
+        is_assembled = not isinstance(model, CombinedModel)
+        if not is_assembled or builtin.generates_better(self, ComfyHost(encoder).gpu):
+            return write(builtin.clone_of(self))
+        with self._calling(Call(encoder)) as call:
+            ids = write(self)
+        reports.log_notices(self._status_of(call, started).notices)
+        return ids
+
+    @contextlib.contextmanager
+    def _calling(self, call: Call) -> Iterator[Call]:
+        self.patcher.make_current()
+        with call.entered(), self.patcher.injected():
+            yield call
+
+    def _cropping(self, tokens: TokenPairs) -> contextlib.AbstractContextManager[None]:
+        model = self.cond_stage_model
+        if (end := rules.template_end(model, tokens)) is None:
+            return contextlib.nullcontext()
+        method = functools.partial(model.encode_token_weights, template_end=end)
+        return replacing(model, "encode_token_weights", method)
+
+    def _status_of(self, call: Call, started: float) -> Status:
+        state = Status.of_all([*call.statuses, Status(notices=tuple(self.encoder.notices))])
+        return replace(state, seconds=max(state.seconds, time.perf_counter() - started))
 
     def state_dict_for_saving(self) -> dict[str, Tensor]:
         """Every tensor of the source files, built or not, with patches merged."""
-        shared, patched = self.shared, self.patcher.all_patches()
-        state: dict[str, Tensor] = shared.side.model_state_dict_for_saving() if shared.side else {}
-        state |= self.tokenizer.state_dict()  # Wan's and LTX's vocabulary is in their file
-        with unchanged([stamp for weights in shared.prefixes for stamp in weights.stamps]):
-            for key, stored in shared.stored.items():
+        patched = self.patcher.all_patches()
+        state: dict[str, Tensor] = {**self.tokenizer.state_dict()}  # some files hold a vocabulary
+        with unchanged(self.encoder.stamps):
+            for key, stored in self.encoder.stored.items():
                 if key in patched:
                     state[key] = self.patcher.patch_weight_to_device(key).to(_merged_dtype(stored))
                 else:
@@ -225,11 +212,6 @@ class GlyphCLIP(Stock):  # type: ignore[misc, valid-type]
         return state
 
     get_sd = state_dict_for_saving
-
-
-def _add_aliases(model: Any, state: dict[str, Tensor], prefix: str, _: object) -> None:
-    aliases = model.glyph.aliases.items()
-    state.update({prefix + a: state[prefix + key] for a, key in aliases if prefix + key in state})
 
 
 def _merged_dtype(stored: StoredTensor) -> torch.dtype:

@@ -8,9 +8,10 @@ import comfy.model_management as management
 
 from ...text_encoders.prompt.filled import FilledPrompt
 from ...text_encoders.prompt.notices import Notice
-from . import reports, status, stock
+from . import builtin
 from .clip import GlyphCLIP
-from .reports import Report
+from .reporting import reports, status
+from .reporting.reports import Report
 
 _BUILT_IN = Notice("built_in", "Encoded by ComfyUI's own encoder.")
 _LETTERING_UNUSED = Notice(
@@ -24,7 +25,7 @@ class Prompt(NamedTuple):
 
 
 def tokenize(clip: Any, text: str, lettering: str | None, choices: str) -> Prompt:
-    if isinstance(clip, GlyphCLIP) and not clip.shared.is_twin:
+    if isinstance(clip, GlyphCLIP) and clip.encoder.has_rules:
         return Prompt(clip.tokenize(text, lettering=lettering, choices=choices))
     is_given = lettering is not None or choices or (isinstance(text, FilledPrompt) and text.given)
     return Prompt(clip.tokenize(text), [_LETTERING_UNUSED] * bool(is_given))
@@ -34,7 +35,7 @@ def encode(clip: Any, prompts: Sequence[Prompt]) -> list[Report]:
     if isinstance(clip, GlyphCLIP):
         made = clip.encode_together([each.tokens for each in prompts])
     else:
-        made, why = [], [stock.explanation(clip) or _BUILT_IN]
+        made, why = [], [builtin.explanation(clip) or _BUILT_IN]
         for each in prompts:
             management.throw_exception_if_processing_interrupted()
             made.append(Report(clip.encode_from_tokens_scheduled(each.tokens), None, None, why))

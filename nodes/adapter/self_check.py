@@ -21,11 +21,11 @@ import torch
 from ...text_encoders.buffers import CPU
 from ...text_encoders.engine.decoder import DecoderEngine
 from ...text_encoders.engine.status import Status
-from ...text_encoders.errors import GlyphEncoderError
-from . import dynamic, stock
+from . import builtin
 from .clip import GlyphCLIP
-from .gpu import can_read
-from .reports import Report
+from .devices import dynamic
+from .devices.gpu import can_read
+from .reporting.reports import Report
 
 _log = logging.getLogger(__name__)
 
@@ -58,9 +58,9 @@ class _Trial:
 
 
 def check(clip: GlyphCLIP, version: str) -> str:
-    gpu, precision = clip.patcher.load_device, clip.shared.options.precision
+    gpu, precision = clip.patcher.load_device, clip.encoder.options.precision
     gpu = management.get_torch_device() if gpu == CPU else gpu
-    is_readable = can_read(gpu, clip.shared.prefixes)
+    is_readable = can_read(gpu, clip.encoder.stored.values())
     exact = _try(clip, "cpu", "exact", CPU)
     trials = [exact] if precision == "exact" else [exact, _try(clip, "cpu", precision, CPU)]
     if gpu != CPU and is_readable:
@@ -86,31 +86,29 @@ def check(clip: GlyphCLIP, version: str) -> str:
 
 def _try(clip: GlyphCLIP, option: str, precision: str, device: torch.device) -> _Trial:
     """On a CLIP of its own, without the cache."""
-    trial, shared = _Trial(option), clip.shared
+    trial, encoder = _Trial(option), clip.encoder
     _leave_gpu(clip)
     try:
-        options = replace(shared.options, precision=precision, device_option=option)
-        clip = stock.dressed_like(clip, shared.reload(options, False))
-        clip.patcher.load_device = clip.shared.loader_device = device
+        options = replace(encoder.options, precision=precision, device_option=option)
+        clip = builtin.copy_settings(clip, encoder.reload(options, False))
+        clip.patcher.load_device = clip.encoder.loader_device = device
         trial.reports.append(_encode(clip))
         if device != CPU:  # now that making room has freed whatever it will
             with _counting_vram(clip, trial):
                 trial.reports.append(_encode(clip))
     except Exception as error:  # a cancel is no Exception
         _log.exception("Glyph Encoder: the self-check failed with device %s.", option)
-        trial.failure = _cause(error, [weights.name for weights in shared.prefixes])
+        trial.failure = _cause(error, [stamp.path.name for stamp in encoder.stamps])
     finally:
         _leave_gpu(clip)
     return trial
 
 
 def _encode(clip: GlyphCLIP) -> Report:
-    for engine in clip.shared.engines:
+    for engine in clip.encoder.engines:
         if isinstance(engine, DecoderEngine):
             engine.prefixes.clear()
     [made] = clip.encode_together([clip.tokenize(_PROMPT)])
-    if made.status is None:
-        raise GlyphEncoderError(made.notices[0])
     return made
 
 
@@ -124,7 +122,7 @@ def _counting_vram(clip: GlyphCLIP, trial: _Trial) -> Iterator[None]:
     counters.reset_peak_memory_stats(gpu)
     others = counters.memory_allocated(gpu) - clip.patcher.loaded_size()
     yield
-    paged = dynamic.vram_bytes(clip.shared.gpu_runners)
+    paged = dynamic.vram_bytes(clip.encoder.gpu_runners)
     trial.vram = counters.max_memory_allocated(gpu) - others + paged
 
 
@@ -138,7 +136,7 @@ def _cause(error: Exception, file_names: Sequence[str]) -> str:
 
 
 def _leave_gpu(clip: GlyphCLIP) -> None:
-    for runner in clip.shared.gpu_runners:
+    for runner in clip.encoder.gpu_runners:
         runner.release()
         if isinstance(runner, dynamic.PagingRunner):
             management.reset_cast_buffers()
@@ -157,11 +155,17 @@ def _setting(clip: GlyphCLIP, gpu: torch.device, version: str) -> Iterator[str]:
         total, free = management.get_total_memory(gpu), management.get_free_memory(gpu)
         name = management.get_torch_device_name(gpu)
         yield f"GPU: {name}, with {free / 1e9:.1f} of {total / 1e9:.1f} GB free"
-    for weights in clip.shared.prefixes:
+    for weights in clip.encoder.prefixes:
         [(storage, _)] = Counter(each.storage for each in weights.matrices.values()).most_common(1)
         yield f"Encoder: {weights.family.title}, {weights.size['blocks']} blocks, {storage}"
+    others = set(clip.encoder.matrices.values()).difference(
+        *(each.tensors.values() for each in clip.encoder.prefixes)
+    )
+    for storage, count in Counter(each.storage for each in others).most_common(1):
+        model = type(clip.patcher.model).__name__.rstrip("_")
+        yield f"Encoder: ComfyUI's {model}, with {count} matrices as {storage}"
     patched = len(clip.patcher.all_patches())
-    yield f"Target: {clip.shared.options.target}. Patched tensors: {patched}"
+    yield f"Target: {clip.encoder.options.target}. Patched tensors: {patched}"
 
 
 def _described(trial: _Trial, exact: _Trial) -> Iterator[str]:

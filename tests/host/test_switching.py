@@ -40,9 +40,9 @@ def to_stock(target, qwen_name="qwen.safetensors", **values):
         ("hunyuan_image", ["byt5_small_glyphxl_fp16", "qwen_2.5_vl_7b"], ["GlyphCLIPLoader"]),
         ("hunyuan_image", ["qwen_2.5_vl_7b"], ["GlyphCLIPLoader"]),
         ("hunyuan_image", ["qwen_2.5_vl_7b", "renamed"], [DUAL]),
-        ("qwen_image", ["qwen3.5_9b_qwen_image_2.1_pe_i2i"], [SINGLE, "no_gain"]),
-        ("sdxl", ["qwen\\clip_l", "clip_g"], [DUAL, "no_gain"]),
-        ("ace", ["qwen_0.6b_ace15", "qwen_4b_ace15"], [DUAL, "no_gain"]),
+        ("qwen_image", ["qwen3.5_9b_qwen_image_2.1_pe_i2i"], [SINGLE]),
+        ("sdxl", ["qwen\\clip_l", "clip_g"], [DUAL]),
+        ("ace", ["qwen_0.6b_ace15", "qwen_4b_ace15"], [DUAL]),
     ],
 )
 def test_a_file_that_is_not_there_goes_by_its_name(type_, files, expected):
@@ -53,10 +53,10 @@ def test_a_file_that_is_there_goes_by_its_content(text_encoders_dir, qwen_file, 
     misnamed = text_encoders_dir / "qwen_2.5_vl_7b_misnamed.safetensors"
     try:
         safetensors.torch.save_file({"other.weight": torch.zeros(2)}, misnamed)
-        assert outcome(from_stock("qwen_image", misnamed.name)) == [SINGLE, "no_gain"]
+        assert outcome(from_stock("qwen_image", misnamed.name)) == [SINGLE]
         standins.write_qwen(misnamed, standins.narrow(families.QWEN3_4B))
         assert outcome(from_stock("lumina2", misnamed.name)) == [SINGLE]
-        assert outcome(from_stock("ace", misnamed.name, qwen_file.name)) == [DUAL, "no_gain"]
+        assert outcome(from_stock("ace", misnamed.name, qwen_file.name)) == [DUAL]
         assert outcome(from_stock("hidream", misnamed.name, byt5_file.name)) == [DUAL]
         assert "Qwen2.5-VL-7B is needed" in from_stock("hunyuan_image", misnamed.name)["reason"]
         misnamed.write_bytes(misnamed.read_bytes()[:-100])

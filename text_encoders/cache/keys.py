@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from ..families import Taps
-from ..weights import EncoderWeights
+from ..weights import Weights
 
 # Raise this with any change to the models or kernels that changes the bits of a result.
-ARITHMETIC_VERSION = 7
+ARITHMETIC_VERSION = 8
 
 
 class Route(NamedTuple):
@@ -25,14 +25,11 @@ class Route(NamedTuple):
     int8: bool
 
 
-def of_model(
-    weights: EncoderWeights, patches: str | None, precision: str, taps: Taps
-) -> str | None:
+def of_model(weights: Weights, patches: str | None, precision: str, taps: Taps) -> str | None:
     """All that one call's inputs have in common."""
     if weights.identity is None or patches is None:
         return None
-    family = weights.family
-    return digest(weights.identity, family.rope, family.epsilon, patches, precision, taps)
+    return digest(weights.identity, *weights.settings, patches, precision, taps)
 
 
 def of_tensor(tensor: Tensor) -> str:
@@ -64,7 +61,7 @@ def of_prefix(context: str, rows: Sequence[Hashable]) -> str:
     return digest("prefix", context, tuple(rows))
 
 
-def of_prepared(weights: EncoderWeights) -> str:
+def of_prepared(weights: Weights) -> str:
     return digest("prepared", weights.identity)
 
 

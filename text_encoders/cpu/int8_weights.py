@@ -12,7 +12,7 @@ from ..cache.prepared import PreparedFile
 from ..files.header import Outline
 from ..models.runner import Advance
 from ..prompt.notices import Notice
-from ..weights import EncoderWeights, StoredTensor
+from ..weights import StoredTensor, Weights
 from . import compiled, hardware
 from .int8_matrix import Int8Matrix
 
@@ -29,7 +29,7 @@ class PreparedFileChanged(Exception):
 
 
 class Int8Weights:
-    def __init__(self, weights: EncoderWeights, folder: Path) -> None:
+    def __init__(self, weights: Weights, folder: Path) -> None:
         self._weights, self._folder = weights, folder
         self.matrices: dict[StoredTensor, Int8Matrix] = {}  # empty unless they can be used
         self._to_prepare = {

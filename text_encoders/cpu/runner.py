@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from .. import buffers
 from ..models.runner import Activation, Advance, Overlay, Runner
 from ..prompt.notices import Notice
-from ..weights import EncoderWeights, StoredTensor
+from ..weights import StoredTensor, Weights
 from . import compiled, hardware
 from .int8_matrix import Int8Matrix
 from .int8_weights import Int8Weights
@@ -18,7 +18,7 @@ from .tiled import TiledMatrix, matmul_dtype
 
 
 class CpuRunner(Runner):
-    def __init__(self, weights: EncoderWeights, precision: str, prepared_folder: Path) -> None:
+    def __init__(self, weights: Weights, precision: str, prepared_folder: Path) -> None:
         super().__init__()
         self._weights, self._precision = weights, precision
         self.int8 = Int8Weights(weights, prepared_folder) if precision == "fast" else None

@@ -13,6 +13,7 @@ from ..families import Taps
 from ..models.decoder import Decoder
 from ..models.runner import Runner
 from ..models.spans import DeepStack, Span
+from ..weights import EncoderWeights
 from .engine import Call, Engine
 from .request import Request
 
@@ -22,6 +23,7 @@ class DecoderEngine(Engine[Request]):
 
     title = "Qwen"
     model: Decoder
+    weights: EncoderWeights
 
     def __init__(
         self, model: Decoder, precision: str, store: DiskStore | None, prepared_folder: Path

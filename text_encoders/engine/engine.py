@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -23,7 +23,7 @@ from ..models.layers import Model
 from ..models.runner import Overlay, Runner
 from ..placement import Placement, Working, choose, step_down
 from ..prompt.notices import Notice
-from ..weights import StoredTensor
+from ..weights import StoredTensor, Weights
 from .host import Host, Output
 from .status import Status
 
@@ -77,9 +77,10 @@ class Engine(Generic[AnInput]):
     also_reads: Sequence[StoredTensor] = ()  # matrices beside the blocks'
 
     def __init__(
-        self, model: Model, precision: str, store: DiskStore | None, prepared_folder: Path
+        self, model: Model[Any], precision: str, store: DiskStore | None, prepared_folder: Path
     ) -> None:
-        self.model, self.weights = model, model.weights
+        self.model = model
+        self.weights: Weights = model.weights
         self.precision, self.store = precision, store
         self.cpu = CpuRunner(model.weights, precision, prepared_folder)
         self.gpu: GpuRunner | None = None
@@ -132,11 +133,7 @@ class Engine(Generic[AnInput]):
         if self.cpu.int8:
             self.cpu.int8.check_unchanged()
         if not all(result.isfinite().all() for result in results):
-            raise WeightFileError(
-                f"{self.weights.name} gave NaN or infinite values. Remove any LoRA from this "
-                "encoder and try again; if that does not help, the file is damaged: download it "
-                "again."
-            )
+            raise not_finite(self.weights.name)
 
     def _likely_routes(self, host: Host) -> list[Route]:
         """As far as that is known without touching anything. The likeliest is first."""
@@ -240,7 +237,14 @@ class Engine(Generic[AnInput]):
         text = "{precision} ({kind} products)"
         arithmetic = Notice("arithmetic", text, precision=precision, kind=kind)
         notices = (ran_as_balanced(_INT8_IS_FOR_CPUS),) if is_fast and runner is self.gpu else ()
-        return Status(0, placement, arithmetic, runner.kernels, notices=notices)
+        return Status(0, placement, arithmetic, runner.kernels, (), notices, kind == "fp32")
+
+
+def not_finite(name: str) -> WeightFileError:
+    return WeightFileError(
+        f"{name} gave NaN or infinite values. Remove any LoRA from this encoder and try again; if "
+        "that does not help, the file is damaged: download it again."
+    )
 
 
 def pack(items: Iterable[Item], size_of: Callable[[Item], int], limit: int) -> Iterator[list[Item]]:

@@ -14,7 +14,7 @@ from ..models.layers import Model
 from ..models.runner import Advance, Overlay
 from ..options import Options
 from ..prompt.notices import Notice
-from ..weights import EncoderWeights, StoredTensor
+from ..weights import StoredTensor, Weights
 from .status import Status
 
 
@@ -46,10 +46,10 @@ class Host:
         """How a caller's inputs reach an engine. A host may gather several callers' first."""
         return engine.encode(inputs, taps, self)
 
-    def overlay(self, weights: EncoderWeights) -> Overlay:
+    def overlay(self, weights: Weights) -> Overlay:
         return Overlay()
 
-    def gpu_runner(self, model: Model, precision: str, last: GpuRunner | None) -> GpuRunner:
+    def gpu_runner(self, model: Model[Any], precision: str, last: GpuRunner | None) -> GpuRunner:
         """One for this host's GPU. It may be the `last` one, with the weights that it holds."""
         assert self.gpu is not None
         return last if last and last.device == self.gpu else GpuRunner(model, precision, self.gpu)

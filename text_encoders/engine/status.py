@@ -15,12 +15,14 @@ class Status:
     kernels: str = ""
     hits: tuple[str, ...] = ()  # the models whose results came from a cache
     notices: tuple[str, ...] = ()
+    is_exact: bool = False
 
     @classmethod
     def of_all(cls, parts: Sequence["Status"]) -> "Status":
-        """Of one prompt that went through several models. The first that computed describes it."""
+        """Of one prompt that went through several models. The least exact one describes it."""
+        computed = (each for each in parts if not each.cached)
         return replace(
-            next((each for each in parts if not each.cached), cls()),
+            min(computed, key=lambda each: each.is_exact, default=cls()),
             seconds=sum(each.seconds for each in parts),
             hits=tuple(dict.fromkeys(hit for each in parts for hit in each.hits)),
             notices=tuple(dict.fromkeys(notice for each in parts for notice in each.notices)),

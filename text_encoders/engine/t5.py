@@ -10,6 +10,7 @@ from torch import Tensor
 from ..cache import keys
 from ..models.runner import Runner
 from ..models.t5 import T5
+from ..weights import EncoderWeights
 from .engine import Call, Engine
 
 
@@ -38,6 +39,7 @@ class T5Engine(Engine[T5Request]):
 
     title = "ByT5"
     model: T5
+    weights: EncoderWeights
 
     def run(self, inputs: Sequence[T5Request], call: Call, runner: Runner) -> list[Tensor]:
         sequences = [

@@ -34,7 +34,7 @@ class GpuRunner(Runner):
     chunk_rows = 2048
     least_prefix = 256  # fewer rows take a GPU less time to compute than to be sent
 
-    def __init__(self, model: Model, precision: str, gpu: torch.device) -> None:
+    def __init__(self, model: Model[Any], precision: str, gpu: torch.device) -> None:
         super().__init__()
         self._weights = model.weights
         # ComfyUI says "mps", and its tensors say "mps:0".
@@ -44,6 +44,8 @@ class GpuRunner(Runner):
         self.resident = ResidentWeights(self.device)
         self.wanted: Sequence[StoredTensor] = ()  # what the next pass multiplies by
         self._asked: Hashable = None
+        self._expected: set[StoredTensor] = set()
+        self._reserve = math.inf  # the VRAM that weights must leave to the running pass
         self._wanted_bytes = self._fixed_bytes = self._loan_bytes = 0
         self._rows_at_once = self.chunk_rows if isinstance(model, Decoder) else math.inf
         self._of_blocks = {block: _weights_of(block) for block in model.blocks}
@@ -84,13 +86,12 @@ class GpuRunner(Runner):
         if self._asked == (depth, *more):
             return
         weights, self._asked = self._weights, (depth, *more)
-        parts = (part for part in weights.architecture.parts(depth) if part.kind != "table")
-        keys = (key for part in parts for key in part.shapes(weights.size))
-        self.wanted = [*filter(None, map(weights.tensors.get, keys)), *more]
+        self.wanted = [*weights.read_up_to(depth), *more]
+        self._expected = set(self.wanted)
         matrices = {*weights.matrices.values(), *more}
         self._wanted_bytes = size_of(self.wanted)
         self._fixed_bytes = max(matmul.dequantizing_bytes(each, self.dtype) for each in matrices)
-        if not self._of_blocks:  # a vision tower has all else there throughout, as fp32
+        if not self._of_blocks:  # all else may be there at once, as fp32
             others = set(weights.tensors.values()) - matrices
             self._fixed_bytes += sum(4 * math.prod(each.shape) for each in others)
         loans = [*self._of_blocks.values(), *([each] for each in matrices)]
@@ -120,6 +121,7 @@ class GpuRunner(Runner):
         with torch.cuda.device(self.device) if is_cuda else contextlib.nullcontext():
             self._uploader = self.new_uploader()
             self._patch_copies = self.resident.patch_copies if placement.mode == "gpu" else {}
+            self._reserve = working.streaming if placement.keeps else math.inf
             try:
                 self.hold(placement, working)
                 yield
@@ -187,7 +189,10 @@ class GpuRunner(Runner):
             self._inputs = None
 
     def linear(self, x: Tensor, weight: StoredTensor, bias: StoredTensor | None) -> Tensor:
-        # A vision tower multiplies outside any block.
+        if weight not in self._expected and weight not in self.resident.copies:
+            # It may be an output head, which every token reads.
+            self.resident.hold([weight], self.spare_bytes() - self._reserve, self._uploader)
+        # The host's modules multiply outside any block.
         with self._borrowing([weight]) if self._lent is None else contextlib.nullcontext():
             return super().linear(x, weight, bias)
 

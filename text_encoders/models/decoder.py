@@ -12,7 +12,7 @@ from .runner import Activation, Mask, Runner
 from .spans import Chunk, Span, chunks_of
 
 
-class Decoder(Model):
+class Decoder(Model[EncoderWeights]):
     def __init__(self, weights: EncoderWeights) -> None:
         super().__init__(weights)
         assert weights.family.rope is not None

@@ -2,12 +2,28 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 from torch import Tensor, nn
 
 from ..errors import GlyphEncoderError
-from ..weights import EncoderWeights, StoredTensor
+from ..weights import EncoderWeights, StoredTensor, Weights
 from .runner import Overlay, Runner
+
+SomeWeights = TypeVar("SomeWeights", bound=Weights)
+
+
+def refuse_loading(state: Mapping[str, Tensor], prefix: str, *_: object) -> None:
+    """torch's `load_state_dict` would write into the read-only mapping, and end the process."""
+    if any(key.startswith(prefix) for key in state):
+        raise read_only()
+
+
+def read_only() -> GlyphEncoderError:
+    return GlyphEncoderError(
+        "This encoder's weights stay in their file, and cannot be overwritten. Load the other "
+        "weights from a file of their own, or use ComfyUI's own loader."
+    )
 
 
 class Layer(nn.Module):
@@ -20,12 +36,7 @@ class Layer(nn.Module):
         self.bias = None if bias is None else nn.Parameter(bias.data, requires_grad=False)
 
     def _load_from_state_dict(self, state: Mapping[str, Tensor], prefix: str, *_: object) -> None:
-        """torch's version would write into the read-only mapping, and end the process."""
-        if any(key.startswith(prefix) for key in state):
-            raise GlyphEncoderError(
-                "This encoder's weights stay in their file, and cannot be overwritten. Load the "
-                "other weights from a file of their own, or use ComfyUI's own loader."
-            )
+        refuse_loading(state, prefix)
 
 
 class Linear(Layer):
@@ -77,14 +88,14 @@ class Scope:
         return self.weights.tensors[f"{self.prefix}{name}.weight"]
 
 
-class Model(nn.Module):
+class Model(nn.Module, Generic[SomeWeights]):
     """Its layers have the names of their keys in the file."""
 
-    def __init__(self, weights: EncoderWeights) -> None:
+    def __init__(self, weights: SomeWeights) -> None:
         super().__init__()
         self.weights = weights
 
     @property
     def blocks(self) -> Sequence[nn.Module]:
-        """Those that `forward` shows to `Runner.block`."""
-        return list(self.get_submodule(self.weights.architecture.stem).children())
+        """Those that `forward` shows to `Runner.block`. The host's modules show it none."""
+        return ()

@@ -129,11 +129,15 @@ class Runner:
             self._vectors[weight] = replace(weight, data=weight.data.float())
         return self._vectors[weight]
 
-    def values(self, weight: StoredTensor) -> Tensor:
-        """fp32 and patched. It may be the mapped file itself: do not write."""
+    def patched(self, weight: StoredTensor) -> Tensor:
+        """fp32. It may be the mapped file itself: do not write."""
         values = self.overlay.dequantize(self.fetch(weight))
-        if patch := self.overlay.patches.get(weight):
-            values = patch.merge(values, self.fetch_patch)
+        patch = self.overlay.patches.get(weight)
+        return patch.merge(values, self.fetch_patch) if patch else values
+
+    def values(self, weight: StoredTensor) -> Tensor:
+        """Those that our own models compute with."""
+        values = self.patched(weight)
         if not weight.adds_one:
             return values
         # ComfyUI rounds the sum to the file's type, which moves a result by 1e-3 in bf16.

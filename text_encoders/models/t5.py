@@ -23,7 +23,7 @@ class _Segment(NamedTuple):
     bias: Tensor  # [heads, rows, keys]
 
 
-class T5(Model):
+class T5(Model[EncoderWeights]):
     def __init__(self, weights: EncoderWeights) -> None:
         super().__init__(weights)
         scope = Scope(weights) / "encoder"
@@ -32,6 +32,10 @@ class T5(Model):
         blocks = (Block(scope / "block" / n / "layer") for n in range(weights.size["blocks"]))
         self.encoder.block = nn.ModuleList(blocks)
         self.encoder.final_layer_norm = scope.norm("final_layer_norm")
+
+    @property
+    def blocks(self) -> Sequence[nn.Module]:
+        return list(self.get_submodule("encoder.block").children())
 
     def forward(
         self, sequences: Sequence[Tensor], keyed: Sequence[int], taps: Taps, runner: Runner

@@ -48,3 +48,11 @@ def check_limits(qwen_count: int, byt5_count: int) -> None:
             "Quote less text, or give the lettering separately."
         )
         raise PromptError(Notice("over_byt5", text, count=byt5_count, limit=MAX_BYT5_TOKENS))
+
+
+def check_rows(count: int) -> None:
+    if count > MAX_ROWS:
+        raise PromptError(
+            f"The prompt makes {count:,} tokens, and the limit is {MAX_ROWS:,}. "
+            "Shorten it, or use fewer or smaller pictures."
+        )

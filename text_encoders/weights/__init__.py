@@ -4,18 +4,20 @@
 tensors canonical keys, `recognition` checks them, and `loading` makes `EncoderWeights` of them.
 """
 
+from .base import Weights
 from .description import describe, pair_conflict
-from .for_host import is_computed, open_for_host
+from .for_host import EncoderFile, open_for_host
 from .loading import EncoderWeights, change_mark, open_encoders, targets_of
 from .stored import StoredTensor, saved_entries
 from .vision import open_tower, tower_identity
 
 __all__ = [
+    "EncoderFile",
     "EncoderWeights",
     "StoredTensor",
+    "Weights",
     "change_mark",
     "describe",
-    "is_computed",
     "open_encoders",
     "open_for_host",
     "open_tower",

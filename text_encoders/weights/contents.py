@@ -34,6 +34,7 @@ class Contents:
     # ComfyUI's settings for each quantised layer, when they are in the header and not in tensors.
     layer_markers: dict[str, Any] = field(default_factory=dict)
     is_gguf: bool = False
+    is_converted: bool = False  # by llama.cpp, which renames tensors and changes some
     gguf_settings: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
     @property

@@ -7,7 +7,7 @@ from ..errors import UnusableFile
 from ..files.mapping import WeightFile
 from .contents import Contents
 from .gguf_file import read_gguf
-from .problems import cut_off
+from .problems import OldCheckpoint, cut_off
 from .safetensors_file import read_safetensors
 from .torch_file import read_torch_archive
 
@@ -31,6 +31,12 @@ def read_contents(path: Path, use_mmap: bool) -> Contents:
         return read_safetensors(file)
     if 0 < file.size <= 8 and b"\0" in head:
         raise cut_off(file.name, file.size)
+    if head.startswith(b"\x80") and _LEGACY_TORCH_MAGIC in head[:32]:
+        # It has no table of contents, so its sizes cannot be checked before they are allocated.
+        raise OldCheckpoint(
+            f"{file.name} is a checkpoint in the format from before PyTorch 1.6. Use a "
+            "safetensors file."
+        )
     raise UnusableFile(f"{file.name} {failed_download(head) or _other_content(head)}")
 
 
@@ -57,9 +63,6 @@ def failed_download(head: bytes) -> str | None:
 def _other_content(head: bytes) -> str:
     if head.startswith(_ARCHIVE_MAGICS):
         return "is a compressed archive. Unpack it and choose the file inside."
-    if head.startswith(b"\x80") and _LEGACY_TORCH_MAGIC in head[:32]:
-        # It has no table of contents, so its sizes cannot be checked before they are allocated.
-        return "is a checkpoint in the format from before PyTorch 1.6. Use a safetensors file."
     text = _as_text(head)
     if "\ufffd" not in text[:-1] and "".join(text.split()).isprintable():
         return f"is text, not weights. It starts with {text[:60]!r}."

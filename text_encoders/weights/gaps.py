@@ -1,12 +1,12 @@
 """Notice a download that reserved the whole file and never filled it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from ..errors import UnusableFile
 from ..families import Family
-from ..files.identity import reading
+from ..files.identity import Stamp, reading
 from ..files.zeros import zero_runs
-from .contents import Contents, Listing
+from .contents import Listing
 from .quantisation import Weight
 
 _SLACK = 3  # zero bytes in the values beside a run, which seem to be part of it
@@ -14,9 +14,11 @@ _SHORTEST_ROW = 128  # bytes. Too many gaps would line up with shorter rows by c
 _UNUSED_SHARE = 1 / 64  # of a table. Qwen's unused tokens take 0.3%, and may round to zero
 
 
-def check_filled(contents: Contents, weights: Mapping[str, Weight], family: Family) -> None:
+def check_filled(
+    stamps: Sequence[Stamp], weights: Mapping[str, Weight], family: Family | None = None
+) -> None:
     """Refuse a file in which these weights have zeros that no model would have."""
-    for stamp in contents.stamps:
+    for stamp in stamps:
         with reading(stamp.path):
             for run in zero_runs(stamp.path, stamp.size):
                 for key, entry in _entries(weights):

@@ -19,7 +19,8 @@ def unconverted(contents: Contents) -> Contents:
     # Each has all the names of its relatives.
     layers = (UMT5 if is_t5 else GEMMA3 if is_gemma else QWEN3_4B).architecture.gguf_names()
     entries = {rename(name, layers): _restored(name, contents) for name in contents.entries}
-    return replace(contents, entries=entries)
+    is_converted = any(map(_BLOCK_NUMBER.search, contents.entries))
+    return replace(contents, entries=entries, is_converted=is_converted)
 
 
 def rename(name: str, layers: dict[str, str]) -> str:

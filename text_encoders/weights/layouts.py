@@ -86,7 +86,7 @@ def _layout(
 def _decoder_key(stem: str, key: str) -> str:
     if key.startswith((f"{stem}layers.", f"{stem}embed_tokens.", f"{stem}norm.")):
         return f"model.{key.removeprefix(stem)}"
-    if key.startswith(("model.visual.", "language_model.lm_head.")):
+    if key.startswith(("model.visual.", "model.lm_head.", "language_model.lm_head.")):
         return key.partition(".")[2]
     return key
 

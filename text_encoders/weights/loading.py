@@ -1,8 +1,7 @@
 """From the paths that someone chose to the two encoders' weights."""
 
 import os
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -14,18 +13,26 @@ from ..errors import UnusableFile
 from ..families import FAMILIES, GLYPH_BYT5, Family
 from ..files.identity import Stamp, identify, unchanged
 from ..prompt import Target, get_target
+from .base import Weights
 from .contents import Contents
 from .file_sets import file_sets, read_file_set
 from .gaps import check_filled
 from .problems import USE_ANOTHER, OtherModel, damaged, refusal, refusing
+from .quantisation import Weight
 from .recognition import Recognised, recognise, targets_for
 from .stored import StoredTensor
 
 AnyPath = str | os.PathLike[str]
+# ComfyUI's own loader finds a model only under the names that begin like these.
+_COMFY_TABLES = (
+    "model.embed_tokens.weight",
+    "model.language_model.embed_tokens.weight",
+    "shared.weight",
+)
 
 
 @dataclass(frozen=True, eq=False)
-class EncoderWeights:
+class EncoderWeights(Weights):
     """One complete encoder, or its vision tower, under canonical keys."""
 
     family: Family
@@ -41,24 +48,29 @@ class EncoderWeights:
     stamps: tuple[Stamp, ...] = field(default=(), repr=False)
     """Of the file or its shards. Weights that came from memory have none, and no identity."""
     mmap: bool = True
+    is_native: bool = False
+    """Whether ComfyUI's own loader would read the same weights from the file."""
 
     @cached_property
-    def matrices(self) -> dict[str, StoredTensor]:
-        """The weights of the linear layers, by the layer's name."""
+    def matrices(self) -> dict[str, StoredTensor]:  # type: ignore[override]
         parts = self.architecture.parts(self.size["blocks"])
         return {p.name: self.tensors[f"{p.name}.weight"] for p in parts if p.kind == "linear"}
 
     @property
-    def dtypes(self) -> set[torch.dtype]:
-        """The floating-point types that a device must support."""
-        return {each.data.dtype for each in self.matrices.values() if each.data.is_floating_point()}
+    def settings(self) -> tuple[object, ...]:
+        return self.family.rope, self.family.epsilon
+
+    def read_up_to(self, blocks: int) -> list[StoredTensor]:
+        parts = (part for part in self.architecture.parts(blocks) if part.kind != "table")
+        keys = (key for part in parts for key in part.shapes(self.size))
+        return list(filter(None, map(self.tensors.get, keys)))
 
     def narrowed(self, dtype: torch.dtype) -> "EncoderWeights":
         """The same, with each plain matrix that is wider rounded to `dtype`, in private memory."""
         rounded = {
-            f"{name}.weight": replace(each, data=each.data.to(dtype))
+            f"{name}.weight": narrow
             for name, each in self.matrices.items()
-            if each.data.is_floating_point() and dtype.itemsize < each.data.itemsize
+            if (narrow := each.narrowed(dtype)) is not each
         }
         identity = self.identity and f"{self.identity} as {dtype}"
         return replace(self, tensors=self.tensors | rounded, identity=identity) if rounded else self
@@ -69,18 +81,6 @@ class EncoderWeights:
             if reason := obstacle(stored):
                 diagnosis = f"{self.name} stores {key} as {stored.storage}, {reason}. {USE_ANOTHER}"
                 raise refusal(UnusableFile(diagnosis, self.family))
-
-    def reading(self) -> AbstractContextManager[None]:
-        """Hold this while `tensors` are read, so that a program that overwrites the file waits.
-
-        It waits for 45 s at most, so call `check_unchanged` often, and stop when that raises.
-        """
-        return unchanged(self.stamps)
-
-    def check_unchanged(self) -> None:
-        """Raise if a file has changed, or a writer waits for `reading`. It costs one `stat`."""
-        for stamp in self.stamps:
-            stamp.check_unchanged()
 
 
 def open_encoders(
@@ -155,12 +155,12 @@ def load(encoder: Recognised, mmap: bool) -> EncoderWeights:
     name, stamps = encoder.contents.name, encoder.contents.stamps
     needed = encoder.family.architecture.shapes(encoder.size)
     with unchanged(stamps):
-        check_filled(encoder.contents, encoder.weights, encoder.family)
+        check_filled(stamps, encoder.weights, encoder.family)
         tensors = {key: encoder.weights[key].load(shape) for key, shape in needed.items()}
         unbuilt = {key: each.load() for key, each in encoder.weights.items() if key not in needed}
     for key, stored in tensors.items():
-        if stored.scale is not None and (bad := stored.scale[~stored.scale.isfinite()]).numel():
-            raise damaged(name, f"the scale of {key} is {bad[0].item()}", encoder.family)
+        check_scale(name, key, stored, encoder.family)
+    has_own_names = any(key in encoder.contents.entries for key in _COMFY_TABLES)
     return EncoderWeights(
         family=encoder.family,
         architecture=encoder.family.architecture,
@@ -172,7 +172,19 @@ def load(encoder: Recognised, mmap: bool) -> EncoderWeights:
         identity=identify(encoder.family.name, stamps) if stamps else None,
         stamps=stamps,
         mmap=mmap,
+        is_native=has_own_names and is_whole_file(encoder.contents, encoder.weights),
     )
+
+
+def check_scale(name: str, key: str, stored: StoredTensor, family: Family | None = None) -> None:
+    if stored.scale is not None and (bad := stored.scale[~stored.scale.isfinite()]).numel():
+        raise damaged(name, f"the scale of {key} is {bad[0].item()}", family)
+
+
+def is_whole_file(contents: Contents, weights: Mapping[str, Weight]) -> bool:
+    """ComfyUI reads no shards and no GGUF, nor the GGUF blocks that CLIPSave writes."""
+    has_blocks = contents.is_gguf or any(each.entry.ggml_type for each in weights.values())
+    return len(contents.stamps) == 1 and not has_blocks
 
 
 def marked(

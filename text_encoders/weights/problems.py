@@ -15,6 +15,10 @@ class OtherModel(UnusableFile):
     """A sound file that holds no encoder that can be used."""
 
 
+class OldCheckpoint(UnusableFile):
+    """From before PyTorch 1.6, as some files of CLIP are."""
+
+
 def damaged(name: str, detail: str, needed: Family | None = None) -> UnusableFile:
     return UnusableFile(f"{name} is damaged: {detail}. Download it again.", needed)
 

@@ -184,6 +184,25 @@ def join_weights(
     return weights
 
 
+def experts_of(bank: StoredTensor, shape: tuple[int, ...]) -> list[StoredTensor]:
+    """The matrices of a bank, whose tensors have one more axis in front. None if it misfits."""
+    if bank.data.shape[:1] != shape[:1] or bank.data.ndim != 3:
+        return []
+    scale = {} if bank.scale is None else {"weight_scale": bank.scale}
+    state = bank.host_state or {"weight": bank.data, **scale}
+    experts = []
+    for number in range(shape[0]):
+        own = {
+            f".{name}": part[number] if part.ndim and name != "comfy_quant" else part
+            for name, part in state.items()
+        }
+        weight = join_weights("", entries_of(own), {})[".weight"]
+        if weight.obstacle() or not weight.fits(shape[1:]):
+            return []
+        experts.append(weight.load(shape[1:]))
+    return experts
+
+
 def _interpret(entry: Listing, others: dict[str, Listing], marker: Marker | None) -> Weight:
     """`others` are the layer's tensors besides its weight, its bias and its marker."""
     # Only int8 can have a zero point, and then it is not the int8 that is read here.

@@ -71,6 +71,11 @@ class StoredTensor:
             return replace(self, **named)
         return replace(self, data=named["weight"], host_state=self.host_state | named)
 
+    def narrowed(self, dtype: torch.dtype) -> "StoredTensor":
+        """Rounded to `dtype` in private memory, if it is plain and wider."""
+        is_wider = self.data.is_floating_point() and dtype.itemsize < self.data.itemsize
+        return replace(self, data=self.data.to(dtype)) if is_wider else self
+
     def prepare_input(self, x: Tensor) -> Tensor:
         """[rows, in], smoothed and rotated to suit the stored numbers. It may be `x`."""
         x = x if self.smoothing is None else x * self.smoothing

@@ -34,7 +34,7 @@ def strays_of(architecture: Architecture, size: Size, weights: Mapping[str, Weig
     strays = [
         key
         for key, weight in weights.items()
-        if key.startswith(layers) and key not in needed and not _is_harmless(key, weight)
+        if key.startswith(layers) and key not in needed and not is_harmless(key, weight)
     ]
     # The scales of a weight that is missing are no strays: the file is incomplete.
     missing = needed.keys() - weights.keys()
@@ -70,7 +70,7 @@ def stray_fault(
     )
 
 
-def _is_harmless(key: str, weight: Weight) -> bool:
+def is_harmless(key: str, weight: Weight) -> bool:
     if key.endswith(".bias") and not weight.entry.ggml_type:  # some exporters give every layer one
         return not weight.entry.load().float().any()
     return bool(_HARMLESS.search(key))

@@ -8,6 +8,7 @@ import struct
 import zipfile
 from collections.abc import Mapping
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from ..errors import UnusableFile
 from ..files.mapping import WeightFile
-from .contents import Contents, Listing
+from .contents import Contents, Listing, entries_of
 from .problems import damaged
 
 _WRAPPERS = ("state_dict", "module", "model")
@@ -39,6 +40,12 @@ def read_torch_archive(file: WeightFile) -> Contents:
             raise damaged(file.name, f"{key} claims more values than the file holds for it")
         entries[key] = Listing(tuple(tensor.shape), tensor.dtype, partial(take, key))
     return Contents(file.name, entries, (file.stamp,))
+
+
+def read_old_checkpoint(path: Path) -> Contents:
+    """All of it at once, as ComfyUI reads it."""
+    file = WeightFile(path, use_mmap=False)
+    return Contents(file.name, entries_of(_unpickle(file, "cpu")), (file.stamp,))
 
 
 def _check_archive(file: WeightFile) -> None:
@@ -78,7 +85,8 @@ def _unpickle(file: WeightFile, device: str) -> dict[str, Tensor]:
         try:
             state = torch.load(stream, map_location=device, weights_only=True)
         except pickle.UnpicklingError as error:
-            _check_checksums(file, "data.pkl")
+            if zipfile.is_zipfile(stream):
+                _check_checksums(file, "data.pkl")
             raise UnusableFile(
                 f"{file.name} holds Python objects besides tensors. Unpickling those could run "
                 "code, so it was not loaded. Use a safetensors file."

@@ -54,7 +54,7 @@ def tower_identity(qwen: EncoderWeights) -> str | None:
 def load_projector(contents: Contents, family: Family) -> EncoderWeights:
     assert family.tower is not None
     parts = {key: Weight(entry) for key, entry in contents.entries.items()}
-    check_filled(contents, parts, family)
+    check_filled(contents.stamps, parts, family)
     layers = family.tower.gguf_names()
     gate, down = (parts.get(f"v.blk.0.ffn_{name}.weight") for name in ("gate", "down"))
     # llama.cpp's first converter named two the wrong way round, and its files are still in use.

@@ -15,19 +15,23 @@ import safetensors.torch
 import torch
 from comfy.cli_args import args as flags
 from comfy.text_encoders import llama, qwen3vl
+from comfy_extras.nodes_textgen import TextGenerate
 
 import nodes
 from glyph_encoder.devtools import standins
 from glyph_encoder.devtools.fake_driver import comfyui_on
 from glyph_encoder.devtools.metered_gpu import best_card
 from glyph_encoder.devtools.oracles import relative_error
-from glyph_encoder.nodes.adapter import dynamic as paging
-from glyph_encoder.nodes.adapter import loading, status, stock
-from glyph_encoder.nodes.adapter.assembly import outline_of
+from glyph_encoder.nodes.adapter import builtin
 from glyph_encoder.nodes.adapter.clip import GlyphCLIP
+from glyph_encoder.nodes.adapter.devices import dynamic as paging
+from glyph_encoder.nodes.adapter.loading import assembly
+from glyph_encoder.nodes.adapter.loading.outline import state_of
+from glyph_encoder.nodes.adapter.reporting import status
 from glyph_encoder.nodes.loader import GlyphCLIPLoader
 from glyph_encoder.nodes.twin_loaders import GlyphLoadCLIP
 from glyph_encoder.text_encoders import families
+from glyph_encoder.text_encoders.weights import EncoderFile
 
 # Core tells Qwen2.5-VL-7B by its four heads of keys.
 QWEN = standins.QwenSize(512, 4, 4, 4, 256, vision=standins.SMALL_VISION, lm_head=True)
@@ -53,6 +57,7 @@ QWENS = {
     "QWEN3VL_8B": (families.QWEN3VL_8B, 36),
     "QWEN3VL_32B": (families.QWEN3VL_32B, 50),
 }
+GREEDY = {"sampling_mode": "off"}
 _numbers = itertools.count()
 
 
@@ -61,22 +66,6 @@ def fresh_host(tmp_path, monkeypatch):
     monkeypatch.setenv("GLYPH_ENCODER_CACHE_DIR", str(tmp_path / "cache"))
     yield
     management.unload_all_models()
-
-
-@pytest.fixture(autouse=True)
-def ours_alone(request, monkeypatch):
-    """Or a fault of ours would hand the work to the very encoder that it is compared with."""
-
-    def refuse(error):
-        raise error
-
-    if "may_fall_back" not in request.fixturenames:
-        monkeypatch.setattr(stock, "reason_of", refuse)
-
-
-@pytest.fixture
-def may_fall_back():
-    pass
 
 
 @pytest.fixture
@@ -165,7 +154,7 @@ def narrow_host(monkeypatch):
     def tell(kind):
         monkeypatch.setattr(comfy.sd, "detect_te_model", lambda _: comfy.sd.TEModel[kind])
         monkeypatch.setattr(llama.Llama2_, "__init__", narrowed)
-        monkeypatch.setattr(loading, "outline_of", lambda each, **_: outline_of(each, False))
+        monkeypatch.setattr(assembly, "published_outline", lambda it: state_of(EncoderFile.of(it)))
         name = "Qwen2VLVisionTransformer"
         monkeypatch.setattr(
             comfy.text_encoders.qwen_vl, name, lambda **given: tower(**given | small)
@@ -186,7 +175,7 @@ def twins(narrow_file, narrow_host):
         name = name or narrow_file(kind).name
         options = {"precision": "exact", "cache": False, "device": "cpu", **options}
         [clip] = GlyphLoadCLIP.execute(name, type=type, **options).result
-        assert isinstance(clip, GlyphCLIP), stock.explanation(clip)
+        assert isinstance(clip, GlyphCLIP), builtin.explanation(clip)
         return clip, nodes.CLIPLoader().load_clip(narrow_file(kind).name, type, "cpu")[0]
 
     return twins
@@ -265,3 +254,20 @@ def driver(request, monkeypatch):
 @pytest.fixture
 def card(driver):
     return driver.card
+
+
+@pytest.fixture
+def write(monkeypatch):
+    """Gives the text and the logits, since a random model's likeliest token says little."""
+    sample, seen = llama.BaseGenerate.sample_token, []
+
+    def watched(self, logits, *arguments, **options):
+        seen.append(logits.cpu().clone())
+        return sample(self, logits, *arguments, **options)
+
+    def write(clip, prompt="A cat", length=3, sampling=GREEDY, **options):
+        seen.clear()
+        return TextGenerate.execute(clip, prompt, length, sampling, **options)[0], torch.cat(seen)
+
+    monkeypatch.setattr(llama.BaseGenerate, "sample_token", watched)
+    return write

@@ -20,7 +20,7 @@ from glyph_encoder.devtools.fake_driver import finish_node
 from glyph_encoder.devtools.fake_gpu import GPU, SECOND_GPU
 from glyph_encoder.devtools.fake_streams import Race
 from glyph_encoder.devtools.oracles import relative_error
-from glyph_encoder.nodes.adapter import dynamic
+from glyph_encoder.nodes.adapter.devices import dynamic
 from glyph_encoder.nodes.encode import GlyphTextEncode
 from glyph_encoder.text_encoders.errors import WeightFileError
 from glyph_encoder.text_encoders.files import working_set
@@ -70,7 +70,7 @@ def diffusion_model(card):
 
 def matrix_bytes(clip):
     """Of the blocks that HunyuanImage reads, which are all but the last two."""
-    return size_of(list(clip.shared.engines[0].weights.matrices.values())[:-14])
+    return size_of(list(clip.encoder.engines[0].weights.matrices.values())[:-14])
 
 
 def in_mid_block(clip, event):
@@ -80,7 +80,7 @@ def in_mid_block(clip, event):
         hook.remove()
         event()
 
-    block = clip.shared.engines[0].model.blocks[1]
+    block = clip.encoder.engines[0].model.blocks[1]
     hook = block.mlp.gate_proj.register_forward_pre_hook(once)
 
 
@@ -235,7 +235,7 @@ def test_each_block_leaves_the_working_set_before_the_next_is_pinned(qwen, card,
     monkeypatch.setattr(working_set, "let_go", let_go.extend)
     in_mid_block(clip, lambda: so_far.extend(let_go))
     run(clip)
-    matrices = clip.shared.engines[0].model.weights.matrices.values()
+    matrices = clip.encoder.engines[0].model.weights.matrices.values()
     assert list(map(id, so_far)) == [id(each.data) for each in matrices][:14]
 
 
@@ -259,7 +259,7 @@ def test_a_cancel_in_mid_block_leaves_nothing_behind(qwen, driver, card, device)
 @on_and_off
 def test_after_an_error_no_copy_is_still_reading_the_file(qwen, card):
     clip = qwen("gpu_streamed")
-    clip.shared.engines[0].model.blocks[1].register_forward_pre_hook(lambda *_: 1 / 0)
+    clip.encoder.engines[0].model.blocks[1].register_forward_pre_hook(lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         clip.encode_from_tokens(clip.tokenize(PROMPT))
     assert not card.is_copying

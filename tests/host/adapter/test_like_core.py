@@ -178,7 +178,7 @@ def test_quantised_layers_are_read_and_saved_as_core_reads_them(
     safetensors.torch.save_file(state, path)
     clip = ours(qwen=path, byt5=None)
     saved, found = save(clip, "quantised"), encode(clip, "a cat")[0]
-    assert len({each.storage for each in clip.shared.stored.values()}) > len(storages)
+    assert len({each.storage for each in clip.encoder.stored.values()}) > len(storages)
     assert torch.equal(encode(ours(qwen=saved, byt5=None), "a cat")[0], found)
 
     # Core's loader does not take the prefix that CLIPSave leaves on keys, even on its own files.

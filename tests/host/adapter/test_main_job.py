@@ -20,7 +20,7 @@ PLACEHOLDER = 151655
 
 
 def values_in(clip, engine=0):
-    weights = clip.shared.engines[engine].weights
+    weights = clip.encoder.engines[engine].weights
     return {key: each.dequantize() for key, each in (weights.tensors | weights.unbuilt).items()}
 
 

@@ -13,7 +13,7 @@ import glyph_encoder as ge
 import nodes
 from glyph_encoder.devtools import tiny_diffusion
 from glyph_encoder.devtools.oracles import relative_error
-from glyph_encoder.nodes.adapter import vision
+from glyph_encoder.nodes.adapter.forward import vision
 from glyph_encoder.nodes.self_check import GlyphSelfCheck
 from glyph_encoder.text_encoders.prompt import TARGETS
 
@@ -131,7 +131,7 @@ def test_a_model_that_this_comfyui_lacks_gets_text_and_says_what_pictures_need(g
 def test_a_target_that_reads_no_pictures_runs_no_tower_and_says_so(
     glyph, assert_same, monkeypatch, caplog
 ):
-    monkeypatch.delattr(vision.Tower, "forward")
+    monkeypatch.delattr(vision.TowerEngine, "run")
     clip = glyph("flux3_klein")
     assert_same(conditioning(clip, images=[picture(64, 64)]), conditioning(clip))
     assert "reads no pictures" in caplog.text and "qwen_image_21" in caplog.text

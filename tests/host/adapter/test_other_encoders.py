@@ -27,9 +27,7 @@ from glyph_encoder.devtools import standins
 from glyph_encoder.devtools.oracles import relative_error
 from glyph_encoder.devtools.quantised_standins import quantised_layer
 from glyph_encoder.devtools.resizing import resized
-from glyph_encoder.nodes.adapter import stock
 from glyph_encoder.nodes.adapter.clip import GlyphCLIP
-from glyph_encoder.nodes.adapter.shared import NotUnderstood
 from glyph_encoder.nodes.encode import GlyphTextEncode, GlyphTextEncodeBatch
 from glyph_encoder.nodes.self_check import GlyphSelfCheck
 from glyph_encoder.nodes.twin_loaders import (
@@ -239,7 +237,8 @@ def rows(monkeypatch):
     seen, encode = [], Engine.encode
 
     def counting(self, inputs, *others):
-        seen.append(sum(each.length for each in inputs))
+        if self.weights.identity:  # one of our own models
+            seen.append(sum(each.length for each in inputs))
         return encode(self, inputs, *others)
 
     monkeypatch.setattr(Engine, "encode", counting)
@@ -288,7 +287,7 @@ def test_each_equals_load_clip_and_transformers_also_from_gguf(file_of, assert_s
             else:
                 assert_same([[found, extras]], expected)
     ids = torch.randint(512, (1, 1100 if name == "gemma3" else 150))  # past the window or buckets
-    [prefix], _ = ours.shared.prefixes.values(), ours.load_model()
+    [prefix], _ = ours.encoder.prefixes.values(), ours.load_model()
     inner = ours.cond_stage_model.get_submodule(prefix[:-1])
     found, before_last = inner(
         ids, None, intermediate_output=-2, final_layer_norm_intermediate=False
@@ -403,7 +402,7 @@ def test_gemma_writes_about_a_picture_with_and_without_ltx(ltx, file_of, monkeyp
         for clip in clips:
             getattr(clip.tokenizer, "gemma3_12b", clip.tokenizer).min_length = 1
         found, expected = (c.generate(c.tokenize("a fox", **options), False, 4) for c in clips)
-        assert found == expected and clips[0].shared.stock is None
+        assert found == expected and clips[0].encoder.builtin is None
 
 
 def test_ltxs_mixed_file_in_bf16_on_a_card(ltx, card, reports):
@@ -429,12 +428,12 @@ def test_the_first_ltx_from_gguf_which_has_no_tower(ltx, assert_same):
 
 
 @pytest.mark.parametrize("driver", ["plain", "dynamic"], indirect=True)
-def test_ltx_on_a_card_leaves_its_projection_to_comfyui(ltx, driver, reports, monkeypatch):
+def test_ltx_and_its_projection_run_on_a_card(ltx, driver, reports, monkeypatch):
     monkeypatch.setattr(comfy.model_management, "should_use_bf16", lambda *_, **__: False)
     ours, theirs = ltx(change=as_bf16_with_a_tower, device="default")
-    prompt = PROMPT if ours.shared.side.is_dynamic() else "夜 " * 270  # past the window
+    prompt = PROMPT if comfy.memory_management.aimdo_enabled else "夜 " * 270  # past the window
     found, expected = conditioning(ours, prompt), conditioning(theirs, prompt)
-    assert ours.shared.side.loaded_size()
+    assert len(ours.encoder.gpu_runners) == 2
     assert reports[0].status.placement.mode == "gpu"
     assert relative_error(found[0][0], expected[0][0]) < 1e-4
 
@@ -459,7 +458,7 @@ def test_what_clip_save_wrote_loads_with_its_tokenizer(file_of, text_encoders_di
     assert_same(conditioning(saved), conditioning(theirs))
 
 
-def test_a_file_without_its_tokenizer_is_told_so(file_of, may_fall_back):
+def test_a_file_without_its_tokenizer_is_told_so(file_of):
     def bare(state):
         return {key: each for key, each in state.items() if key != "spiece_model"}
 
@@ -467,55 +466,56 @@ def test_a_file_without_its_tokenizer_is_told_so(file_of, may_fall_back):
         both(file_of("gemma2", change=bare), "lumina2")
 
 
-@pytest.mark.parametrize(
-    ("name", "beside", "told"),
-    [
-        ("l.gguf", "safetensors", "l.gguf is a GGUF file, which ComfyUI's own"),
-        ("page.pt", "safetensors", r"^page.pt is a web page.*direct link\.$"),
-        ("page.pt", None, r"^page.pt is a web page.*direct link\.$"),
-        ("vae.safetensors", "gguf", "vae.safetensors is a VAE.*no file has.*clip_l"),
-        ("l-00001-of-00002.safetensors", "safetensors", "00002.safetensors is a shard"),
-        ("l-00001-of-00002.safetensors", None, "00002.safetensors is a shard"),
-    ],
-)
-def test_a_file_that_comfyui_would_misread_is_named(
-    file_of, text_encoders_dir, may_fall_back, name, beside, told
-):
-    key, ones = "text_model.encoder.layers.{}.mlp.fc1.weight", torch.ones(32, 32)
-    writer = gguf.GGUFWriter(text_encoders_dir / "l.gguf", "pig")
-    writer.add_tensor(key.format(0), ones.numpy())
-    finish(writer)
-    (text_encoders_dir / "page.pt").write_bytes(b"<!DOCTYPE html>")
-    files = {f"l-0000{n}-of-00002": key.format(n) for n in (1, 2)} | {"vae": "decoder.conv_in.bias"}
-    for stem, each in files.items():
-        safetensors.torch.save_file({each: ones}, text_encoders_dir / f"{stem}.safetensors")
-    with pytest.raises(ge.GlyphEncoderError, match=told):
-        if beside:
-            GlyphDualLoadCLIP.execute(name, file_of("t5", beside), type="flux", **EXACT)
-        else:
-            GlyphLoadCLIP.execute(name, type="stable_diffusion", **EXACT)
-
-
-def test_a_quantised_projection_is_never_read_without_its_scale(base_dir, file_of):
+def test_a_quantised_projection_is_read_with_its_scale(base_dir, file_of, assert_same):
     layer = quantised_layer(torch.randn(32, 64 * 7), "fp8_by_row")
-    state = {f"text_embedding_projection.aggregate_embed.{k}": v for k, v in layer.items()}
+    plain = {"weight": layer["weight"].float() * layer["weight_scale"]}
     (folder := base_dir / "models" / "checkpoints").mkdir(exist_ok=True)
-    safetensors.torch.save_file(state, folder / "ltx_fp8.safetensors")
-    with pytest.raises(NotUnderstood, match="another of its parts is quantised"):
-        GlyphLTXTextEncoderLoader.execute(file_of("gemma3"), "ltx_fp8.safetensors", **EXACT)
+    clips = []
+    for name, own in (("ltx_fp8.safetensors", layer), ("ltx_widened.safetensors", plain)):
+        state = {f"text_embedding_projection.{k}": v for k, v in own.items()}
+        safetensors.torch.save_file(state, folder / name)
+        clips += GlyphLTXTextEncoderLoader.execute(file_of("gemma3"), name, **EXACT).result
+    assert_same(*map(conditioning, clips))
 
 
-def test_a_t5_that_has_changed_runs_on_comfyui(file_of, monkeypatch, may_fall_back):
+def test_ltxs_projection_stays_in_its_file_beside_a_gguf(ltx):
+    matrices = ltx("gguf")[0].encoder.matrices
+    projection = matrices["text_embedding_projection.video_aggregate_embed"].data
+    assert projection.dtype == torch.bfloat16 and not projection.untyped_storage().resizable()
+
+
+def test_ltx_from_gguf_takes_two_padded_sections(ltx, assert_same):
+    def in_two_sections(clip):
+        [(key, first)], [second] = clip.tokenize("a fox").items(), clip.tokenize("snow").values()
+        return clip.encode_from_tokens_scheduled({key: first + second})
+
+    assert_same(*map(in_two_sections, ltx("gguf")))
+
+
+def test_a_t5_that_has_changed_runs_comfyuis_forward(file_of, assert_same, monkeypatch, reports):
     monkeypatch.setitem(t5.activations, "gelu_pytorch_tanh", torch.relu)
-    assert "its T5 computes something else" in stock.explanation(both(file_of("umt5"), "wan")[0])
+    assert_same(*map(conditioning, both(file_of("umt5"), "wan")))
+    assert "its T5 computes something else" in reports[0].notices[0]
 
 
-def test_an_ltx_that_reads_its_padding_runs_on_comfyui(ltx, monkeypatch, may_fall_back):
+def test_an_ltx_that_reads_its_padding_gets_it(ltx, assert_same, monkeypatch):
     def reading_all(self, pairs):
         return self.gemma3_12b.encode_token_weights(pairs["gemma3_12b"])
 
     monkeypatch.setattr(lt.LTXAVTEModel, "encode_token_weights", reading_all)
-    assert "LTX reads its padding" in stock.explanation(ltx()[0])
+    assert_same(*map(conditioning, ltx()))
+
+
+def test_a_merged_clip_whose_file_is_overwritten_is_refused(file_of, text_encoders_dir):
+    def second(state):
+        return dict(state)
+
+    first, other = both(file_of("gemma2"), "lumina2")[0], file_of("gemma2", change=second)
+    [merged] = CLIPMergeSimple().merge(first, both(other, "lumina2")[0], 0.5)
+    conditioning(merged)
+    (text_encoders_dir / other).write_bytes(b"a smaller file")
+    with pytest.raises(ge.GlyphEncoderError, match=f"{other} changed on disk"):
+        conditioning(merged, "a fox")
 
 
 def test_gemma_writes_as_the_built_in_one_does(ltx, monkeypatch):
@@ -529,5 +529,5 @@ def test_gemma_writes_as_the_built_in_one_does(ltx, monkeypatch):
     monkeypatch.setattr(llama.BaseGenerate, "sample_token", watched)
     ours, theirs = ltx()
     texts = [clip.generate(clip.tokenize("a fox"), False, 4) for clip in (ours, theirs)]
-    assert texts[0] == texts[1] and ours.shared.stock is None
+    assert texts[0] == texts[1] and ours.encoder.builtin is None
     assert relative_error(torch.cat(seen[:4]), torch.cat(seen[4:])) < 1e-4

@@ -6,7 +6,8 @@ import torch
 
 import glyph_encoder as ge
 from glyph_encoder.devtools.oracles import relative_error
-from glyph_encoder.nodes.adapter.vision import Tower, TowerEngine, with_checked_pictures
+from glyph_encoder.nodes.adapter.forward.pictures import with_checked_pictures
+from glyph_encoder.nodes.adapter.forward.vision import TowerEngine
 from glyph_encoder.text_encoders.cache import prefixes
 from glyph_encoder.text_encoders.cpu import compiled
 from glyph_encoder.text_encoders.cpu.compiled.availability import SWITCH
@@ -37,7 +38,7 @@ def kernels(request, monkeypatch):
 @pytest.fixture
 def work(monkeypatch):
     """Gives the tower's runs and Qwen's rows since it was last called."""
-    counts, embed, forward = [0, 0], Tower.forward, Decoder.forward
+    counts, embed, forward = [0, 0], TowerEngine.run, Decoder.forward
 
     def counted_tower(*arguments):
         counts[0] += 1
@@ -52,7 +53,7 @@ def work(monkeypatch):
         found, counts[:] = tuple(counts), [0, 0]
         return found
 
-    monkeypatch.setattr(Tower, "forward", counted_tower)
+    monkeypatch.setattr(TowerEngine, "run", counted_tower)
     monkeypatch.setattr(Decoder, "forward", counted_rows)
     return since
 

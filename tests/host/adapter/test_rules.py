@@ -9,7 +9,7 @@ import torch
 import glyph_encoder as ge
 import nodes
 from glyph_encoder.devtools.oracles import relative_error
-from glyph_encoder.nodes.adapter.combined import CombinedModel
+from glyph_encoder.nodes.adapter.forward.combined import CombinedModel
 from glyph_encoder.text_encoders.prompt import RULES, TARGETS
 
 CASES = Path(__file__).parents[2] / "prompt" / "cases" / "vendor_tokens.jsonl"

@@ -5,7 +5,6 @@ import gc
 import weakref
 
 import comfy.clip_model
-import comfy.model_management as management
 import comfy.sd
 import comfy.sd1_clip
 import pytest
@@ -18,9 +17,9 @@ import glyph_encoder as ge
 import nodes
 from glyph_encoder.devtools import standins
 from glyph_encoder.devtools.oracles import relative_error
-from glyph_encoder.nodes.adapter.assembly import outline_of
+from glyph_encoder.nodes.adapter.builtin import clip_type
 from glyph_encoder.nodes.adapter.clip import GlyphCLIP
-from glyph_encoder.nodes.adapter.stock import clip_type
+from glyph_encoder.nodes.adapter.loading.outline import published_outline, state_of
 from glyph_encoder.nodes.encode import GlyphTextEncode, GlyphTextEncodeBatch
 from glyph_encoder.nodes.self_check import GlyphSelfCheck
 from glyph_encoder.nodes.twin_loaders import GlyphDualLoadCLIP, GlyphLoadCLIP
@@ -101,7 +100,7 @@ def test_comfyui_knows_each_published_encoder_by_its_outline(family, narrow_file
     )
     weights = open_encoders([narrow_file(kind)], target)[0]
     weights = type(weights)(family, family.architecture, weights.size, "", weights.tensors)
-    outline = outline_of(weights, as_published=True)
+    outline = published_outline(weights)
     assert comfy.sd.detect_te_model(outline) == comfy.sd.TEModel[kind]
 
 
@@ -117,7 +116,7 @@ def test_sizes_that_no_target_reads_are_opened_and_known(tmp_path, width, kv_hea
     size = standins.QwenSize(width, 1, 2, kv_heads, 64, vocabulary=64, family=family)
     for storage in ("bf16", "F16"):
         weights = open_for_host(standins.write_qwen(tmp_path / storage, size, storage))
-        assert comfy.sd.detect_te_model(outline_of(weights, False)) == comfy.sd.TEModel[kind]
+        assert comfy.sd.detect_te_model(state_of(weights)) == comfy.sd.TEModel[kind]
 
 
 @pytest.fixture
@@ -172,14 +171,15 @@ def test_every_dual_type_with_a_qwen_equals_the_stock_loader(dual_twins, assert_
 
 
 @pytest.mark.parametrize("driver", ["plain", "dynamic"], indirect=True)
-def test_the_other_encoder_stays_with_comfyui_and_takes_loras(
+def test_the_other_encoder_runs_on_the_card_and_takes_loras(
     dual_twins, assert_same, write_lora, with_lora, card
 ):
     name = write_lora({"lora_te1_text_model_encoder_layers_0_mlp_fc1": (48, 48)})
     clip, stock = dual_twins("kandinsky5", device="default")
     plain = conditioning(clip)
     patched = conditioning(with_lora(clip, name))
-    assert clip.shared.side in management.loaded_models() and clip.shared.side.loaded_size()
+    clip_l = clip.encoder.matrices["clip_l.transformer.text_model.encoder.layers.0.mlp.fc1"]
+    assert any(clip_l in runner.wanted for runner in clip.encoder.gpu_runners)
     assert_same(patched, conditioning(with_lora(stock, name)))
     assert relative_error(patched[0][1]["pooled_output"], plain[0][1]["pooled_output"]) > 0.01
     assert_same(conditioning(clip), conditioning(stock))
@@ -322,7 +322,7 @@ def test_dropping_it_lets_go_of_the_file_without_a_search_for_cycles(twins):
     try:
         clip, _ = twins("QWEN3VL_4B", "mage")
         conditioning(clip, images=[picture()])
-        weights = [weakref.ref(each) for each in clip.shared.prefixes]
+        weights = [weakref.ref(each) for each in clip.encoder.prefixes]
         del clip
         assert [each() for each in weights] == [None, None]
     finally:

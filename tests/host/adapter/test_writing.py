@@ -8,8 +8,8 @@ import comfy.sd
 import comfy.utils
 import pytest
 import torch
-from comfy.text_encoders import llama
-from comfy_extras.nodes_textgen import TextGenerate
+from comfy.text_encoders import llama, qwen3vl
+from comfy_extras import nodes_hooks
 from safetensors.torch import save_file
 
 import glyph_encoder as ge
@@ -20,27 +20,9 @@ from glyph_encoder.text_encoders import families
 from glyph_encoder.text_encoders.engine import writing
 from glyph_encoder.text_encoders.models.decoder import Decoder
 
-GREEDY = {"sampling_mode": "off"}
 SAMPLED = {"sampling_mode": "on", "temperature": 30.0, "seed": 7, "repetition_penalty": 1.2}
 PICTURE = torch.rand(1, 64, 96, 3, generator=torch.Generator().manual_seed(0))
 SHALLOW = standins.QwenSize(256, 2, 2, 1, 256, 151936, family=families.QWEN3_4B)
-
-
-@pytest.fixture
-def write(monkeypatch):
-    """Gives the text and the logits, since a random model's likeliest token says little."""
-    sample, seen = llama.BaseGenerate.sample_token, []
-
-    def watched(self, logits, *arguments, **options):
-        seen.append(logits.cpu().clone())
-        return sample(self, logits, *arguments, **options)
-
-    def write(clip, prompt="A cat", length=3, sampling=GREEDY, **options):
-        seen.clear()
-        return TextGenerate.execute(clip, prompt, length, sampling, **options)[0], torch.cat(seen)
-
-    monkeypatch.setattr(llama.BaseGenerate, "sample_token", watched)
-    return write
 
 
 @pytest.fixture
@@ -68,7 +50,7 @@ def test_text_equals_the_built_in_encoders(twins, write, write_lora, with_lora, 
     patched = write(with_lora(clip, name))
     assert_alike(patched, write(with_lora(built_in, name)))
     assert relative_error(patched[1], write(clip)[1]) > 0.01
-    assert clip.shared.stock is None
+    assert clip.encoder.builtin is None
 
 
 def test_shards_with_a_head_of_their_own(
@@ -150,19 +132,52 @@ def test_what_cannot_be_written_is_refused_at_once(ours, twins, shallow, write, 
             write(clip, **options)
 
 
-def test_an_unknown_head_is_left_to_comfyui(twins, write, monkeypatch, may_fall_back, caplog):
+def test_an_unknown_head_is_left_to_comfyui(twins, write, monkeypatch, caplog):
     clip, built_in = twins()
     plain = llama.BaseQwen3.logits
     monkeypatch.setattr(llama.BaseQwen3, "logits", lambda self, x: plain(self, x).tanh())
     assert_alike(write(clip), write(built_in))
-    assert "head is of an unknown kind" in caplog.text
+    assert "head is of an unknown kind" in caplog.text and clip.encoder.builtin is None
+
+
+def test_tokens_may_hold_a_value_that_is_no_section(twins, write, monkeypatch):
+    """Qwen-Image 2.1's do."""
+    tokenize = qwen3vl.Qwen3VLTokenizer.tokenize_with_weights
+    with_flag = lambda *given, **named: tokenize(*given, **named) | {"keep_vision": False}  # noqa: E731
+    monkeypatch.setattr(qwen3vl.Qwen3VLTokenizer, "tokenize_with_weights", with_flag)
+    assert_alike(*map(write, twins("QWEN3VL_8B", "qwen_image")))
+
+
+@pytest.mark.parametrize("driver", ["plain", "dynamic"], indirect=True)
+def test_comfyuis_writer_gets_a_lora_on_the_head_and_hooks(
+    write, text_encoders_dir, write_lora, with_lora, card, monkeypatch
+):
+    monkeypatch.setattr(comfy.sd, "detect_te_model", lambda _: comfy.sd.TEModel.QWEN3_8B)
+    monkeypatch.setattr(management, "should_use_bf16", lambda *_, **__: False)
+    narrow = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 2}
+    narrow |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+    monkeypatch.setattr(llama, "Qwen3_8BConfig", functools.partial(llama.Qwen3_8BConfig, **narrow))
+    size = dataclasses.replace(SHALLOW, width=64, family=families.QWEN3_8B, lm_head=True)
+    path = standins.write_qwen(text_encoders_dir / "with_head.safetensors", size, "fp32")
+    name = write_lora({"text_encoders.qwen3_8b.transformer.model.lm_head": (151936, 64)})
+    on_cpu, on_card = (
+        GlyphLoadCLIP.execute(path.name, type="flux2", precision="exact", device=each)[0]
+        for each in ("cpu", "default")
+    )
+    expected = write(with_lora(on_cpu, name), length=1)
+    assert relative_error(expected[1], write(on_card, length=1)[1]) > 0.1
+    [hooks] = nodes_hooks.CreateHookLora().create_hook(name, 0, 1.0)
+    [hooked] = nodes_hooks.SetClipHooks().apply_hooks(on_card, False, True, hooks)
+    for clip in (with_lora(on_card, name), hooked):
+        assert_alike(write(clip, length=1), expected, 1e-3)
+    assert on_card.encoder.builtin is not None
 
 
 @pytest.mark.parametrize("driver", ["dynamic"], indirect=True)
 def test_a_gguf_file_writes_on_a_card(shallow, write, card):
     expected, clip = write(shallow("Q8_0")), shallow("Q8_0", device="gpu")
     assert_alike(write(clip), expected)
-    assert card.used > 151936 * 256 and clip.shared.stock is None
+    assert card.used > 151936 * 256 and clip.encoder.builtin is None
 
 
 def test_a_card_that_is_too_small_leaves_the_text_to_the_cpu(shallow, write, card):
@@ -176,6 +191,6 @@ def test_on_a_card_comfyui_writes_from_one_safetensors_file(twins, write, encode
     encode(clip)
     assert clip.patcher.loaded_size()
     write(clip, length=1)
-    assert clip.shared.stock.patcher.loaded_size() and not clip.patcher.loaded_size()
+    assert clip.encoder.builtin.patcher.loaded_size() and not clip.patcher.loaded_size()
     encode(clip, "A dog")
-    assert clip.patcher.loaded_size() and not clip.shared.stock.patcher.loaded_size()
+    assert clip.patcher.loaded_size() and not clip.encoder.builtin.patcher.loaded_size()

@@ -1,0 +1,1 @@
+"""The GPU, under ComfyUI's memory management."""

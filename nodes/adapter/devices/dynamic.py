@@ -1,0 +1,241 @@
+"""With dynamic VRAM on, ComfyUI itself pins, streams and keeps our matrices.
+
+It is shown their bytes as a model of its own kind, which never computes. Its prefetch queue then
+brings them a block at a time, as it does for its own video models.
+"""
+
+import contextlib
+import importlib
+import inspect
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+import comfy.memory_management
+import comfy.model_management as management
+import comfy.model_patcher
+import comfy.model_prefetch as prefetch
+import comfy.ops
+import torch
+from torch import Tensor, nn
+
+from ....text_encoders.buffers import CPU
+from ....text_encoders.gpu.resident import parts_to_send
+from ....text_encoders.gpu.runner import GpuRunner
+from ....text_encoders.gpu.upload import Uploader, typed
+from ....text_encoders.placement import Placement, Working
+from ....text_encoders.weights import StoredTensor
+from .gpu import ComfyGpuRunner, enlist, has_copy_streams, let_go_of
+
+_log = logging.getLogger(__name__)
+
+_SMALLEST_LAYER = 16 * 1024 + 1  # ComfyUI uploads a smaller one at every load, and waits for it
+_OUT_OF_VRAM = ("VRAM grow failed", "Fault failed")  # how comfy-aimdo's errors begin
+
+_Address = tuple[int, int]
+_paged: WeakValueDictionary[tuple[_Address, torch.device], "PagedWeights"] = WeakValueDictionary()
+_passed: dict[torch.device, bool] = {}  # by `_try_out`
+
+
+def is_on(gpu: torch.device) -> bool:
+    """Whether ComfyUI's flags let it prefetch, and it works as this module expects."""
+    if not (comfy.memory_management.aimdo_enabled and has_copy_streams(gpu)):
+        return False
+    if gpu not in _passed:
+        try:
+            _try_out(gpu)
+        except Exception as error:
+            if management.is_oom(error):  # which says nothing of ComfyUI, and has its own fallback
+                return True
+            _log.warning("Glyph Encoder streams by itself, not with dynamic VRAM: %r", error)
+            _passed[gpu] = False
+    return _passed.setdefault(gpu, True)
+
+
+def _try_out(gpu: torch.device) -> None:
+    """These parts of ComfyUI change from release to release, so a sample goes the whole way."""
+    sample = torch.arange(_SMALLEST_LAYER, dtype=torch.int32)
+    pages = PagedWeights([sample], gpu, [])
+    with torch.cuda.device(gpu):
+        pages.patcher.partially_load(gpu)
+        pages.give_way()
+        pages.leave()
+        with pages.in_use(), PagingUploader(pages, Uploader()).lend([sample], gpu) as [copy]:
+            if not torch.equal(copy.cpu(), sample):
+                raise ValueError("A sample did not arrive as it was sent.")
+
+
+class PagingRunner(ComfyGpuRunner):
+    """It holds only the norms, the biases and the LoRAs itself."""
+
+    pages: "PagedWeights | None" = None
+
+    def want(self, depth: int, more: Sequence[StoredTensor] = ()) -> None:
+        before = self.wanted
+        super().want(depth, more)
+        if self.wanted is before and self.pages and self.pages is _paged.get(self.pages.key):
+            return
+        matrices = (weight for weight in self.wanted if len(weight.shape) > 1)
+        tensors = [part for weight in matrices for part in parts_to_send(weight)]
+        self.pages = _paged.get((_address(tensors[0]), self.device))
+        if self.pages is None or not all(_address(each) in self.pages.layers for each in tensors):
+            with self._weights.reading():
+                paths = [stamp.path for stamp in self._weights.stamps]
+                self.pages = PagedWeights(tensors, self.device, paths)
+            _paged[self.pages.key] = self.pages
+
+    def missing_bytes(self) -> int:
+        return max(0, super().missing_bytes() - self.paged_bytes)
+
+    @property
+    def paged_bytes(self) -> int:
+        return self.pages.patcher.loaded_size() if self.pages else 0
+
+    def new_uploader(self) -> Uploader:
+        assert self.pages is not None
+        return PagingUploader(self.pages, super().new_uploader())
+
+    @contextlib.contextmanager
+    def placed(self, placement: Placement, working: Working) -> Iterator[None]:
+        assert self.pages is not None
+        with super().placed(placement, working), self.pages.in_use():
+            yield
+
+    def hold(self, placement: Placement, working: Working) -> None:
+        """Loading a dynamic model copies nothing yet. It sets who loses pages to whom."""
+        pages = self.pages
+        assert pages is not None
+        if placement.keeps and pages.is_whole:
+            pass  # it would take a good part of a resident encode's time
+        elif placement.makes_room:
+            management.load_models_gpu([pages.patcher], memory_required=working.resident)
+        else:
+            enlist(pages.patcher)
+            pages.give_way() if placement.keeps else pages.leave()
+        if placement.keeps:
+            enlist(self.patcher())
+            vectors = (weight for weight in self.wanted if len(weight.shape) == 1)
+            self.resident.hold(vectors, math.inf, self._uploader)
+
+    def release(self) -> None:
+        if self.pages:
+            self.pages.leave()
+        super().release()
+
+
+def vram_bytes(runners: Sequence[GpuRunner]) -> int:
+    """What torch does not count: the pages of their weights, and the buffers that ComfyUI fills."""
+    buffers = getattr(management, "STREAM_AIMDO_CAST_BUFFERS", {}).values()
+    paged = sum(each.paged_bytes for each in runners if isinstance(each, PagingRunner))
+    return paged + sum(each.size() for each in buffers)
+
+
+class _Bytes(nn.Module, comfy.ops.CastWeightBiasOp):
+    """One tensor's bytes, as the weight of a layer."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        super().__init__()
+        self.source = (tensor,)  # keeps its address from being used again
+        data = tensor.reshape(-1).view(torch.uint8)
+        if len(data) < _SMALLEST_LAYER:
+            data = nn.functional.pad(data, (0, _SMALLEST_LAYER - len(data)))
+        self.weight, self.bias = nn.Parameter(data, requires_grad=False), None
+        # Short of RAM, ComfyUI would give one layer's pinned memory to another of higher priority,
+        # and overwrite it without waiting for a copy that is still reading it.
+        self._pins = {name: {"balancer_priority": 0} for name in ("weights", "weights-loaded")}
+
+
+class GlyphEncoderWeights(nn.ModuleList):
+    """ComfyUI's log calls a model by the name of its class."""
+
+
+class PagedWeights:
+    """One model's matrices on one GPU. Two loaders on one file share it."""
+
+    def __init__(self, tensors: Sequence[Tensor], gpu: torch.device, files: Sequence[Path]) -> None:
+        self.key = _address(tensors[0]), gpu
+        self.layers = {_address(tensor): _Bytes(tensor) for tensor in tensors}
+        model, options = GlyphEncoderWeights(self.layers.values()), {}
+        kind = comfy.model_patcher.ModelPatcherDynamic
+        if files and "fast_disk" in inspect.signature(kind.__init__).parameters:
+            storage = importlib.import_module("comfy.storage")  # ComfyUI then pins less of them
+            options["fast_disk"] = storage.model_fast_disk([str(each) for each in files])
+        self.patcher = kind(model, gpu, CPU, **options)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether all of it is on the GPU."""
+        return bool(self.patcher.loaded_size() >= self.patcher.model_size())
+
+    def give_way(self) -> None:
+        """Until the next load, take only spare pages, and lose them before any other model."""
+        self.patcher.model.dynamic_vbars[self.patcher.load_device].deprioritize()
+
+    def leave(self) -> None:
+        """Give back every page, and take none until the next load."""
+        self.patcher.partially_unload(CPU, 1e32)
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Short of RAM, ComfyUI takes pinned memory first from the models that are not in use."""
+        mark = getattr(self.patcher, "set_in_use_by_current_prompt", bool)
+        mark(True)
+        try:
+            yield
+        finally:
+            mark(False)
+
+
+class PagingUploader(Uploader):
+    description = "ComfyUI's dynamic VRAM"
+
+    def __init__(self, pages: PagedWeights, other: Uploader) -> None:
+        """`other` sends what is not paged: activations, norms, biases and LoRAs."""
+        self._layers, self._other = pages.layers, other
+        self._reads_files = not pages.is_whole
+
+    def send(self, tensor: Tensor, gpu: torch.device) -> Tensor:
+        return self._other.send(tensor, gpu)
+
+    @contextlib.contextmanager
+    def lend(self, tensors: Sequence[Tensor], gpu: torch.device) -> Iterator[list[Tensor]]:
+        layers = [self._layers.get(_address(tensor)) for tensor in tensors]
+        with _prefetched(nn.ModuleList(filter(None, layers)), gpu):
+            if self._reads_files:  # at once, since ComfyUI pins only as much as is available
+                let_go_of(layer.source[0] for layer in layers if layer)
+            yield [
+                typed(_bytes_on(gpu, layer), tensor) if layer else self.send(tensor, gpu)
+                for tensor, layer in zip(tensors, layers, strict=True)
+            ]
+
+
+@contextlib.contextmanager
+def _prefetched(block: nn.ModuleList, gpu: torch.device) -> Iterator[None]:
+    """A queue for each block, so that a cancel leaves nothing in one. The streams still rotate."""
+    queue = prefetch.make_prefetch_queue([block], gpu, {"prefetch_dynamic_vbars": True})
+    try:
+        prefetch.prefetch_queue_pop(queue, gpu, block)
+    except BaseException as error:
+        # ComfyUI 0.30 has no record of a block that arrived in part, whose pages would stay locked.
+        management.synchronize()
+        queue[0] = None, (block, list(block))
+        if str(error).startswith(_OUT_OF_VRAM):
+            raise torch.cuda.OutOfMemoryError(str(error)) from error
+        raise
+    else:
+        yield
+    finally:
+        prefetch.prefetch_queue_pop(queue, gpu, None)
+
+
+def _bytes_on(gpu: torch.device, layer: _Bytes) -> Tensor:
+    """For a prefetched layer this only finds the bytes, and the queue does the releasing."""
+    data: Tensor
+    data, _, _ = comfy.ops.cast_bias_weight(layer, dtype=torch.uint8, device=gpu, offloadable=True)
+    return data
+
+
+def _address(tensor: Tensor) -> _Address:
+    return tensor.data_ptr(), tensor.nbytes

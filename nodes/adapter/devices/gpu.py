@@ -1,0 +1,88 @@
+"""The GPU runner under ComfyUI's model management."""
+
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import comfy.model_management as management
+import comfy.model_patcher
+import torch
+from comfy.cli_args import args as flags
+from torch import Tensor
+
+from ....text_encoders.files import working_set
+from ....text_encoders.gpu.runner import GpuRunner
+from ....text_encoders.gpu.upload import PinnedUploader, Uploader
+from ....text_encoders.placement import Placement, Working, choose
+from ....text_encoders.weights import StoredTensor
+
+_NOTHING = 0.1  # bytes to load. ComfyUI takes 0 to mean everything
+
+
+class ComfyGpuRunner(GpuRunner):
+    patcher: weakref.ref[comfy.model_patcher.ModelPatcher]  # through which ComfyUI can evict it
+
+    def has_bf16(self) -> bool:
+        return bool(management.should_use_bf16(self.device))
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        return bool(management.is_oom(error))
+
+    def spare_bytes(self) -> int:
+        # A dynamic model's pages are not spare. It gives them up for working memory, on demand.
+        free = management.get_free_memory(self.device)
+        return max(0, int(free - management.extra_reserved_memory()))
+
+    def new_uploader(self) -> Uploader:
+        may_pin = has_copy_streams(self.device) and not flags.disable_pinned_memory
+        return PinnedUploader() if may_pin else Uploader()
+
+    def hold(self, placement: Placement, working: Working) -> None:
+        ours = [enlist(self.patcher())] if placement.keeps else []
+        if placement.makes_room:
+            needed = self.vram(working).to_hold + management.extra_reserved_memory()
+            management.free_memory(needed, self.device, ours)
+            placement = choose("auto", self.vram(working))  # all that fits now
+        super().hold(placement, working)
+
+    def release(self) -> None:
+        self.resident.release()
+        management.soft_empty_cache()
+
+
+def can_read(gpu: torch.device, weights: Iterable[StoredTensor]) -> bool:
+    """Apple's GPUs have no fp8."""
+    return all(management.supports_cast(gpu, dtype) for dtype in matrix_types(weights))
+
+
+def matrix_types(weights: Iterable[StoredTensor]) -> set[torch.dtype]:
+    """The floating-point types that a device must support."""
+    return {w.data.dtype for w in weights if len(w.shape) > 1 and w.data.is_floating_point()}
+
+
+def has_copy_streams(gpu: torch.device) -> bool:
+    is_allowed = management.NUM_STREAMS > 0 and management.device_supports_non_blocking(gpu)
+    return gpu.type == "cuda" and bool(is_allowed)
+
+
+def let_go_of(tensors: Iterable[Tensor]) -> None:
+    """ComfyUI sizes its pinned memory by what is available, and does this for its own files."""
+    if not flags.disable_mmap:
+        working_set.let_go(tensors)
+
+
+def enlist(patcher: comfy.model_patcher.ModelPatcher) -> Any:
+    """Put a model on ComfyUI's list, from which it can be evicted, and return its entry.
+
+    `load_models_gpu` would do so too. But it first unloads other models, and for one that is not
+    dynamic it also takes away their pinned memory, to make room for pins that we never use.
+    """
+    for entry in management.current_loaded_models:
+        if entry.device == patcher.load_device and patcher.is_clone(entry.model):
+            patcher.partially_load(patcher.load_device, _NOTHING)
+            return entry
+    entry = management.LoadedModel(patcher)
+    entry.model_load(_NOTHING)
+    entry.currently_used = False  # or a ControlNet's preprocessing would load all of it again
+    management.current_loaded_models.insert(0, entry)
+    return entry

@@ -1,0 +1,115 @@
+"""ComfyUI's answers to an engine: its memory management, patches, progress bar and cancel."""
+
+import contextlib
+import logging
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import comfy.memory_management
+import comfy.model_management as management
+import comfy.utils
+
+from ....text_encoders.buffers import CPU
+from ....text_encoders.engine.engine import Input
+from ....text_encoders.engine.host import Encodes, Host, Output
+from ....text_encoders.engine.status import Status
+from ....text_encoders.families import Taps
+from ....text_encoders.gpu.runner import GpuRunner
+from ....text_encoders.models.layers import Model
+from ....text_encoders.models.runner import Advance, Overlay
+from ....text_encoders.prompt.notices import Notice
+from ....text_encoders.weights import Weights
+from ..encoder import Call, LoadedEncoder
+from ..weights import formats
+from ..weights.patcher import GlyphPatcher
+from . import dynamic
+from .gpu import ComfyGpuRunner, can_read, let_go_of
+
+_log = logging.getLogger(__name__)
+
+
+class Deferred(BaseException):
+    """Leaves one prompt of a batch until all have asked. Other packs' handlers let it pass."""
+
+    def __init__(self, engine: Encodes, inputs: Sequence[Input], taps: Taps) -> None:
+        self.engine, self.inputs, self.taps = engine, inputs, taps
+
+
+class ComfyHost(Host):
+    """Lasts for one call, on the current clone."""
+
+    obstacle = staticmethod(formats.obstacle)
+
+    def __init__(self, encoder: LoadedEncoder) -> None:
+        self._encoder = encoder
+        self._patcher: GlyphPatcher = encoder.patcher
+        options, device = encoder.options, self._patcher.load_device
+        if device != encoder.loader_device:  # SelectCLIPDevice overruled the loader
+            on_gpu = "auto" if options.device_option == "cpu" else options.device_option
+            options = replace(options, device_option="cpu" if device == CPU else on_gpu)
+        super().__init__(options, None if device == CPU else device)
+
+    def overlay(self, weights: Weights) -> Overlay:
+        return self._patcher.overlay(weights)
+
+    def gpu_runner(self, model: Model[Any], precision: str, last: GpuRunner | None) -> GpuRunner:
+        assert self.gpu is not None
+        if (builtin := self._encoder.builtin) is not None and builtin.patcher.loaded_size():
+            management.unload_model_and_clones(builtin.patcher)  # two copies never share a card
+        kind = dynamic.PagingRunner if dynamic.is_on(self.gpu) else ComfyGpuRunner
+        if not (isinstance(last, kind) and (last.device.index or 0) == (self.gpu.index or 0)):
+            last = kind(model, precision, self.gpu)
+        last.patcher = weakref.ref(self._patcher)
+        return last
+
+    def why_no_gpu(self) -> str:
+        gpu = management.get_torch_device()
+        if gpu == CPU or can_read(gpu, self._encoder.stored.values()):
+            return super().why_no_gpu()
+        return Notice(
+            "gpu_lacks_format",
+            "This GPU cannot read this file's number format, so the CPU was used. "
+            "Use an fp16 or GGUF file.",
+        )
+
+    @contextlib.contextmanager
+    def computing(self) -> Iterator[None]:
+        try:
+            with self._patcher.injected():
+                yield
+        finally:
+            if comfy.memory_management.aimdo_enabled and not (self.gpu and dynamic.is_on(self.gpu)):
+                let_go_of(stored.data for stored in self._encoder.stored.values())
+
+    @contextlib.contextmanager
+    def progress(self, total: int, label: str | None = None) -> Iterator[Advance]:
+        if label is not None:
+            _log.info("Glyph Encoder: %s. This happens once for a file.", label)
+        bar = comfy.utils.ProgressBar(total)
+
+        def advance(steps: int) -> None:
+            management.throw_exception_if_processing_interrupted()
+            if steps:
+                bar.update(steps)
+
+        yield advance
+
+    def submit(self, engine: Encodes, inputs: Sequence[Input], taps: Taps) -> list[Output]:
+        """Encode now, or in a batch together with what the other prompts ask of this engine."""
+        call = Call.on(self._encoder)
+        if call is None or call.ready is None:
+            outputs = engine.encode(inputs, taps, self)
+        else:
+            if any((engine, taps, each.key) not in call.ready for each in inputs):
+                raise Deferred(engine, inputs, taps)
+            ready = (call.ready[engine, taps, each.key] for each in inputs)
+            outputs = [Output(rows.clone(), status) for rows, status in ready]
+        if outputs:
+            self.record(next((o for o in outputs if not o.status.cached), outputs[0]).status)
+        return outputs
+
+    def record(self, status: Status) -> None:
+        if call := Call.on(self._encoder):
+            call.statuses.append(status)

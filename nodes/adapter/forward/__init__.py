@@ -1,0 +1,1 @@
+"""What computes: ComfyUI's forward, or a quicker one of ours on the same weights."""

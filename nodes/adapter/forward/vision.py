@@ -1,0 +1,158 @@
+"""Qwen's vision tower: ComfyUI's forward, with a cache of its results for each picture."""
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import comfy.ldm.modules.attention
+import torch
+from comfy.text_encoders.qwen3vl import QWEN3VL_VISION_COMMON
+from torch import Tensor, nn
+
+from ....text_encoders.cache import keys
+from ....text_encoders.engine import engine
+from ....text_encoders.errors import WeightFileError
+from ....text_encoders.families import Taps
+from ....text_encoders.gpu.attention import may_fuse
+from ....text_encoders.models.layers import Model
+from ....text_encoders.models.runner import Runner, most_queries
+from ....text_encoders.weights import EncoderWeights, open_tower, tower_identity
+from ..devices.host import ComfyHost
+from ..encoder import Call
+from ..weights.binding import Recording, bind, by_name
+from ..weights.operations import Operations
+from .comfyui import RunnerReader
+from .methods import original, take_over
+
+
+@dataclass(frozen=True, eq=False)
+class Picture:
+    patches: Tensor  # [n, numbers of a patch]
+    grid: Tensor  # [1, 3]: how many patches it has in time, height and width
+
+    @cached_property
+    def key(self) -> str:
+        return keys.digest(keys.of_tensor(self.patches), self.grid.tolist())
+
+    @property
+    def length(self) -> int:
+        return len(self.patches)
+
+    def answer(self, result: Tensor) -> Tensor:
+        return result.clone()
+
+
+class TowerEngine(engine.Engine[Picture]):
+    """A result is [1 + DeepStack features, tokens, width]."""
+
+    title = "the vision tower"
+    memory_bytes = 400_000_000  # its output takes up to 80 kB a token
+    weights: EncoderWeights
+
+    def __init__(self, weights: EncoderWeights, tower: nn.Module, reader: RunnerReader) -> None:
+        encoder = reader.encoder
+        # Only the text model has int8 matrices.
+        precision = "exact" if encoder.options.precision == "exact" else "balanced"
+        super().__init__(Model(weights), precision, encoder.store, encoder.prepared_folder)
+        self._tower, self._reader = weakref.ref(tower), reader
+
+    def run(self, inputs: Sequence[Picture], call: engine.Call, runner: Runner) -> list[Tensor]:
+        encoder, forward, results = self._reader.encoder, original(self._tower(), "forward"), []
+        with replace(Call.on(encoder) or Call(encoder), runner=runner, row_runner=runner).entered():
+            for each in inputs:
+                output = forward(runner.upload(each.patches), each.grid)
+                merged, deepstack = (output, []) if isinstance(output, Tensor) else output
+                results.append(torch.stack([merged, *deepstack]).cpu())
+        self.check(results)
+        return results
+
+
+class TowerForward:
+    """The tower's weights are opened at the first picture, since a GGUF has them in a projector."""
+
+    def __init__(self, reader: RunnerReader, prefix: str, text: EncoderWeights) -> None:
+        self._reader, self._prefix, self._text = reader, prefix, text
+        self._engine: TowerEngine | None = None
+
+    def install(self, tower: nn.Module) -> None:
+        take_over(tower, "forward", self._forward)
+
+    def _forward(self, tower: nn.Module, patches: Tensor, grid: Tensor) -> Any:
+        opened = self._opened(tower)
+        if self._reader.runner is not None:
+            return original(tower, "forward")(patches, grid)
+        picture, whole = Picture(patches.float().cpu(), grid.cpu()), Taps((1,))
+        [output] = ComfyHost(self._reader.encoder).submit(opened, [picture], whole)
+        merged, *deepstack = output.rows.to(patches)
+        return (merged, deepstack) if deepstack else merged
+
+    def _opened(self, tower: Any) -> TowerEngine:
+        old, encoder = self._engine, self._reader.encoder
+        if old and old.weights.identity == tower_identity(self._text):
+            return old
+        weights = open_tower(self._text)  # or again, if a GGUF projector was replaced
+        weights.check_formats(ComfyHost.obstacle)
+        if _misfits(tower, weights):
+            with Recording().running():
+                vars(tower).update(vars(_resized(tower, weights)))
+            bound_attention(tower)
+        if _misfits(tower, weights):
+            raise WeightFileError(
+                f"The vision tower in {weights.name} is not built like this ComfyUI's. Use the "
+                "file that ComfyUI's workflow names."
+            )
+        if old:
+            encoder.engines.remove(old)
+            encoder.prefixes = {w: it for w, it in encoder.prefixes.items() if w is not old.weights}
+        source_of = by_name(self._prefix, weights.tensors)
+        bind(tower, f"{self._prefix}visual.", source_of, encoder, self._reader)
+        encoder.keep(self._prefix, weights)
+        self._engine = encoder.add(TowerEngine(weights, tower, self._reader))
+        return self._engine
+
+
+def bound_attention(tower: Any) -> None:
+    for block in tower.blocks:
+        block.register_forward_pre_hook(_with_our_attention, with_kwargs=True)
+
+
+def _misfits(tower: Any, weights: EncoderWeights) -> bool:
+    shapes = {key: tuple(each.shape) for key, each in tower.named_parameters(prefix="visual")}
+    return shapes != {key: each.shape for key, each in weights.tensors.items()}
+
+
+def _resized(tower: Any, weights: EncoderWeights) -> Any:
+    """Another of its class, for a file that is not at the published size."""
+    size, common = weights.size, {"device": "cpu", "ops": Operations}
+    common["dtype"] = next(tower.parameters()).dtype
+    widths = {"hidden_size": size["width"], "intermediate_size": size["feed_forward"]}
+    if not weights.architecture.deepstack:
+        return type(tower)(
+            **widths, output_hidden_size=size["text_width"], num_layers=size["blocks"], **common
+        )
+    settings = {**QWEN3VL_VISION_COMMON, **widths, "out_hidden_size": size["text_width"]}
+    settings |= {
+        "depth": size["blocks"],
+        "deepstack_visual_indexes": weights.architecture.deepstack,
+    }
+    return type(tower)(settings, **common)
+
+
+def _with_our_attention(_: object, given: Any, named: dict[str, Any]) -> tuple[Any, Any]:
+    ours = {"optimized_attention": _attend}
+    return given, named | ours if ours.keys() <= named.keys() else named
+
+
+def _attend(queries: Tensor, keys: Tensor, *others: Any, **named: Any) -> Any:
+    """The tower's own choice may hold every score at once: 2 GB for a million pixels.
+
+    So may torch, on a GPU without a fused kernel. Inputs are [1, heads, patches, size].
+    """
+    attend = comfy.ldm.modules.attention.attention_pytorch
+    if queries.is_cpu or may_fuse(queries.device) or named != {"skip_reshape": True}:
+        return attend(queries, keys, *others, **named)
+    step = most_queries(keys.shape[1:3].numel())
+    parts = (some.contiguous() for some in torch.split(queries, step, dim=2))
+    return torch.cat([attend(some, keys, *others, **named) for some in parts], dim=1)

@@ -1,0 +1,1 @@
+"""The status of an encode, for our nodes, the page and the log."""

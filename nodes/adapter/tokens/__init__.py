@@ -1,0 +1,1 @@
+"""Glyph CLIP Loader's tokenizers and rules."""

@@ -1,0 +1,1 @@
+"""The mapped weights inside ComfyUI's modules, and the LoRAs over them."""
