@@ -7,6 +7,7 @@ from functools import partial
 from ..devtools import trained
 from ..text_encoders.cpu.compiled.availability import SWITCH
 from . import (
+    any_encoder,
     corpus_memory,
     edit,
     on_gpu,
@@ -156,6 +157,7 @@ GROUPS: dict[str, Callable[[Files, int], Iterator[Row]]] = {
     "twins": twins.rows,
     "writing": writing.rows,
     "others": others.rows,
+    "any": any_encoder.rows,
     "working-memory": working_memory.rows,
     **{each.__name__: each for each in (fp8, bf16, gguf, convrot, batch, length)},
     **{each.__name__: each for each in (waiting, collections, errors)},

@@ -20,7 +20,7 @@ from ..devtools.oracles import relative_error
 from ..devtools.resizing import resized
 from ..text_encoders.families import GEMMA3, UMT5, Family
 from ..text_encoders.options import Options
-from ..text_encoders.weights import loading
+from ..text_encoders.weights import for_host, loading
 from .counting import Counter
 from .files import Files
 from .hollow import write_hollow
@@ -74,26 +74,34 @@ class Side:
 
 
 def rows(files: Files, runs: int) -> Iterator[Row]:
-    def kept(name: str, family: Family, **sizes: int) -> Path:
-        recipes, extras = standins.recipes_of(family, **sizes), _tokenizer(family)
-        write = partial(standins.write_safetensors, recipes=recipes, storage="fp8_scaled", seed=0)
-        return files.kept(f"{name}_fp8_scaled.safetensors", partial(write, extras=extras))
+    yield from _compared("Wan, fp8 file", wan_files(files), "wan", runs, 10, 1)
+    case = f"LTX, fp8 file, {_GEMMA_BLOCKS} of 48 blocks and their projection on both sides"
+    yield from _compared(case, ltx_files(files), "ltxv", runs, 15, 0.5)
 
-    yield from _compared("Wan, fp8 file", [kept("umt5", UMT5)], "wan", runs, 10, 1)
+
+def wan_files(files: Files) -> list[Path]:
+    return [_kept(files, "umt5", UMT5)]
+
+
+def ltx_files(files: Files) -> list[Path]:
     recipes = _projection(_GEMMA_BLOCKS, _PROJECTION)
-    paths = [
-        kept(f"gemma3_{_GEMMA_BLOCKS}_blocks", GEMMA3, blocks=_GEMMA_BLOCKS),
+    return [
+        _kept(files, f"gemma3_{_GEMMA_BLOCKS}_blocks", GEMMA3, blocks=_GEMMA_BLOCKS),
         files.kept(
             f"ltx_projection_{_GEMMA_BLOCKS}_blocks.safetensors",
             lambda path: standins.write_safetensors(path, recipes, "bf16", 0),
         ),
     ]
-    case = f"LTX, fp8 file, {_GEMMA_BLOCKS} of 48 blocks and their projection on both sides"
-    yield from _compared(case, paths, "ltxv", runs, 15, None)
+
+
+def _kept(files: Files, name: str, family: Family, **sizes: int) -> Path:
+    recipes, extras = standins.recipes_of(family, **sizes), _tokenizer(family)
+    write = partial(standins.write_safetensors, recipes=recipes, storage="fp8_scaled", seed=0)
+    return files.kept(f"{name}_fp8_scaled.safetensors", partial(write, extras=extras))
 
 
 def _compared(
-    case: str, paths: list[Path], kind: str, runs: int, goal: float, most_gb: float | None
+    case: str, paths: list[Path], kind: str, runs: int, goal: float, most_gb: float
 ) -> Iterator[Row]:
     with ExitStack() as stack:
         sides = [stack.enter_context(Remote(partial(Side, paths, kind, o))) for o in (True, False)]
@@ -103,14 +111,11 @@ def _compared(
     error = relative_error(torch.from_numpy(found), torch.from_numpy(expected))
     yield Row.below(f"{case}: distance from core", error, 0.03)
     name, against = f"{case}: private memory", f"core, {core_memory / 1e9:.1f} GB"
-    if most_gb is None:
-        yield Row(name, f"{memory / 1e9:.2f} GB", against)
-    else:
-        yield Row.below(name, memory / 1e9, most_gb, "GB", against)
+    yield Row.below(name, memory / 1e9, most_gb, "GB", against)
 
 
 def traffic_rows(folder: Path, is_dynamic: bool) -> Iterator[Row]:
-    """For `traffic`, which has imported ComfyUI. LTX's projection is ComfyUI's, and is left out."""
+    """For `traffic`, which has imported ComfyUI. LTX's projection is left out."""
     from ..nodes.adapter.devices import dynamic
     from ..nodes.adapter.loading.loaders import load_type
 
@@ -126,6 +131,7 @@ def traffic_rows(folder: Path, is_dynamic: bool) -> Iterator[Row]:
             comfyui_on(card, is_dynamic),
             resized({}, {}, (1, 1)),
             mock.patch.object(loading, "check_filled"),
+            mock.patch.object(for_host, "check_filled"),
         ):
             clip = load_type(paths, Options(kind, "comfyui", "balanced", "gpu_streamed"), False)
             counts = Counter(card, clip).encode(_prompt_for(clip))
