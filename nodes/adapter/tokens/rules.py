@@ -39,6 +39,7 @@ def tokenize(
     unsure = [
         *"'" * tokens.target.spells_quotes,
         *(() if rules.follows_core else tokens.target.markup),
+        *"\\" * (tokens.target.is_tokenized_apart and not rules.follows_core),  # as in "\("
     ]
     plain = re.sub("|".join(map(re.escape, unsure)), "", text)
     expected = read_prompt(plain, replace(options, rules="comfyui"), passed).qwen_ids

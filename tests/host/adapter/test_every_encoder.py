@@ -172,6 +172,8 @@ def test_ace_steps_pair_writes_its_audio_codes(files, small_comfyui, monkeypatch
     if device != "cpu":
         request.getfixturevalue("card")
         monkeypatch.setattr(torch, "Generator", mock.Mock())  # a simulated card has none
+        kernel = "comfy_kitchen.flash_attention_decode_is_available"  # nor this kernel
+        monkeypatch.setattr(kernel, lambda _: False, raising=False)
         monkeypatch.setattr(management, "should_use_bf16", lambda *_, **__: False)
     [[found, own]] = conditioning(ours(*names, type="ace", device=device), **options)
     assert relative_error(found, expected) < 1e-4

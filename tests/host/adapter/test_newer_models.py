@@ -73,7 +73,10 @@ def test_tokens_names_and_conditioning_equal_the_built_in_encoders(
 
     for prompt in {json.loads(line)["prompt"] for line in CASES.read_bytes().splitlines()}:
         is_garbled = target == "longcat_image" and "cat's bowl and a dog's" in prompt
-        if "embedding:" not in prompt and not is_garbled:  # see tests/prompt/cases/README.md
+        varies = target == "minimax_h3" and "\\(" in prompt  # it is unescaped from ComfyUI 0.33 on
+        if (
+            "embedding:" not in prompt and not is_garbled and not varies
+        ):  # see tests/prompt/cases/README.md
             expected = [id_ for id_, _ in pairs(stock, prompt)[key]]
             assert ge.tokenize(prompt, target, "comfyui").qwen_ids == expected, prompt
 

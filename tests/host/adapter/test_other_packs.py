@@ -78,7 +78,9 @@ def test_minimax_negpip_watches_process_tokens(pair, assert_same):
         clip, inner, seen = copied(clip), clip.cond_stage_model.qwen3vl_32b, []
         process, tokenize = inner.process_tokens, type(clip.tokenizer).tokenize_with_weights
         clip.tokenizer.tokenize_with_weights = types.MethodType(tokenize, clip.tokenizer)
-        inner.process_tokens = lambda *given: seen.append(process(*given)) or seen[-1]
+        inner.process_tokens = lambda *given: (
+            seen.append(process(*given)) or copy.deepcopy(seen[-1])
+        )
         found = conditioning(clip, images=[torch.linspace(0, 1, 64 * 64 * 3).view(1, 64, 64, 3)])
         del inner.process_tokens
         [(embeds, _, _, [place])] = seen

@@ -48,7 +48,9 @@ def test_the_node_gives_the_ids_of_the_library(load, target, rules):
     clip, _ = load(target, rules)
     for prompt in [*RECORDED, *MENDED]:
         is_comfyuis = rules != "vendor" and "embedding:" in prompt
-        if not is_comfyuis and not (rules == "comfyui" and "<d>" in prompt):
+        # ComfyUI's releases differ in these, and the rules `comfyui` follow the one that runs.
+        varies = "<d>" in prompt or (target == "minimax_h3" and "\\(" in prompt)
+        if not is_comfyuis and not (rules == "comfyui" and varies):
             assert items(clip, prompt) == ge.tokenize(prompt, target, rules).qwen_ids, prompt
 
 
