@@ -1,18 +1,24 @@
 import os
 import shutil
+from dataclasses import replace
 
 import pytest
 import safetensors
 import torch
 
 import glyph_encoder as ge
-from glyph_encoder.devtools import standins
+from glyph_encoder.devtools import standins, trained
 from glyph_encoder.devtools.oracles import relative_error
 from glyph_encoder.devtools.overwriting import start_overwriting
 from glyph_encoder.text_encoders.cache import keys
+from glyph_encoder.text_encoders.cache.store import DiskStore
 from glyph_encoder.text_encoders.cpu import compiled
+from glyph_encoder.text_encoders.engine.decoder import DecoderEngine
+from glyph_encoder.text_encoders.engine.request import Request
 from glyph_encoder.text_encoders.models.decoder import Decoder
 from glyph_encoder.text_encoders.models.t5 import T5
+from glyph_encoder.text_encoders.prompt import get_target
+from glyph_encoder.text_encoders.weights import open_encoders
 
 PROMPT = 'A marzipan sign that says "OPEN"'
 
@@ -67,6 +73,27 @@ def test_the_same_ids_at_another_layer_miss(encode):
     first, second = encode(by_hand), encode(by_hand, target="qwen_image")
     assert first.tokens.qwen_ids == second.tokens.qwen_ids
     assert not second.cached
+
+
+def test_the_same_file_with_another_rope_or_epsilon_misses(qwen_in, cache):
+    """ComfyUI's configuration decides them, and it gives one file another for each type."""
+    weights, _ = open_encoders([qwen_in("bf16")])
+    family, rows = weights.family, torch.ones(3, weights.size["width"])
+
+    def encoded(**settings):
+        model = Decoder(replace(weights, family=replace(family, **settings)))
+        engine = DecoderEngine(model, "exact", DiskStore(cache), cache)
+        return engine.encode(
+            [Request(rows.cumsum(1).cumsum(0).sin())],
+            get_target("qwen_image").taps,
+            trained._host(None),
+        )[0]
+
+    first = encoded()
+    assert encoded().status.cached
+    for settings in ({"epsilon": 0.1}, {"rope": replace(family.rope, base=10.0)}):
+        other = encoded(**settings)
+        assert not other.status.cached and relative_error(other.rows, first.rows) > 1e-3
 
 
 def test_new_arithmetic_misses(encode, monkeypatch):

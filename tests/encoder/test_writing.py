@@ -8,12 +8,16 @@ import torch
 import transformers
 
 from glyph_encoder.devtools import trained
+from glyph_encoder.text_encoders.cpu import compiled
+from glyph_encoder.text_encoders.cpu.runner import CpuRunner
+from glyph_encoder.text_encoders.cpu.stepping import StepRunner
 from glyph_encoder.text_encoders.engine.decoder import DecoderEngine
 from glyph_encoder.text_encoders.engine.request import Request
 from glyph_encoder.text_encoders.engine.writing import Job, WritingEngine
 from glyph_encoder.text_encoders.families import QWEN25_VL, Rope
 from glyph_encoder.text_encoders.models.decoder import Decoder
-from glyph_encoder.text_encoders.models.runner import Overlay
+from glyph_encoder.text_encoders.models.runner import Mask, Overlay
+from glyph_encoder.text_encoders.weights import open_encoders
 
 TOKENS = 16
 
@@ -43,3 +47,15 @@ def test_greedy_text_equals_that_of_transformers():
     found = engine.write(Job(len(prompt), TOKENS, greedily), trained._host(None)).rows.tolist()
     expected = reference.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=TOKENS)
     assert found == expected[0, len(prompt) :].tolist() and len(set(found)) > TOKENS / 2
+
+
+@pytest.mark.parametrize("seen", [4, 5, 6, 40])
+def test_a_step_sees_only_the_keys_in_its_window(qwen_in, tmp_path, seen):
+    if compiled.why_not():
+        pytest.skip("Steps need the compiled kernels.")
+    runner = StepRunner(CpuRunner(open_encoders([qwen_in("bf16")])[0], "exact", tmp_path))
+    queries, out = torch.zeros(1, 2, 128), torch.empty(1, 2, 128)
+    keys, values = torch.ones(1, seen, 128), torch.eye(seen, 128)[None]
+    runner.attention(queries, keys, values, Mask(is_causal=True, window=5), out)
+    # All scores are equal, and each value marks its key's place.
+    torch.testing.assert_close(out[0, 1], values[0, -5:].mean(0))

@@ -1,17 +1,21 @@
-"""Glyph CLIP Loader beside `transformers`, through each runner."""
+"""The loaders beside `transformers` and Load CLIP, through each runner."""
 
 import pytest
 import torch
 import transformers
+from comfy.text_encoders import qwen35
 
 import glyph_encoder as ge
-from glyph_encoder.devtools import standins
+import nodes
+from glyph_encoder.devtools import comfy_standins, standins
+from glyph_encoder.devtools.comfy_standins import configured, told
 from glyph_encoder.devtools.oracles import (
     hidden_states,
     reference_byt5,
     reference_qwen,
     relative_error,
 )
+from glyph_encoder.nodes.twin_loaders import GlyphLoadCLIP
 from glyph_encoder.text_encoders.cpu import compiled, hardware
 from glyph_encoder.text_encoders.families import QWEN3_4B
 
@@ -72,4 +76,38 @@ def test_lettering_z_image_and_edit(ours, encode, narrow_file, qwen_size, report
     assert [each.status.placement.mode for each in reports] == [device] * 4
     if device == "cpu" and hardware.vector_lanes():
         assert compiled.why_not() is None
+        assert {each.status.kernels for each in reports} == {"compiled"}
+
+
+@pytest.mark.parametrize("device", ["cpu", "gpu"])
+def test_h3_with_a_picture_and_qwen35(twins, text_encoders_dir, reports, device, request):
+    if device == "gpu":
+        request.getfixturevalue("card")
+
+    def assert_near(clips, **options):
+        found, expected = (c.encode_from_tokens(c.tokenize(PROMPT, **options)) for c in clips)
+        assert relative_error(found, expected) < 1e-4
+
+    small = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 4, "depth": 1}
+    with (
+        told("QWEN35_08B"),
+        configured(qwen35.Qwen35Transformer, small),
+        configured(qwen35.Qwen35VisionModel, small | {"num_heads": 2}),
+    ):
+        [model] = comfy_standins.transformers_of(
+            comfy_standins.empty_model("stable_diffusion", 1, {})
+        )
+        name = comfy_standins.write(
+            text_encoders_dir / "main_qwen35.safetensors", model, "bf16", {}
+        ).name
+        [ours] = GlyphLoadCLIP.execute(
+            name, type="stable_diffusion", device=device, precision="exact"
+        ).result
+        assert_near((ours, nodes.CLIPLoader().load_clip(name, "stable_diffusion", "cpu")[0]))
+
+    picture = {"type": "image", "data": torch.rand(1, 64, 96, 3)}
+    assert_near(twins("QWEN3VL_32B", "minimax", device=device), minimax_ref_items=[picture])
+
+    assert [each.status.placement.mode for each in reports] == [device] * 2
+    if device == "cpu" and hardware.vector_lanes():
         assert {each.status.kernels for each in reports} == {"compiled"}

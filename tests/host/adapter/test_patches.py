@@ -36,6 +36,20 @@ def test_a_lora_on_either_encoder_equals_core(
     assert all(relative_error(*pair) < 1e-4 for pair in zip(found, expected, strict=True))
 
 
+def test_a_patch_on_a_heads_norm_counts_in_bf16_on_a_card(
+    twins, narrow_file, encode, card, reports
+):
+    name = narrow_file("QWEN3_4B", "bf16").name
+    clips = twins(name=name, device="gpu", precision="balanced")[0], twins(name=name)[0]
+    plain = encode(clips[1])[0]
+    for clip in clips:
+        keys = [key for key in clip.patcher.model_state_dict() if key.endswith("q_norm.weight")]
+        clip.add_patches({key: ("diff", (torch.full((128,), -1.0),)) for key in keys})
+    found, expected = (encode(clip)[0] for clip in clips)
+    assert reports[1].status.placement.mode == "gpu" and not reports[1].status.is_exact
+    assert relative_error(found, expected) < 0.02 < 0.1 < relative_error(plain, expected)
+
+
 def test_kohya_keys_map_wherever_they_do_for_core(ours, core, encode, write_lora, with_lora):
     name = write_lora({"lora_te_layers_1_mlp_down_proj": (512, 256)})
     clip, stock = ours(target="qwen_image", byt5=None), core(byt5=None, kind="QWEN_IMAGE")

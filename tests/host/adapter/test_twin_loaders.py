@@ -151,7 +151,8 @@ def dual_twins(narrow_file, narrow_host, second_file):
         options = {"precision": "exact", "cache": False, "device": "cpu", **options}
         [clip] = GlyphDualLoadCLIP.execute(*names, type=type, **options).result
         assert isinstance(clip, GlyphCLIP)
-        return clip, nodes.DualCLIPLoader().load_clip(*names, type, options["device"])[0]
+        # On a card the stock one would round a weight to fp16 after adding a LoRA.
+        return clip, nodes.DualCLIPLoader().load_clip(*names, type, "cpu")[0]
 
     return dual_twins
 
