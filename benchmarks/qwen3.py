@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from ..devtools import standins
+from ..devtools.locations import comfyui_dir
 from ..text_encoders.families import QWEN3_4B
 from . import peers
 from .files import Files
@@ -38,6 +39,7 @@ def rows(files: Files, runs: int) -> Iterator[Row]:
                 seconds, plain = take_turns(runs, other.timer("62"), ours.timer("62"))
             yield Row.within(f"Z-Image, {storage} file", seconds, "bf16 file", plain, 1.3)
 
+    yield from w4a8_rows(files, runs)
     klein = partial(side, files, bf16, None, target="flux2_klein")
     with klein("balanced") as ours, klein("fast") as fast, klein(None) as core:
         timers = ours.timer("62"), fast.timer("62"), core.timer("62")
@@ -46,3 +48,15 @@ def rows(files: Files, runs: int) -> Iterator[Row]:
         yield Row.faster(case, seconds, "core", core_time, NO_SLOWER)
         yield from error_and_memory(case, ours.call("findings"), core.call("findings"), 0.03)
         yield Row.faster(f"{case}, `fast`", fast_time, "core", core_time, NO_SLOWER)
+
+
+def w4a8_rows(files: Files, runs: int) -> Iterator[Row]:
+    storage, case = "asym_w4a8_int8", "Z-Image, W4A8 file"
+    if storage not in (comfyui_dir() / "comfy" / "quant_ops.py").read_text(encoding="utf-8"):
+        yield Row(case, "not measured", "set COMFYUI_DIR to ComfyUI 0.33.0 or later")
+        return
+    z_image = partial(side, files, files.qwen(storage, QWEN3_4B), None, target="z_image")
+    with z_image("balanced") as ours, z_image(None) as core:
+        seconds, core_time = take_turns(min(runs, LONG_RUNS), ours.timer("62"), core.timer("62"))
+        yield Row.faster(case, seconds, "core", core_time, 8)
+        yield from error_and_memory(case, ours.call("findings"), core.call("findings"), 0.03)

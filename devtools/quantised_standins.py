@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from ..text_encoders.files.header import encode_header, header_for
-from ..text_encoders.weights import nvfp4
+from ..text_encoders.weights import nvfp4, w4a8
 from ..text_encoders.weights.rotation import rotate
 from ..text_encoders.weights.stored import marker_tensor
 from .standins import Recipe
 
-STORAGES = ("int8_convrot", "int8_tensorwise", "fp8_by_row", "nvfp4", "nvfp4_awq")
+STORAGES = ("int8_convrot", "int8_tensorwise", "fp8_by_row", "nvfp4", "nvfp4_awq", *w4a8.BITS)
 _FP8, _LARGEST_FP8 = torch.float8_e4m3fn, 448
 _ROTATION = 256
 
@@ -26,6 +26,8 @@ def quantised_layer(values: Tensor, storage: str) -> dict[str, Tensor]:
     settings: dict[str, object] = {"format": "int8_tensorwise"}
     if storage.startswith("nvfp4"):
         layer, settings["format"] = _nvfp4(values, smoothed=storage == "nvfp4_awq"), "nvfp4"
+    elif storage in w4a8.BITS:
+        layer, settings["format"] = _w4a8(values, w4a8.BITS[storage]), storage
     elif storage == "fp8_by_row":
         scale, settings["format"] = _largest(values) / _LARGEST_FP8, "float8_e4m3fn"
         layer = {"weight": (values / scale).to(_FP8), "weight_scale": scale}
@@ -105,4 +107,24 @@ def _nvfp4(values: Tensor, smoothed: bool) -> dict[str, Tensor]:
         "weight": codes[:, 1::2].add(codes[:, ::2], alpha=16),
         "weight_scale": tiles.permute(0, 3, 2, 1, 4).reshape(flat.shape).view(_FP8),
         "weight_scale_2": scale,
+    }
+
+
+def _w4a8(values: Tensor, bits: int) -> dict[str, Tensor]:
+    """Four bits get a codebook, which is near the even one that the others have."""
+    values, half = rotate(values, _ROTATION), 2 ** (bits - 1)
+    scale = _largest(values) / 127
+    groups = (values / scale).view(len(values), -1, 16)
+    steps = (_largest(groups) / (half - 0.5)).clamp_min_(2**-9).to(_FP8)
+    codes = (groups / steps.float()).round_().clamp_(-half, half - 1).add_(half).to(torch.uint8)
+    planes = []
+    for width in w4a8.PLANES[bits]:
+        fields, codes = (codes % 2**width).view(len(values), -1, 8 // width), codes // 2**width
+        planes.append(sum(each << at * width for at, each in enumerate(fields.unbind(-1))))
+    book = torch.linspace(-7.9, 7.1, 16, device=values.device)
+    return {
+        "weight": torch.cat(planes, dim=1).view(torch.int8),  # type: ignore[arg-type]
+        w4a8.GROUP_SCALES: steps[..., 0],
+        w4a8.ROW_SCALES: scale[:, 0],
+        **({w4a8.CODEBOOK: book} if bits == 4 else {}),
     }

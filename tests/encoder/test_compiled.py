@@ -38,7 +38,7 @@ pytestmark = [
 FLOATS = ["float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2"]
 GGUF_HALVES = {"Q8_0": [0], "Q4_K": [0, 1], "Q5_K": [0, 1], "Q6_K": [104]}
 GGUF_HALVES |= {"IQ4_NL": [0], "IQ4_XS": [0]}
-COMFY = ["int8_convrot", "fp8_by_row", "nvfp4_awq"]
+COMFY = ["int8_convrot", "fp8_by_row", "nvfp4_awq", "asym_w4a8_int8"]
 EVERY_FORMAT = [*FLOATS, *GGUF_HALVES, *COMFY]
 WITHOUT_REQUIREMENTS = "sys.modules.update(llvmlite=None, gguf=None, chardet=None)"
 # A few tokens, each width of a panel, and a little and much more than a task.
@@ -491,3 +491,23 @@ def test_a_misspelt_switch_is_refused(load, monkeypatch):
     compiled.why_not.cache_clear()
     with pytest.raises(ge.GlyphEncoderError, match=f"{SWITCH} 'off'.*auto, torch"):
         load().encode(["a cat"])
+
+
+@pytest.mark.parametrize("group", [16, 32, 64])
+@pytest.mark.parametrize("bits", [3, 4, 5, 6])
+def test_every_code_and_scale_of_w4a8_and_its_relatives(lanes, bits, group):
+    generator = torch.Generator().manual_seed(bits)
+    data = fenced(64, 32 * bits, dtype=torch.uint8).random_(generator=generator)
+    scales = fenced(64, 256 // group, dtype=torch.uint8)
+    scales.view(-1).copy_(torch.arange(scales.numel())).masked_fill_(
+        scales.view(-1) % 128 == 127, 0
+    )
+    stored = StoredTensor(
+        data, (64, 256), torch.ones(64), block_scales=scales, codebook=random(2**bits)
+    )
+    matrix = TiledMatrix(stored, torch.float32)
+    assert matrix.is_compiled and torch.equal(
+        matrix.multiply(torch.eye(256)).T, stored.dequantize()
+    )
+    scales[3, 1] = 0x7F
+    assert TiledMatrix(stored, torch.float32).multiply(torch.eye(256)).isnan().any()

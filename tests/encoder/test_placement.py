@@ -167,8 +167,9 @@ def test_comfy_kitchen_gives_our_bits_or_is_left_out(simulated, tmp_path, monkey
         kernels = {name: mock.Mock(wraps=each) for name, each in vars(library).items()}
         vars(library).update(kernels)
         assert torch.equal(product(), plain)
-        # A sample and two tiles. It has no kernel for fp8 with a scale for each row.
-        assert sum(each.call_count for each in kernels.values()) == 3 * (storage != "fp8_by_row")
+        # A sample and two tiles. No kernel serves fp8 with a scale for each row, or W4A8.
+        has_kernel = storage != "fp8_by_row" and stored.codebook is None
+        assert sum(each.call_count for each in kernels.values()) == 3 * has_kernel
         vars(library).update(dict.fromkeys(kernels, lambda *_: None))
         assert torch.equal(product(), plain)
 

@@ -28,7 +28,7 @@ def trained():
     sequences = [tokenizer(prompt).input_ids for prompt in PROMPTS]
     path = transformers.utils.cached_file(LIKE_BYT5, "model.safetensors")
     expected = torch.cat([hidden_states(model, ids)[0] for ids in sequences])
-    return open_for_host(Path(path)), sequences, expected
+    return open_for_host(Path(path)).known, sequences, expected
 
 
 @pytest.mark.parametrize("precision", ["exact", "balanced", "fast"])

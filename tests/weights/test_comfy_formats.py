@@ -132,13 +132,15 @@ def test_markers_in_the_header_and_a_quantised_tower(kit, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("storage", "error"), list(zip(STORAGES, (0.01, 0.02, 0.03, 0.11, 0.12), strict=True))
+    ("storage", "error"),
+    list(zip(STORAGES, (0.01, 0.02, 0.03, 0.11, 0.12, 0.2, 0.1, 0.05, 0.03), strict=True)),
 )
 def test_a_whole_file_encodes_as_its_values_do(kit, tmp_path, storage, error):
     size = standins.QwenSize(256, 3, 2, 1, 256, vocabulary=64)
     recipes = list(standins.qwen_recipes(size))
     path = write_quantised(tmp_path / "qwen.safetensors", recipes, storage, tables=True)
-    assert load_file(path).keys() > {f"{LAYER}.weight_scale", "model.embed_tokens.weight_scale"}
+    scale = "weight_s_channel" if storage.endswith("a8_int8") else "weight_scale"
+    assert load_file(path).keys() > {f"{LAYER}.{scale}", f"model.embed_tokens.{scale}"}
     values = {key: each.dequantize() for key, each in open_encoders([path])[0].tensors.items()}
     for recipe in recipes:
         written = replace(recipe, key=re.sub(r"layers\.\d+", "layers.0", recipe.key))
@@ -151,7 +153,7 @@ def test_a_whole_file_encodes_as_its_values_do(kit, tmp_path, storage, error):
 
     expected = encode(kit.save(tmp_path / "plain.safetensors", values), "cpu").text
     assert relative_error(encode(path, "cpu").text, expected) < 1e-5
-    if storage in ("int8_convrot", "nvfp4_awq"):
+    if storage in ("int8_convrot", "nvfp4_awq", "asym_w4a8_int8", "w5a8_int8"):
         with FakeGpu(10**10).installed() as card:
             assert relative_error(encode(path, "gpu_streamed").text, expected) < 1e-5
         assert card.uploaded > 0

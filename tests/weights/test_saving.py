@@ -14,7 +14,7 @@ FP8 = torch.float8_e4m3fn
 HOST_LAYERS = {
     "mxfp8": {"weight": ((256, 256), FP8), "weight_scale": ((256, 8), torch.uint8)},
     "convrot_w4a4": {"weight": ((256, 128), torch.int8), "weight_scale": ((256,), torch.float32)},
-    "asym_w4a8_int8": {
+    "a_later_int4": {
         "weight": ((256, 128), torch.int8),
         "weight_s_rel": ((256, 16), FP8),
         "weight_s_channel": ((256,), torch.float32),
@@ -94,4 +94,4 @@ def test_comfyui_s_formats_are_saved_as_they_are(kit, tmp_path, storage):
         key for key, each in qwen.tensors.items() if copy.tensors[key].storage != each.storage
     }
     # ComfyUI reads no table in the other formats.
-    assert changed == (set() if "int8" in storage else {"model.embed_tokens.weight"})
+    assert changed == (set() if storage.startswith("int8") else {"model.embed_tokens.weight"})

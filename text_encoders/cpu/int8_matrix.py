@@ -35,6 +35,8 @@ class Int8Matrix:
         """The file's own bytes, if they are rotated at least as widely as ours would be."""
         if stored.rotation < ROTATION_GROUP or stored.scale is None or stored.smoothing is not None:
             return None
+        if stored.data.dtype != torch.int8:
+            return None
         return cls(stored.data, stored.scale.expand(stored.shape[0]), stored.rotation)
 
     @classmethod

@@ -42,9 +42,7 @@ class TiledMatrix:
     def __init__(self, stored: StoredTensor, dtype: torch.dtype) -> None:
         self._stored, self._dtype = stored, dtype
         self._widener = Widener(stored, float_dtype(dtype))
-        self._element = stored.ggml_type or str(stored.data.dtype).removeprefix("torch.")
-        if stored.block_scales is not None:
-            self._element = "nvfp4"
+        self._element = _element_of(stored)
 
     @functools.cached_property
     def is_compiled(self) -> bool:
@@ -99,6 +97,7 @@ class TiledMatrix:
             self._scale,
             stored.block_scales,
             stored.rotation,
+            stored.codebook,
         )
 
     def _padded(self) -> StoredTensor | None:
@@ -117,6 +116,15 @@ class TiledMatrix:
             return _DIRECT_TILE_ROWS
         weights = min(_TILE_WEIGHTS_PER_THREAD * torch.get_num_threads(), _MOST_TILE_WEIGHTS)
         return math.ceil(weights / self._stored.shape[1] / 64) * 64
+
+
+def _element_of(stored: StoredTensor) -> str:
+    """The kernels' name for the format, whether or not they have it."""
+    if stored.block_scales is None:
+        return stored.ggml_type or str(stored.data.dtype).removeprefix("torch.")
+    if stored.is_nvfp4 or stored.block_scales.dtype != torch.uint8:
+        return stored.storage
+    return f"{stored.storage}/{stored.shape[1] // stored.block_scales.shape[1]}"
 
 
 def linear(left: Tensor, right: Tensor) -> Tensor:

@@ -38,10 +38,13 @@ class Widener:
     @functools.cached_property
     def hides_nan(self) -> bool:
         """Whether the matrix holds e4m3's NaN (0x7F or 0xFF), which its tiles show as a number."""
-        if self._stored.data.dtype != _E4M3:
+        stored = self._stored
+        codes = stored.data if stored.data.dtype == _E4M3 else None
+        if stored.codebook is not None:
+            codes = stored.block_scales
+        if codes is None or codes.itemsize > 1:
             return False
-        signed, unsigned = self._stored.data.view(torch.int8), self._stored.data.view(torch.uint8)
-        return bool(signed.amax() == 0x7F or unsigned.amax() == 0xFF)
+        return bool(codes.view(torch.int8).amax() == 0x7F or codes.view(torch.uint8).amax() == 0xFF)
 
     def tiles(self, rows: int) -> Iterator[Tensor]:
         """`rows` rows at a time. A tile is valid until the next is asked for."""

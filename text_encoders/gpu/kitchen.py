@@ -22,7 +22,7 @@ _log = logging.getLogger(__name__)
 def dequantize(weight: StoredTensor, rows: slice, dtype: torch.dtype) -> Tensor | None:
     """Some rows, with the scale of each row if there is one, but without the matrix's."""
     kitchen, data = sys.modules.get("comfy_kitchen"), weight.data
-    if weight.block_scales is not None:
+    if weight.is_nvfp4:
         is_known = data.shape == (weight.shape[0], weight.shape[1] // 2)
         is_known &= not (len(data) % nvfp4.TILE_ROWS or data.shape[1] % 32)  # whole tiles of scales
     else:

@@ -10,7 +10,7 @@ from . import kitchen
 
 _TILE_BYTES = 140_000_000  # of dequantised weights: the largest matrix of Qwen2.5-VL-7B, as bf16
 _TILE_ROWS = 128  # nvfp4's scales lie in groups of this many rows
-_UNPACKING_BYTES = 5  # for each weight of a GGUF or nvfp4 tile, beside the result
+_UNPACKING_BYTES = 5  # for each weight of a packed tile, beside the result
 _HOST_BYTES = 16  # for each weight of a matrix that ComfyUI dequantises: whole, and to fp32
 
 
@@ -54,9 +54,11 @@ def dequantizing_bytes(weight: StoredTensor, dtype: torch.dtype) -> int:
     if _is_ready(weight, dtype):
         return 0
     weights = min(_tiles(weight, dtype)[0].stop, weight.shape[0]) * weight.shape[1]
-    is_packed = weight.data.dtype == torch.uint8
+    unpacking = _UNPACKING_BYTES if weight.data.dtype == torch.uint8 else 0
+    if weight.codebook is not None:  # its levels are rounded in fp32
+        unpacking += torch.float32.itemsize
     copies = 2 if kitchen.has_row_scales(weight) and weight.data.dtype != torch.int8 else 1
-    return weights * (copies * dtype.itemsize + _UNPACKING_BYTES * is_packed)
+    return weights * (copies * dtype.itemsize + unpacking)
 
 
 def _dequantize(weight: StoredTensor, rows: slice, dtype: torch.dtype, scratch: Scratch) -> Tensor:

@@ -56,12 +56,16 @@ def _parse(name: str, layer: str, entry: Listing) -> object:
         raise unknown_marker(name, layer, text) from error
 
 
+def settings_of(marker: Marker) -> Marker:
+    nested = marker.get("params")
+    return (nested if isinstance(nested, dict) else {}) | marker
+
+
 def rotation_of(marker: Marker | None) -> int | None:
     """The size of a weight's rotated groups: 0 if there are none, None if it cannot be undone."""
     if marker is None:
         return 0
-    nested = marker.get("params")
-    settings = (nested if isinstance(nested, dict) else {}) | marker
+    settings = settings_of(marker)
     if not settings.get("convrot"):
         return 0
     size = settings.get("convrot_groupsize", 256)

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..errors import UnusableFile
-from . import nvfp4
+from . import nvfp4, w4a8
 from .contents import Listing, entries_of
 from .gguf_blocks import block_size
 from .markers import Marker, read_marker, rotation_of, saved_blocks
@@ -59,7 +60,14 @@ class Weight:
         return self.format in ("", *_OUR_FORMATS, *_VALUES_PER_BYTE)
 
     @property
+    def _is_w4a8(self) -> bool:
+        """Or one of its relatives, in a form that is read here."""
+        return self.format in w4a8.BITS and not self.host_only
+
+    @property
     def shape(self) -> tuple[int, ...]:
+        if self._is_w4a8:
+            return self.entry.shape[0], self.entry.shape[1] * 8 // w4a8.BITS[self.format]
         if len(self.entry.shape) == 2:
             rows, columns = self.entry.shape
             return rows, columns * _VALUES_PER_BYTE.get(self.format, 1)
@@ -80,7 +88,7 @@ class Weight:
 
     def obstacle(self) -> str | None:
         """Why nobody can tell the weight's values, to follow "stores KEY"."""
-        if self.host_only:
+        if self.host_only or self._is_w4a8:
             return None
         if (ggml_type := self.entry.ggml_type) and not block_size(ggml_type):
             return f"as GGUF type {ggml_type}, which the gguf package cannot dequantise"
@@ -116,6 +124,8 @@ class Weight:
         if self.host_only or (obstacle and self.marker):
             parts.update(weight=data, comfy_quant=marker_tensor(self.marker))
             return StoredTensor(data, shape, host_state=parts)
+        if self._is_w4a8:
+            return self._loaded_w4a8(data, parts)
         block_scales = None
         if self.format == "nvfp4":
             block_scales = parts["weight_scale"].contiguous().view(torch.uint8)
@@ -133,6 +143,19 @@ class Weight:
         if len(shape) == 1 and (ggml_type or scale is not None) and not obstacle:
             return StoredTensor(stored.dequantize(), shape)  # the models take vectors plain
         return with_whole_rows(stored) if is_needed else stored
+
+    def _loaded_w4a8(self, data: Tensor, parts: dict[str, Tensor]) -> StoredTensor:
+        assert self.marker is not None
+        groups = parts[w4a8.GROUP_SCALES].contiguous()
+        codebook = parts.get(w4a8.CODEBOOK, w4a8.even_codebook(w4a8.BITS[self.format]))
+        return StoredTensor(
+            data.view(torch.uint8),
+            self.shape,
+            parts[w4a8.ROW_SCALES].to(torch.float32, copy=True).flatten(),
+            block_scales=groups.view(torch.uint8) if groups.itemsize == 1 else groups,
+            rotation=w4a8.rotation_of(self.marker),
+            codebook=codebook.to(torch.float32, copy=True),
+        )
 
     def takes(self, suffix: str, scale: Listing) -> bool:
         """Whether a scale of this name and shape can be applied here."""
@@ -210,6 +233,8 @@ def _interpret(entry: Listing, others: dict[str, Listing], marker: Marker | None
     scales = {suffix: others[suffix] for suffix in wanted if suffix in others}
     if marker is None:
         return Weight(entry, scales)
+    if w4a8.is_readable(marker, entry, others):
+        return Weight(entry, {name: others[name] for name in w4a8.PARTS if name in others}, marker)
     for_the_host = Weight(entry, others, marker, host_only=True)
     if for_the_host.is_known:  # ComfyUI would pass over any other tensor in silence
         for_the_host = replace(for_the_host, scales=scales)

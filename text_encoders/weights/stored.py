@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..errors import WeightFileError
-from . import gguf_blocks, nvfp4
+from . import gguf_blocks, nvfp4, w4a8
 from .rotation import rotate
 
 # ComfyUI's names for the formats that are one fp8 matrix and one scale.
@@ -32,27 +32,35 @@ class StoredTensor:
     data: Tensor
     """Usually a view of a read-only mapping, so writing into it kills the process."""
     shape: tuple[int, ...]
-    """The shape of the values. GGUF blocks and nvfp4 are stored as uint8 [rows, bytes per row]."""
+    """The shape of the values. Packed formats are stored as uint8 [rows, bytes per row]."""
     scale: Tensor | None = None
     """fp32, by which the stored numbers are multiplied: a scalar, or one for each row."""
     ggml_type: str | None = None
     host_state: dict[str, Tensor] | None = None
     """For a format that only ComfyUI dequantises, the layer's state dict without its bias."""
     block_scales: Tensor | None = None
-    """Those of nvfp4, as uint8 and in the file's order."""
+    """Those of nvfp4 or W4A8, in the file's order. fp8 ones are held as uint8."""
     smoothing: Tensor | None = None
     """AWQ's factor for each column, which ComfyUI calls `pre_quant_scale`."""
     rotation: int = 0
     """The size of the groups of columns that were rotated before they were rounded, if any."""
     adds_one: bool = False
     """Whether a model uses one more than these values, as Gemma's norms do."""
+    codebook: Tensor | None = None
+    """fp32, of W4A8 and its relatives."""
+
+    @property
+    def is_nvfp4(self) -> bool:
+        return self.block_scales is not None and self.codebook is None
 
     @property
     def storage(self) -> str:
         """The name of the format. Its wording is hashed into users' `encoder.json`: keep it."""
         if self.host_state is not None:
             return str(json.loads(bytes(self.host_state["comfy_quant"].tolist()))["format"])
-        if self.block_scales is not None:
+        if self.codebook is not None:
+            return w4a8.FORMATS[w4a8.bits_of(self.codebook)]
+        if self.is_nvfp4:
             return "nvfp4"
         if self.data.dtype == torch.int8:
             return "int8_convrot" if self.rotation else "int8_tensorwise"
@@ -110,8 +118,11 @@ class StoredTensor:
 
     def _numbers(self, rows: slice | Tensor | None, dtype: torch.dtype) -> Tensor:
         data = self.data
-        if self.block_scales is not None:  # both sides may be padded to a multiple of 16
+        if self.block_scales is not None:
             rows = slice(None) if rows is None else rows
+            if self.codebook is not None:
+                return w4a8.dequantize(data[rows], self.block_scales[rows], self.codebook, dtype)
+            # Both sides may be padded to a multiple of 16.
             values = nvfp4.dequantize(data[: self.shape[0]], self.block_scales, rows, dtype)
             return values[:, : self.shape[1]]
         if isinstance(rows, Tensor):  # as bytes, since torch cannot index fp8
@@ -127,7 +138,7 @@ class StoredTensor:
         if self.host_state is not None:  # ComfyUI reads the marker on the CPU
             others = self.host_state.keys() - {"weight", "comfy_quant"}
             return {"weight": self.data} | {name: self.host_state[name] for name in sorted(others)}
-        names = "data", "scale", "block_scales", "smoothing"
+        names = "data", "scale", "block_scales", "smoothing", "codebook"
         return {name: part for name in names if (part := getattr(self, name)) is not None}
 
 
@@ -148,6 +159,8 @@ def comfy_state(stored: StoredTensor) -> dict[str, Tensor] | None:
     """The layer's state dict without its bias, if the weight is in one of ComfyUI's formats."""
     if stored.host_state is not None or (scale := stored.scale) is None:
         return stored.host_state
+    if stored.codebook is not None:
+        return _w4a8_state(stored)
     state = {"weight": stored.data, "weight_scale": scale[:, None] if scale.ndim == 1 else scale}
     settings: dict[str, object] = {"format": stored.storage.removeprefix("scaled ")}
     if stored.block_scales is not None:
@@ -161,6 +174,20 @@ def comfy_state(stored: StoredTensor) -> dict[str, Tensor] | None:
     if stored.smoothing is not None:
         state["pre_quant_scale"] = stored.smoothing
     return state | {"comfy_quant": marker_tensor(settings)}
+
+
+def _w4a8_state(stored: StoredTensor) -> dict[str, Tensor]:
+    groups, codebook = stored.block_scales, stored.codebook
+    assert groups is not None and codebook is not None and stored.scale is not None
+    settings = {"format": stored.storage, "group_size": stored.shape[1] // groups.shape[1]}
+    is_even = torch.equal(codebook, w4a8.even_codebook(w4a8.bits_of(codebook)))
+    return {
+        "weight": stored.data.view(torch.int8),
+        w4a8.GROUP_SCALES: groups.view(torch.float8_e4m3fn) if groups.itemsize == 1 else groups,
+        w4a8.ROW_SCALES: stored.scale,
+        **({} if is_even else {w4a8.CODEBOOK: codebook}),
+        "comfy_quant": marker_tensor(settings | {"convrot_groupsize": stored.rotation}),
+    }
 
 
 def saved_entries(key: str, stored: StoredTensor) -> dict[str, Tensor]:
@@ -182,8 +209,7 @@ def saved_entries(key: str, stored: StoredTensor) -> dict[str, Tensor]:
 
 def _comfyui_would_misread(key: str, stored: StoredTensor) -> bool:
     """It smooths only nvfp4, and reads a table only as int8, or as fp8 with one scale."""
-    is_nvfp4 = stored.block_scales is not None
     has_row_scales = stored.scale is not None and stored.scale.ndim > 0
     if key.endswith(_TOKEN_TABLES) and stored.data.dtype != torch.int8:
-        return is_nvfp4 or has_row_scales or stored.smoothing is not None
-    return stored.smoothing is not None and not is_nvfp4
+        return stored.is_nvfp4 or has_row_scales or stored.smoothing is not None
+    return stored.smoothing is not None and not stored.is_nvfp4

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from ...weights import nvfp4
+from ...weights import nvfp4, w4a8
 from ...weights.gguf_blocks import IQ4_LEVELS, block_size
-from .code import F16, F32, I8, I16, I32, Value, vector
+from .code import F16, F32, I8, I16, I32, I64, Value, vector
 from .layout import COLUMN_MULTIPLE
 
 RUN = 16
@@ -16,7 +16,7 @@ RUN = 16
 class Format(NamedTuple):
     values: int  # in a block
     size: int  # of a block, in bytes
-    read: Callable[..., list[Value]]  # takes the block's address, and for nvfp4 that of its scales
+    read: Callable[..., list[Value]]  # takes the addresses of the block, and of what it needs
 
 
 def _plain(element: Any, size: int, widen: Callable[[Value], Value]) -> Format:
@@ -50,11 +50,12 @@ def _looked_up(book: Sequence[int], packed: Value) -> tuple[Value, Value]:
     """The int8 entries of `book` for the lower halves of 16 bytes, and for the upper."""
     code, bytes_ = packed.code, packed.type
     table = code.constant(list(book), bytes_)
-    lower, upper = (
-        code.instruction("vpshufb $2, $1, $0", "=x,x,x", bytes_, table, codes)
-        for codes in (packed & 15, packed >> 4)
-    )
-    return lower, upper
+    return _entries(table, packed & 15), _entries(table, packed >> 4)
+
+
+def _entries(table: Value, codes: Value) -> Value:
+    """Of 16 bytes, by the lower half of each of 16 codes below 128."""
+    return table.code.instruction("vpshufb $2, $1, $0", "=x,x,x", table.type, table, codes)
 
 
 def _nvfp4(block: Value, scales: Value) -> list[Value]:
@@ -71,6 +72,40 @@ def _nvfp4(block: Value, scales: Value) -> list[Value]:
             levels = upper.shuffle(lower, [first + at // 2 + at % 2 * RUN for at in range(RUN)])
             runs.append(levels.cast("sitofp", F32) * steps.shuffle(steps, [len(runs)] * RUN))
     return runs
+
+
+_W4A8_BLOCK = 64
+# The bits of a code and the size of a group, by the format's name. See `weights/w4a8.py`.
+W4A8 = {f"{name}/{n}": (bits, n) for name, bits in w4a8.BITS.items() for n in (16, 32, 64)}
+
+
+def _w4a8(bits: int, group: int) -> Format:
+    widths, table_bytes = w4a8.PLANES[bits], max(RUN, 2**bits)
+
+    def read(planes: Sequence[Value], scales: Value, level_table: Value) -> list[Value]:
+        codes, *high = map(_fields, planes, widths)
+        codes = codes | high[0] << widths[0] if high else codes
+        runs = []
+        for first in range(0, _W4A8_BLOCK, RUN):
+            own = codes.shuffle(codes, range(first, first + RUN))
+            table = level_table + (scales + first // group).load(I8).cast("zext", I64) * table_bytes
+            levels = _entries(table.load(own.type), own)
+            for at in range(RUN, table_bytes, RUN):
+                levels = own.below(at).choose(levels, _entries((table + at).load(own.type), own))
+            runs.append(levels.cast("sitofp", F32))
+        return runs
+
+    return Format(_W4A8_BLOCK, _W4A8_BLOCK * bits // 8, read)
+
+
+def _fields(plane: Value, width: int) -> Value:
+    """A byte for each of a block's fields of `width` bits."""
+    fields, held = plane.load(vector(I8, _W4A8_BLOCK * width // 8)), 8
+    while held > width:
+        held, count = held // 2, fields.type.count
+        places = [at // 2 + at % 2 * count for at in range(2 * count)]
+        fields = (fields & 2**held - 1).shuffle(fields >> held, places)
+    return fields
 
 
 # The GGUF layouts are those of `weights/gguf_blocks.py`, and give the same bits.
@@ -177,5 +212,6 @@ FORMATS = {
     "float8_e5m2": _plain(I8, 1, _from_e5m2),
     "int8": _plain(I8, 1, lambda levels: levels.cast("sitofp", F32)),
     "nvfp4": Format(64, 32, _nvfp4),
+    **{name: _w4a8(*sizes) for name, sizes in W4A8.items()},
     **{name: _gguf(name) for name in LEVELS},
 }

@@ -83,6 +83,7 @@ class QuantizeJob(Generic[Number]):
 class MeasureJob(Generic[Number]):
     weights: Number  # [rows, columns] as stored, or tokens
     block_scales: Number
+    level_table: Number
     row_steps: Number  # fp32 [rows]: what one int16 level stands for
     columns: Number
 
@@ -127,7 +128,8 @@ class MatmulJob(Generic[Number]):
     packed_tokens: Number  # this and the next are multiples of the lanes
     padded_tokens: Number
     slice_columns: Number  # how many are multiplied before the next rows get their turn
-    block_scales: Number  # of nvfp4
+    block_scales: Number  # of nvfp4 and W4A8
+    level_table: Number  # of W4A8
     row_steps: Number  # for int16
 
 
@@ -143,6 +145,7 @@ class VectorJob(Generic[Number]):
     rows: Number
     columns: Number
     block_scales: Number
+    level_table: Number
 
 
 @dataclass
@@ -156,6 +159,7 @@ class StepJob(Generic[Number]):
     row_tasks: Number
     columns: Number
     block_scales: Number
+    level_table: Number
 
 
 @dataclass

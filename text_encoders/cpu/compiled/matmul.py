@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ... import buffers
-from ...weights import nvfp4
+from ...weights import nvfp4, w4a8
 from .. import hardware
 from . import layout
 from .availability import why_not
@@ -55,7 +55,7 @@ def suits(data: Tensor, columns: int, element: str, dtype: torch.dtype) -> bool:
 class Matrix:
     """Stored weights, with what all their matmuls share. For int16, that takes reading them.
 
-    `scale` is one number, or one for each row of `data`. The last two are as in `StoredTensor`.
+    `scale` is one number, or one for each row of `data`. The last three are as in `StoredTensor`.
     """
 
     def __init__(
@@ -67,6 +67,7 @@ class Matrix:
         scale: Tensor | float,
         block_scales: Tensor | None = None,
         rotation: int = 0,
+        codebook: Tensor | None = None,
     ) -> None:
         self._data, self._element, self._rotation = data, element, rotation
         rows = data.shape[0]
@@ -74,17 +75,20 @@ class Matrix:
         # The kernels get bare addresses, so no later step would notice a mistake.
         if not (
             suits(data, columns, element, dtype)
-            and (element != "nvfp4" or _are_whole(block_scales, rows, columns))
+            and _are_whole(element, block_scales, codebook, rows, columns)
             and columns % (rotation or 1) == 0
         ):
             raise ValueError(f"Cannot multiply {columns} columns by {element} {tuple(data.shape)}.")
         lanes = hardware.vector_lanes()
         vnni = "" if dtype.is_floating_point else hardware.vnni(lanes)
         self._arithmetic = Arithmetic(dtype, lanes, vnni)
-        self._block_scales = 0 if block_scales is None else block_scales
+        self._block_parts: dict[str, Tensor | int] = {
+            "block_scales": 0 if block_scales is None else block_scales,
+            "level_table": 0 if codebook is None else w4a8.level_table(codebook),
+        }
         self._row_steps: Tensor | int = 0
         if dtype == torch.int16:
-            self._row_steps = int16_steps(data, columns, element, self._block_scales)
+            self._row_steps = int16_steps(data, columns, element, self._block_parts)
             scale = self._row_steps * scale
         scale = torch.as_tensor(scale, dtype=torch.float32, device=buffers.CPU)
         self._row_scales = scale.expand(rows).contiguous()
@@ -99,7 +103,7 @@ class Matrix:
         bounds, out = task_bounds(rows, workers), buffers.empty(count, rows)
         shared: dict[str, Tensor | int] = {
             "weights": self._data,
-            "block_scales": self._block_scales,
+            **self._block_parts,
             "rows": rows,
             "columns": self._columns,
             "row_scales": self._row_scales,
@@ -145,7 +149,7 @@ class Matrix:
             bounds=bounds,
             row_tasks=bounds.numel() - 1,
             columns=columns,
-            block_scales=self._block_scales,
+            **self._block_parts,
         )
         run = prepare("step", arithmetic, workers, job, self._element, may_round)
 
@@ -168,12 +172,25 @@ def _suits_vector_kernel(tokens: int, padded: int, weights: int, arithmetic: Ari
     )
 
 
-def _are_whole(block_scales: Tensor | None, rows: int, columns: int) -> bool:
+def _are_whole(
+    element: str, block_scales: Tensor | None, codebook: Tensor | None, rows: int, columns: int
+) -> bool:
+    from .formats import W4A8
+
+    if element in W4A8:
+        bits, group = W4A8[element]
+        if codebook is None or codebook.shape != (2**bits,) or not codebook.is_cpu:
+            return False
+        count = rows * columns // group
+    elif element == "nvfp4":
+        count = nvfp4.scale_count(rows, columns)
+    else:
+        return True
     return (
         block_scales is not None
         and block_scales.device == buffers.CPU
         and block_scales.is_contiguous()
-        and block_scales.nbytes >= nvfp4.scale_count(rows, columns)
+        and block_scales.nbytes >= count
     )
 
 

@@ -47,7 +47,7 @@ class Tokens:
             job = QuantizeJob(x, self.values, self.scales, self.starts, columns)
             launch("quantize", arithmetic, count, job, rotation)
         else:
-            rounding = RoundJob(x, 0, self.scales, columns, self.values)
+            rounding = RoundJob(x, 0, 0, self.scales, columns, self.values)
             launch("round", arithmetic, count, rounding)
         # Those of a last vector that is at most half full are quicker one by one.
         if 2 * (left := count % arithmetic.lanes) <= arithmetic.lanes:
@@ -106,10 +106,12 @@ def pack(x: Tensor, padded_tokens: int, arithmetic: Arithmetic) -> Tensor:
     return packed
 
 
-def int16_steps(data: Tensor, columns: int, element: str, block_scales: Tensor | int) -> Tensor:
+def int16_steps(
+    data: Tensor, columns: int, element: str, scales: dict[str, Tensor | int]
+) -> Tensor:
     """fp32 [rows]: what one level of each row stands for."""
     steps = torch.empty(len(data), dtype=torch.float32, device=buffers.CPU)
-    job = MeasureJob(data, block_scales, steps, columns)
+    job = MeasureJob(weights=data, row_steps=steps, columns=columns, **scales)
     arithmetic = Arithmetic(torch.int16, hardware.vector_lanes())
     launch("measure", arithmetic, len(data), job, element)
     return steps

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import torch
 
-from ...weights import nvfp4
+from ...weights import nvfp4, w4a8
 from .code import F32, I8, I32, Value, vector
-from .formats import FORMATS, Format
+from .formats import FORMATS, W4A8, Format
 from .layout import INT8_OFFSET, WORD, Arithmetic, MatmulJob, MeasureJob, StepJob, VectorJob
 from .vectors import bf16_pairs, int16_pairs
 
@@ -70,8 +70,18 @@ class StoredRows:
                 own, next_tile = (each + index * _TILE_BYTES for each in scales)
                 next_tile.prefetch()
                 yield index, read(block, own)
+            elif self._element in W4A8:
+                yield index, read(*self._w4a8_parts(row, column + index * values))
             else:
                 yield index, read(block)
+
+    def _w4a8_parts(self, row: Value, column: Value) -> tuple[list[Value], Value, Value]:
+        job, (bits, group) = self._job, W4A8[self._element]
+        planes, start = [], job.weights + row * self.row_bytes
+        for width in w4a8.PLANES[bits]:
+            planes.append(start + column // 8 * width)
+            start += job.columns // 8 * width
+        return planes, job.block_scales + (row * job.columns + column) // group, job.level_table
 
     def _scales(self, row: Value, column: Value) -> Value:
         tile = (row // nvfp4.TILE_ROWS * self._job.columns + column) // self.format.values
