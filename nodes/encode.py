@@ -97,8 +97,8 @@ class GlyphTextEncodeBatch(io.ComfyNode):
             node_id="GlyphTextEncodeBatch",
             display_name="Glyph Text Encode (Batch)",
             category=CATEGORY,
-            description="Encodes many prompts in one visit to the encoder. The sampler then runs "
-            "once for each, in order.",
+            description="Encodes many prompts together. The sampler then runs once for each "
+            "prompt, in order.",
             search_aliases=["prompt list", "batch prompts", "many prompts", "multiple prompts"],
             is_input_list=True,
             inputs=[

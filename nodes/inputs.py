@@ -20,7 +20,7 @@ def target_input() -> Any:
     return io.Combo.Input(
         "target",
         options=list(TARGETS),
-        tooltip="The diffusion model that the conditioning is for. Each has its own template.",
+        tooltip="The diffusion model that will use the conditioning.",
     )
 
 
@@ -30,12 +30,14 @@ def rules_input() -> Any:
         options=list(RULES),
         optional=True,
         advanced=True,
-        tooltip="standard: reads quotes as people mean them and cuts nothing. vendor: the model "
-        "maker's tokens exactly. comfyui: the built-in encoder's tokens, for old pictures.",
+        tooltip="How the prompt is read. standard reads quotes as people mean them. vendor "
+        "follows the model maker's code. comfyui follows ComfyUI's own encoder.",
     )
 
 
-def prompt_input(tooltip: str = "The prompt. Put text that should appear in quotes.") -> Any:
+def prompt_input(
+    tooltip: str = "The prompt. Put quotes around the words that the image should show.",
+) -> Any:
     # The page's dynamic prompts would strip braces, and all after the // of an address.
     return io.String.Input("text", multiline=True, dynamic_prompts=False, tooltip=tooltip)
 
@@ -57,8 +59,8 @@ def precision_input() -> Any:
         options=list(PRECISIONS),
         optional=True,
         advanced=True,
-        tooltip="balanced: 16-bit products where they are fast. exact: fp32. fast: "
-        "int8 on CPUs with AVX2; it writes up to 7 GB to the cache folder once.",
+        tooltip="balanced uses 16 bits where that is faster. exact uses fp32. fast uses int8 on "
+        "a CPU with AVX2, and first saves up to 7 GB in the cache folder.",
     )
 
 
@@ -68,9 +70,8 @@ def device_input(options: Sequence[str]) -> Any:
         options=list(options),
         optional=True,
         advanced=True,
-        tooltip="auto uses the GPU and unloads no other model: it keeps there what "
-        "fits in spare VRAM, and streams the rest. gpu makes room for itself. "
-        "gpu_streamed keeps nothing there.",
+        tooltip="auto uses the GPU and only its free VRAM, so other models stay loaded. gpu may "
+        "unload other models. gpu_streamed keeps nothing in VRAM.",
     )
 
 
@@ -80,7 +81,7 @@ def cache_input() -> Any:
         default=True,
         optional=True,
         advanced=True,
-        tooltip="Keep results on disk, so that a repeated prompt is read back.",
+        tooltip="Keep results on disk, so that a repeated prompt is not encoded again.",
     )
 
 

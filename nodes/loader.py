@@ -20,9 +20,8 @@ class GlyphCLIPLoader(io.ComfyNode):
             node_id="GlyphCLIPLoader",
             display_name="Glyph CLIP Loader",
             category=LOADERS,
-            description="Loads a Qwen text encoder, and Glyph-ByT5, as a CLIP: for HunyuanImage "
-            "2.1, HunyuanVideo 1.5, Qwen-Image, Z-Image, FLUX klein, Krea 2, LongCat-Image and "
-            "MiniMax H3.",
+            description="Loads a Qwen text encoder, and Glyph-ByT5 for lettering. Use it for "
+            "HunyuanImage 2.1 and HunyuanVideo 1.5. It also works for other models that use Qwen.",
             search_aliases=[
                 *("load clip", "dual clip", "text encoder", "qwen", "qwen3", "byt5", "gguf clip"),
                 *(target.title.lower() for target in TARGETS.values()),
@@ -32,9 +31,8 @@ class GlyphCLIPLoader(io.ComfyNode):
                     "qwen_name",
                     options=names,
                     default=_likeliest_qwen(names),
-                    tooltip="The target's Qwen2.5-VL, Qwen3 or Qwen3-VL, from "
-                    "models/text_encoders: safetensors or GGUF. For a sharded model, pick any one "
-                    "shard.",
+                    tooltip="The target's Qwen encoder: a safetensors or GGUF file in "
+                    "models/text_encoders. If it is split into several files, choose any one.",
                 ),
                 io.Combo.Input(
                     "byt5_name",
@@ -49,7 +47,7 @@ class GlyphCLIPLoader(io.ComfyNode):
                 device_input(DEVICES),
                 cache_input(),
             ],
-            outputs=[io.Clip.Output(tooltip="For Glyph Text Encode or any stock CLIP node.")],
+            outputs=[io.Clip.Output(tooltip="For any node that takes a CLIP.")],
         )
 
     @classmethod

@@ -16,7 +16,10 @@ from .inputs import LOADERS, cache_input, device_input, precision_input
 from .watch import Watch
 
 _STOCK_DEVICE = "default"  # which means `auto`
-_FILE_TIP = "From models/text_encoders: safetensors or GGUF. Of shards, pick any one."
+_FILE_TIP = (
+    "A safetensors or GGUF file in models/text_encoders. If the encoder is split into several "
+    "files, choose any one of them."
+)
 
 _loaded = Watch(change_mark)
 
@@ -27,7 +30,7 @@ class GlyphLoadCLIP(io.ComfyNode):
         return _schema(
             node_id="GlyphLoadCLIP",
             display_name="Load CLIP (Glyph)",
-            description="Load CLIP, with Glyph Encoder holding and computing the text encoder.",
+            description="Loads a text encoder as Load CLIP does, and runs it with Glyph Encoder.",
             search_aliases=["load clip", "clip loader", "text encoder", "qwen", "gguf clip"],
             inputs=_inputs(nodes.CLIPLoader, ["clip_name"]),
         )
@@ -48,7 +51,8 @@ class GlyphDualLoadCLIP(io.ComfyNode):
         return _schema(
             node_id="GlyphDualLoadCLIP",
             display_name="Load Dual CLIP (Glyph)",
-            description="DualCLIPLoader, with Glyph Encoder holding and computing both encoders.",
+            description="Loads two text encoders as DualCLIPLoader does, and runs them with "
+            "Glyph Encoder.",
             search_aliases=["dual clip", "dual clip loader", "text encoder", "gguf clip"],
             inputs=_inputs(nodes.DualCLIPLoader, ["clip_name1", "clip_name2"]),
         )
@@ -70,15 +74,15 @@ class GlyphLTXTextEncoderLoader(io.ComfyNode):
         return _schema(
             node_id="GlyphLTXTextEncoderLoader",
             display_name="Load LTX Text Encoder (Glyph)",
-            description="LTX's loader of text encoders, with Glyph Encoder holding and computing "
-            "Gemma and the projection.",
+            description="Loads LTX's text encoder as ComfyUI's loader does, and runs it with "
+            "Glyph Encoder.",
             search_aliases=["ltxv audio text encoder", "ltxav", "gemma", "gguf clip"],
             inputs=[
                 io.Combo.Input("text_encoder", options=file_names(), tooltip=_FILE_TIP),
                 io.Combo.Input(
                     "ckpt_name",
                     options=folder_paths.get_filename_list("checkpoints"),
-                    tooltip="LTX's checkpoint, of which only the text projection is used.",
+                    tooltip="LTX's checkpoint. Only its text projection is read.",
                 ),
             ],
         )
@@ -110,7 +114,7 @@ def _inputs(stock: Any, file_inputs: Sequence[str]) -> list[Any]:
         io.Combo.Input(
             "type",
             options=_stock_options(stock, "type"),
-            tooltip="The kind of diffusion model, as in ComfyUI's own loader.",
+            tooltip="The kind of diffusion model, as in ComfyUI's loader.",
         ),
     ]
 

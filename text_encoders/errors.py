@@ -23,3 +23,7 @@ class UnusableFile(Exception):
     def __init__(self, diagnosis: str, needed: object = None) -> None:
         super().__init__(diagnosis)
         self.needed = needed
+
+
+class UnsupportedFormat(UnusableFile):
+    """A file that may be sound, in a format that only a later ComfyUI or another pack may read."""

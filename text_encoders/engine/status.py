@@ -16,6 +16,7 @@ class Status:
     hits: tuple[str, ...] = ()  # the models whose results came from a cache
     notices: tuple[str, ...] = ()
     is_exact: bool = False
+    built_for: str = ""  # the diffusion model, where ComfyUI chose the encoder's class
 
     @classmethod
     def of_all(cls, parts: Sequence["Status"]) -> "Status":
@@ -34,6 +35,10 @@ class Status:
 
     def lines(self) -> list[str]:
         """The device, the time and the cache's part."""
+        model = [Notice("built_for", "Encoder for: {model}", model=self.built_for)]
+        return [*self._work_lines(), *model * bool(self.built_for)]
+
+    def _work_lines(self) -> list[str]:
         if self.placement is None:
             text = "Cache: hit, in {ms} ms. Nothing was computed."
             return [Notice("cache_hit", text, ms=round(self.seconds * 1000))]
@@ -41,9 +46,12 @@ class Status:
         cache = Notice("cache_miss", "Cache: miss")
         if self.hits:
             cache = Notice("cache_part", "Cache: hit for {encoder} only", encoder=self.hits[0])
+        arithmetic = self.arithmetic
+        if self.hits and self.is_exact:  # ByT5 always is, whatever precision was chosen
+            arithmetic = Notice("rest_in_fp32", "fp32 for the part that was computed")
         return [
             Notice("device", "Device: {mode} ({reason})", mode=mode, reason=reason),
-            Notice("precision", "Precision: {arithmetic}", arithmetic=self.arithmetic),
+            Notice("precision", "Precision: {arithmetic}", arithmetic=arithmetic),
             Notice("kernels", "Kernels: {kernels}", kernels=self.kernels),
             Notice("time", "Time: {seconds} s", seconds=f"{self.seconds:.2f}"),
             cache,
