@@ -12,6 +12,7 @@ import torch
 
 from glyph_encoder import GlyphEncoderError, TextEncoder
 from glyph_encoder.devtools.standins import write_qwen
+from glyph_encoder.text_encoders.files import lease
 from glyph_encoder.text_encoders.weights import change_mark, open_encoders
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -198,3 +199,15 @@ def test_a_refused_file_is_let_go(kit, tmp_path, no_collections):
         assert not is_open(path)
     else:
         pytest.fail("The file was accepted.")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux has leases.")
+def test_a_forked_child_forgets_its_parents_leases(tmp_path):
+    (path := tmp_path / "file").write_bytes(b"weights")
+    wait, go = os.pipe()
+    with lease.leased(path):
+        if not (child := os.fork()):
+            os.read(wait, 1)
+            os._exit(lease.writer_waits(path))
+    os.write(go, b".")
+    assert os.waitpid(child, 0)[1] == 0

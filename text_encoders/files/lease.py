@@ -49,6 +49,17 @@ def writer_waits(path: Path) -> bool:
         return any(fcntl.fcntl(each, fcntl.F_GETLEASE) != fcntl.F_RDLCK for each in ours)
 
 
+def _forget_all() -> None:
+    """The leases are the parent's, which ends them whenever it likes."""
+    global _lock
+    _lock = Lock()
+    _held.clear()
+
+
+if sys.platform == "linux":
+    os.register_at_fork(after_in_child=_forget_all)
+
+
 def _release(descriptor: int) -> None:
     with _lock:
         _held.pop(descriptor, None)
