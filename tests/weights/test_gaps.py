@@ -5,12 +5,21 @@ from dataclasses import replace
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from glyph_encoder import GlyphEncoderError
 from glyph_encoder.devtools.quantised_standins import quantised_state
-from glyph_encoder.devtools.standins import qwen_state, write_projector, write_qwen
+from glyph_encoder.devtools.standins import (
+    QwenSize,
+    qwen_state,
+    recipes_of,
+    write_projector,
+    write_qwen,
+)
+from glyph_encoder.text_encoders.families import QWEN3_4B, T5
 from glyph_encoder.text_encoders.files import zeros
-from glyph_encoder.text_encoders.weights import describe, open_encoders, open_tower
+from glyph_encoder.text_encoders.weights import describe, open_encoders, open_for_host, open_tower
+from glyph_encoder.text_encoders.weights.loading import read_first
 
 UP, TABLE = "model.layers.1.mlp.up_proj.weight", "model.embed_tokens.weight"
 
@@ -76,6 +85,45 @@ def test_zeros_that_a_model_has(kit, tmp_path):
     path = kit.save(tmp_path / "sound", kit.prefixed("text_encoders.qwen.", state) | other)
     assert len(list(zeros.zero_runs(path, path.stat().st_size))) >= 4
     assert torch.equal(open_encoders([path])[0].tensors[TABLE].data, state[TABLE])
+
+
+@pytest.mark.parametrize("place", ["end", "table"])
+def test_short_gaps_in_a_t5(tmp_path, place):
+    recipes = recipes_of(T5, width=256, feed_forward=640, heads=4, attention_width=256, blocks=2)
+    save_file({each.key: each.make(0).half() for each in recipes}, path := tmp_path / "t5")
+    table, data = read_first(path, False).entries["shared.weight"].span, path.read_bytes()
+    assert table.stop == len(data)
+    start, length = {"end": (-15_000, 15_000), "table": (table.start + 100_001, len(data) // 400)}[
+        place
+    ]
+    path.write_bytes(data[:start] + bytes(length) + data[start:][length:])
+    with pytest.raises(GlyphEncoderError, match=r"incomplete download.*shared\.weight"):
+        open_for_host(path)
+
+
+def pad(state):
+    for rows in (state["lm_head.weight"][-128:], state[TABLE][-128:], state[TABLE][0]):
+        rows.zero_()
+
+
+def switch_off(state):
+    for key in (key for key in state if key.startswith("model.layers.1.")):
+        state[key].zero_()
+
+
+def prune(state):
+    state["model.layers.1.mlp.gate_proj.weight"][:128] = 0
+    state["model.layers.1.mlp.down_proj.weight"][:, -128:] = 0
+
+
+@pytest.mark.parametrize("edit", [pad, switch_off, prune])
+def test_zeros_that_run_from_one_tensor_into_the_next(tmp_path, edit):
+    size = QwenSize(256, 4, 2, 1, 512, 16384, lm_head=True, family=QWEN3_4B)
+    state = {key: each.bfloat16() for key, each in qwen_state(size).items()}
+    edit(state)
+    save_file(state, path := tmp_path / "sound")
+    assert list(zeros.zero_runs(path, path.stat().st_size))
+    assert torch.equal(open_for_host(path).known.tensors[TABLE].data, state[TABLE])
 
 
 def test_little_of_a_sound_file_is_read(kit, tmp_path, monkeypatch):
