@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from glyph_encoder.__main__ import main
-from glyph_encoder.devtools.standins import write_projector, write_qwen
+from glyph_encoder.devtools.standins import recipes_of, spiece_model, write_projector, write_qwen
+from glyph_encoder.text_encoders.families import UMT5
 
 
 @pytest.fixture
@@ -70,3 +71,32 @@ def test_a_missing_file(tmp_path, check):
     status, out = check(tmp_path / "gone.safetensors")
     assert status == 1
     assert "gone.safetensors does not exist" in out
+
+
+@pytest.mark.parametrize(
+    ("keys", "title"),
+    [
+        (["text_model.encoder.layers.0.mlp.fc1.weight"], "a CLIP text encoder"),
+        (["model.encoder.layers.0.mixer.Wqkv.weight"], "Jina CLIP's text encoder"),
+        (["model.language_model.layers.0.linear_attn.A_log"], None),
+        (["layers.0.self_attn.sinks"], None),
+        (
+            ["model.diffusion_model.x", "text_embedding_projection.aggregate_embed.weight"],
+            "the text projection of LTX",
+        ),
+    ],
+)
+def test_an_encoder_that_only_comfyui_builds(kit, tmp_path, check, keys, title):
+    status, out = check(kit.save(tmp_path / "file", {key: torch.ones(4, 4) for key in keys}))
+    assert status == 0 and out.startswith(f"file holds {title or ''}") and "float32" in out
+
+
+def test_umt5_is_good_with_its_tokenizer_and_a_vae_is_no_encoder(kit, tmp_path, check):
+    sizes = {"width": 16, "feed_forward": 16, "vocabulary": 32000, "blocks": 2, "heads": 2}
+    state = {each.key: each.make(0) for each in recipes_of(UMT5, **sizes, attention_width=16)}
+    path = kit.save(tmp_path / "umt5", state)
+    assert check(path)[0] == 1 and "Download spiece.model" in check(path)[1]
+    (tmp_path / "spiece.model").write_bytes(spiece_model(UMT5).numpy())
+    assert check(path)[0] == 0 and check(path)[1].startswith("umt5 holds UMT5")
+    status, out = check(kit.save(tmp_path / "vae", {"decoder.conv_in.weight": torch.ones(4)}))
+    assert status == 1 and "a VAE" in out

@@ -35,6 +35,7 @@ class Contents:
     layer_markers: dict[str, Any] = field(default_factory=dict)
     is_gguf: bool = False
     is_converted: bool = False  # by llama.cpp, which renames tensors and changes some
+    is_renamed: bool = False  # by us, so that ComfyUI would not find the same tensors
     gguf_settings: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
     @property

@@ -1,16 +1,24 @@
 """Say what a good file is."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from ..errors import UnusableFile, WeightFileError
 from ..families import FAMILIES, GLYPH_BYT5, QWEN25_VL
+from .for_host import EncoderFile, open_for_host
 from .loading import AnyPath, EncoderWeights, choose_pair, find_encoders, load, read_first
-from .problems import OtherModel, refusal, refusing
+from .other_models import HOST_ENCODERS, LTX_PROJECTION
+from .problems import OldCheckpoint, OtherModel, refusal, refusing
 from .projectors import projector_width
 from .recognition import Recognised, targets_for, titles_of
 from .stored import StoredTensor
 from .vision import load_projector, open_tower
+
+_ENCODER_BLOCK = re.compile(
+    r"^(model\.|language_model\.|encoder\.)*(layers|block)\.0\.(self_attn|linear_attn|layer)\."
+)
 
 
 def describe(path: AnyPath) -> str:
@@ -18,10 +26,16 @@ def describe(path: AnyPath) -> str:
     with refusing():
         try:
             encoders = find_encoders(path, None, mmap=True)
+        except OldCheckpoint:
+            if lines := _lines_for_host(open_for_host(Path(path))):
+                return "\n".join(lines)
+            raise
         except OtherModel:
             contents = read_first(path, mmap=True)
             widths = {each: projector_width(contents, each) for each in FAMILIES}
             if (family := next(filter(widths.get, widths), None)) is None:
+                if lines := _lines_for_host(open_for_host(Path(path))):
+                    return "\n".join(lines)
                 raise
             kind = family.title.rpartition("-")[0]
             return (
@@ -62,6 +76,26 @@ def _lines(encoder: Recognised) -> Iterator[str]:
         yield f"  Targets: {', '.join(targets)}"
     for notice in weights.notices:
         yield f"  Notice: {notice}"
+
+
+def _lines_for_host(file: EncoderFile) -> list[str]:
+    """Of an encoder that only ComfyUI builds, and none for a file that is no encoder."""
+    projection = [key for key in file.weights if key.startswith("text_embedding_projection.")]
+    if file.known or file.title in HOST_ENCODERS or any(map(_ENCODER_BLOCK.match, file.weights)):
+        title, keys = file.title, list(file.weights)
+    elif projection:  # in a checkpoint, of which nothing else is read
+        title, keys = LTX_PROJECTION, projection
+    else:
+        return []
+    file.check_tokenizer()
+    tensors = list(file.known.tensors.values() if file.known else map(file.read, keys))
+    notices = [*file.check_read(lambda _: None), *(file.known.notices if file.known else ())]
+    return [
+        f"{file.name} holds {title}.",
+        f"  Stored as: {_storage(tensors)}",
+        "  Load it in ComfyUI, with the Glyph loader and the type that your model needs.",
+        *(f"  Notice: {notice}" for notice in notices),
+    ]
 
 
 def _storage(tensors: Iterable[StoredTensor]) -> str:

@@ -12,6 +12,7 @@ from .contents import Contents, Listing
 from .formats import HEAD_BYTES, failed_download, read_contents
 from .gguf_conversion import unconverted
 from .problems import damaged
+from .wan_names import with_usual_names
 
 _SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>[0-9]{5})-of-(?P<count>[0-9]{5})(?P<end>\..+)")
 _WEIGHT_SUFFIXES = (".safetensors", ".sft", ".gguf", ".pt", ".pth", ".bin", ".ckpt")
@@ -51,7 +52,7 @@ def file_sets(path: Path) -> list[FileSet]:
 def read_file_set(files: FileSet, use_mmap: bool) -> Contents:
     shards = [read_contents(file, use_mmap) for file in files]
     whole = _joined(shards) if len(shards) > 1 else shards[0]
-    return unconverted(whole) if whole.is_gguf else whole
+    return with_usual_names(unconverted(whole) if whole.is_gguf else whole)
 
 
 def _joined(shards: list[Contents]) -> Contents:

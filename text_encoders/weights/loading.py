@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from ..architectures import Architecture, Size
-from ..errors import UnusableFile
+from ..errors import UnsupportedFormat, UnusableFile, WeightFileError
 from ..families import FAMILIES, GLYPH_BYT5, Family
 from ..files.identity import Stamp, identify, unchanged
 from ..prompt import Target, get_target
@@ -17,7 +17,7 @@ from .base import Weights
 from .contents import Contents
 from .file_sets import file_sets, read_file_set
 from .gaps import check_filled
-from .problems import USE_ANOTHER, OtherModel, damaged, refusal, refusing
+from .problems import USE_ANOTHER, OldCheckpoint, OtherModel, damaged, refusal, refusing
 from .quantisation import Weight
 from .recognition import Recognised, recognise, targets_for
 from .stored import StoredTensor
@@ -80,7 +80,8 @@ class EncoderWeights(Weights):
         for key, stored in self.tensors.items():
             if reason := obstacle(stored):
                 diagnosis = f"{self.name} stores {key} as {stored.storage}, {reason}. {USE_ANOTHER}"
-                raise refusal(UnusableFile(diagnosis, self.family))
+                with refusing():
+                    raise UnsupportedFormat(diagnosis, self.family)
 
 
 def open_encoders(
@@ -151,6 +152,16 @@ def read_first(path: AnyPath, mmap: bool) -> Contents:
     return read_file_set(file_sets(absolute(path))[0], mmap)
 
 
+def is_mappable(path: AnyPath) -> bool:
+    """A PyTorch checkpoint has to be read whole. A bad file raises the loader's own error."""
+    try:
+        return any(entry.path for entry in read_first(path, mmap=True).entries.values())
+    except OldCheckpoint:
+        return False
+    except UnusableFile as problem:
+        raise WeightFileError(str(problem)) from problem.__cause__
+
+
 def load(encoder: Recognised, mmap: bool) -> EncoderWeights:
     name, stamps = encoder.contents.name, encoder.contents.stamps
     needed = encoder.family.architecture.shapes(encoder.size)
@@ -184,7 +195,7 @@ def check_scale(name: str, key: str, stored: StoredTensor, family: Family | None
 def is_whole_file(contents: Contents, weights: Mapping[str, Weight]) -> bool:
     """ComfyUI reads no shards and no GGUF, nor the GGUF blocks that CLIPSave writes."""
     has_blocks = contents.is_gguf or any(each.entry.ggml_type for each in weights.values())
-    return len(contents.stamps) == 1 and not has_blocks
+    return len(contents.stamps) == 1 and not has_blocks and not contents.is_renamed
 
 
 def marked(

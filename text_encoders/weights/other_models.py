@@ -23,6 +23,12 @@ _T5_XXL_WIDTH = 4096
 _PLAIN_BYT5_VOCABULARY = 384
 _SMALLEST_WORD_VOCABULARY = 32000
 
+# The text encoders among the strangers. Only ComfyUI builds them.
+CLIP, JINA_CLIP, LTX_PROJECTION = HOST_ENCODERS = (
+    "a CLIP text encoder",
+    "Jina CLIP's text encoder",
+    "the text projection of LTX",
+)
 # The first pattern that a key matches names the file, so containers come before their parts.
 _SIGNATURES = {
     r"lora[._](up|down|A|B)\b|\.(hada_w1_a|lokr_w1|oft_blocks)": (
@@ -36,7 +42,7 @@ _SIGNATURES = {
         "a diffusion model, which belongs in models/diffusion_models"
     ),
     r"(^|\.)(text_model\.encoder\.layers|embeddings\.token_embedding|transformer\.resblocks)\.": (
-        "a CLIP text encoder"
+        CLIP
     ),
     r"(^|\.)(vision_model\.encoder\.layers|embeddings\.patch_embedding)\.": (
         "a CLIP or SigLIP image encoder"
@@ -45,8 +51,9 @@ _SIGNATURES = {
         "a VAE, which belongs in models/vae"
     ),
     r"(^|\.)visual\.blocks\.": "a vision tower without its language model",
-    r"^blocks\.[0-9]+\.pos_embedding\.": "UMT5-XXL",
     r"(^|\.)encoder\.layer\.[0-9]+\.attention\.": "a BERT text encoder",
+    r"^text_embedding_projection\.": LTX_PROJECTION,
+    r"^model\.encoder\.layers\.[0-9]+\.mixer\.": JINA_CLIP,
 }
 
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import PurePosixPath
 
-from ..errors import UnusableFile, WeightFileError
+from ..errors import UnsupportedFormat, UnusableFile, WeightFileError
 from ..families import GLYPH_BYT5, Family
 from ..prompt import Target, get_target
 
@@ -24,7 +24,7 @@ def damaged(name: str, detail: str, needed: Family | None = None) -> UnusableFil
 
 
 def unknown_marker(name: str, place: str, marker: object) -> UnusableFile:
-    return UnusableFile(
+    return UnsupportedFormat(
         f"{name} is quantised in a way that is not supported: {place} has the unknown marker "
         f"{marker!r:.120}. {USE_ANOTHER}"
     )

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from ..architectures import Architecture, Size
-from ..errors import UnusableFile
+from ..errors import UnsupportedFormat, UnusableFile
 from ..families import GLYPH_BYT5, Family
 from ..prompt import TARGETS, Target
 from . import sizes
@@ -42,7 +42,7 @@ def recognise(contents: Contents, target: Target | None) -> list[Recognised]:
             use = f"which is for the target {' or '.join(targets_for(fits))}"
             relatives.setdefault(layout.kind, f"{titles_of(fits)}, {use}")
         elif layout.kind in found:
-            raise UnusableFile(
+            raise UnsupportedFormat(
                 f"{name} holds {family.title} twice, under different key names. "
                 "Use a file that holds it once.",
                 family,
@@ -95,7 +95,7 @@ def validate(
     title, all_scaled = f"The {family.title} in {name}", "scaled_fp8" in layout.entries
     check_complete(title, family, architecture, size, weights, all_scaled)
     if fault := sizes.fault(architecture, size):
-        raise UnusableFile(f"{name} is not built like {family.title}: {fault}.", family)
+        raise UnsupportedFormat(f"{name} is not built like {family.title}: {fault}.", family)
     notices = []
     if differences := sizes.differences(architecture, size):
         notices.append(
@@ -142,13 +142,14 @@ def check_complete(
         )
     for key in needed:
         if obstacle := weights[key].obstacle():
-            raise UnusableFile(f"{name} stores {key} {obstacle}. {USE_ANOTHER}", family)
+            kind = UnusableFile if weights[key].lacking_scales() else UnsupportedFormat
+            raise kind(f"{name} stores {key} {obstacle}. {USE_ANOTHER}", family)
     for key, shape in needed.items():
         if weights[key].fits(shape):
             continue
         # An unknown format may fold its matrices, which misleads `measure` about all the others.
         if unknown := next((each.format for each in weights.values() if not each.is_known), None):
-            raise UnusableFile(
+            raise UnsupportedFormat(
                 f"{name} is quantised with {unknown[:40]}, which is not supported. {USE_ANOTHER}",
                 family,
             )

@@ -26,6 +26,8 @@ from .outline import published_outline, state_of
 
 # What ComfyUI's constructors raise if they have changed, or cannot use a file.
 FAILURES = (TypeError, AttributeError, LookupError, ValueError, RuntimeError)
+# Torch's words for a tensor of another shape, and ComfyUI's for a file without the tokenizer.
+_MISFITS = ("size mismatch", "invalid tokenizer")
 
 
 class Misfit(Exception):
@@ -37,7 +39,15 @@ class Misfit(Exception):
 
 def assemble_files(encoder: LoadedEncoder) -> tuple[nn.Module, Any]:
     """The model and the tokenizer that Load CLIP would make of the encoder's files."""
-    recording, reader = Recording(), RunnerReader(encoder)
+    reader = RunnerReader(encoder)
+    model, tokenizer = bind_files(encoder, reader)
+    forwards.install(model, tokenizer, reader)
+    return model, tokenizer
+
+
+def bind_files(encoder: LoadedEncoder, reader: RunnerReader) -> tuple[nn.Module, Any]:
+    """All that can find fault with the files. It computes nothing."""
+    recording = Recording()
     model, tokenizer = _build(list(map(state_of, encoder.files)), encoder.options.target, recording)
     linear = {f"{n}.weight" for n, it in model.named_modules() if isinstance(it, Operations.Linear)}
 
@@ -51,7 +61,6 @@ def assemble_files(encoder: LoadedEncoder) -> tuple[nn.Module, Any]:
             raise Misfit
     for file in encoder.files:
         encoder.notices += file.check_read(ComfyHost.obstacle)
-    forwards.install(model, tokenizer, reader)
     return model, tokenizer
 
 
@@ -102,7 +111,7 @@ def _build(states: Sequence[dict[str, Tensor]], kind: str, recording: Recording)
     except FAILURES as error:
         if management.is_oom(error) or "can't allocate memory" in str(error):
             raise
-        if "size mismatch" in str(error):  # torch has no type for it
+        if any(each in str(error) for each in _MISFITS):
             raise Misfit from error
         cause = f"{type(error).__name__}: {shorten(str(error), 120)}"
         raise NotUnderstood(f"this ComfyUI builds it in another way ({cause})") from error

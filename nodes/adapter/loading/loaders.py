@@ -1,9 +1,10 @@
 """From files and a loader's choices to a CLIP, under ComfyUI's command-line flags."""
 
+import contextlib
 import functools
 import importlib.util
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from textwrap import shorten
@@ -23,15 +24,17 @@ from ....text_encoders.families import GLYPH_BYT5
 from ....text_encoders.options import Options
 from ....text_encoders.prompt import Target, get_target
 from ....text_encoders.weights import EncoderFile, EncoderWeights, open_for_host
+from ....text_encoders.weights.loading import is_mappable
 from .. import builtin
 from ..clip import GlyphCLIP
 from ..devices.gpu import can_read
 from ..devices.host import ComfyHost
 from ..encoder import LoadedEncoder, NotUnderstood
 from ..forward.combined import CombinedModel
+from ..forward.comfyui import RunnerReader
 from ..weights.aliases import add_aliases
 from .advice import wrong_choice
-from .assembly import FAILURES, Misfit, assemble_files, assemble_target, narrow_type
+from .assembly import FAILURES, Misfit, assemble_files, assemble_target, bind_files, narrow_type
 
 _log = logging.getLogger(__name__)
 
@@ -65,21 +68,41 @@ def load_type(paths: Sequence[Path], options: Options, cache: bool) -> Any:
     files, kind = list(map(_opened, paths)), options.target
     encoder = _new_encoder(load_type, paths, options, cache, kind, files)
     try:
-        return _clip(encoder, *assemble_files(encoder))
-    except Misfit as error:
-        raise wrong_choice(files, kind) from error.__cause__
+        with _advising(encoder):
+            return _clip(encoder, *assemble_files(encoder))
     except NotUnderstood as error:
         reason = str(error)
-        for file in files:
-            file.check_tokenizer()
-        if not all(file.is_native for file in files):
-            raise wrong_choice(files, kind, reason) from error
     try:
         clip = encoder.load_builtin()
     except FAILURES as error:
         raise wrong_choice(files, kind, shorten(str(error), 200)) from error
     builtin.explain(clip, builtin.runs_on_comfyui(reason))
     return clip
+
+
+def check_choice(paths: Sequence[Path], kind: str) -> None:
+    """Raises what `load_type` would, as far as that can be told without reading the weights."""
+    if all(map(is_mappable, paths)):
+        options, files = Options(kind, "comfyui", "balanced", "cpu"), list(map(_opened, paths))
+        encoder = _new_encoder(load_type, paths, options, False, kind, files)
+        with contextlib.suppress(NotUnderstood), _advising(encoder):
+            bind_files(encoder, RunnerReader(encoder))
+
+
+@contextlib.contextmanager
+def _advising(encoder: LoadedEncoder) -> Iterator[None]:
+    """Lets `NotUnderstood` pass only if ComfyUI's own loader may succeed."""
+    files, kind = encoder.files, encoder.options.target
+    try:
+        yield
+    except (Misfit, NotUnderstood) as error:
+        for file in files:
+            file.check_tokenizer()
+        if isinstance(error, Misfit):
+            raise wrong_choice(files, kind) from error.__cause__
+        if not all(file.is_native for file in files):
+            raise wrong_choice(files, kind, str(error)) from error
+        raise
 
 
 def _opened(path: Path) -> EncoderFile:

@@ -6,6 +6,7 @@ The files are written from `transformers`' models, and the GGUF files as llama.c
 import base64
 import functools
 import json
+import re
 
 import comfy.clip_model
 import comfy.sd
@@ -28,6 +29,7 @@ from glyph_encoder.devtools.oracles import relative_error
 from glyph_encoder.devtools.quantised_standins import quantised_layer
 from glyph_encoder.devtools.resizing import resized
 from glyph_encoder.nodes.adapter.clip import GlyphCLIP
+from glyph_encoder.nodes.adapter.loading.loaders import check_choice, load_type
 from glyph_encoder.nodes.encode import GlyphTextEncode, GlyphTextEncodeBatch
 from glyph_encoder.nodes.self_check import GlyphSelfCheck
 from glyph_encoder.nodes.twin_loaders import (
@@ -37,6 +39,8 @@ from glyph_encoder.nodes.twin_loaders import (
 )
 from glyph_encoder.text_encoders import families
 from glyph_encoder.text_encoders.engine.engine import Engine
+from glyph_encoder.text_encoders.models.runner import Overlay
+from glyph_encoder.text_encoders.options import Options
 
 PROMPT = "<start_of_turn>a (red:1.3) fox  runs\nover ﬁne snow, 夜"
 EXACT = {"precision": "exact", "cache": False, "device": "cpu"}
@@ -351,10 +355,8 @@ def test_wans_fp8_file_runs_on_a_card(file_of, assert_same, card, reports):
     assert reports[0].status.placement.mode == "gpu"
 
 
-def test_flux_takes_loras_for_both_encoders_and_clip_skip(
-    file_of, text_encoders_dir, assert_same, write_lora, with_lora, monkeypatch, set_flag
-):
-    set_flag("fp32_text_enc")  # or ComfyUI rounds the LoRA into fp16
+@pytest.fixture
+def clip_l(monkeypatch):
     build = comfy.clip_model.CLIPTextModel.__init__
     small = {"hidden_size": 48, "intermediate_size": 48, "num_hidden_layers": 3}
     monkeypatch.setattr(
@@ -362,7 +364,14 @@ def test_flux_takes_loras_for_both_encoders_and_clip_skip(
     )
     state = random_like(comfy.sd1_clip.SDClipModel().transformer)
     del state["text_projection.weight"]  # as in the published file
-    safetensors.torch.save_file(state, text_encoders_dir / "flux_clip_l.safetensors")
+    return state
+
+
+def test_flux_takes_loras_for_both_encoders_and_clip_skip(
+    file_of, text_encoders_dir, assert_same, write_lora, with_lora, clip_l, set_flag
+):
+    set_flag("fp32_text_enc")  # or ComfyUI rounds the LoRA into fp16
+    safetensors.torch.save_file(clip_l, text_encoders_dir / "flux_clip_l.safetensors")
     names = "flux_clip_l.safetensors", file_of("t5")
     lora = write_lora(
         {
@@ -531,3 +540,169 @@ def test_gemma_writes_as_the_built_in_one_does(ltx, monkeypatch):
     texts = [clip.generate(clip.tokenize("a fox"), False, 4) for clip in (ours, theirs)]
     assert texts[0] == texts[1] and ours.encoder.builtin is None
     assert relative_error(torch.cat(seen[:4]), torch.cat(seen[4:])) < 1e-4
+
+
+WAN_NAMES = {
+    "shared.": "token_embedding.",
+    "encoder.final_layer_norm": "norm",
+    "encoder.block.": "blocks.",
+    "layer.0.SelfAttention.relative_attention_bias": "pos_embedding.embedding",
+    "layer.0.SelfAttention": "attn",
+    "layer.0.layer_norm": "norm1",
+    "layer.1.layer_norm": "norm2",
+    "layer.1.DenseReluDense.wi_0": "ffn.gate.0",
+    "layer.1.DenseReluDense.wi_1": "ffn.fc1",
+    "layer.1.DenseReluDense.wo": "ffn.fc2",
+}
+
+
+@pytest.fixture
+def folder(text_encoders_dir, request):
+    path = text_encoders_dir / re.sub(r"\W", "_", request.node.name) / "text_encoder"
+    path.mkdir(parents=True)
+    return path
+
+
+def ours_from(path, type):
+    return GlyphLoadCLIP.execute("/".join(path.parts[-3:]), type=type, **EXACT).result[0]
+
+
+def write_plain_gguf(path, architecture, state):
+    """With the names of the safetensors file, and a tokenizer's bytes as floats."""
+    writer = gguf.GGUFWriter(path, architecture)
+    for key, each in state.items():
+        writer.add_tensor(key, (each.half() if each.dtype == torch.uint8 else each.float()).numpy())
+    finish(writer)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("name", "place"), [("enc.safetensors", "."), ("enc.pth", "google/umt5-xxl")]
+)
+def test_wans_own_file(file_of, folder, assert_same, name, place):
+    expected, state = conditioning(both(file_of("umt5"), "wan")[1]), dict(state_of("umt5"))
+    tokenizer, _ = state.pop("spiece_model"), state.pop("encoder.embed_tokens.weight")
+    for old, new in WAN_NAMES.items():
+        state = {key.replace(old, new): each for key, each in state.items()}
+    (torch.save if name.endswith("pth") else safetensors.torch.save_file)(state, folder / name)
+    with pytest.raises(ge.GlyphEncoderError, match=r"spiece\.model from https.*google/umt5-xxl"):
+        ours_from(folder / name, "wan")
+    (folder / place).mkdir(parents=True, exist_ok=True)
+    (folder / place / "spiece.model").write_text("<!DOCTYPE html>")
+    with pytest.raises(ge.GlyphEncoderError, match=r"spiece\.model is damaged"):
+        ours_from(folder / name, "wan")
+    (folder / place / "spiece.model").write_bytes(tokenizer.numpy())
+    assert_same(conditioning(ours_from(folder / name, "wan")), expected)
+
+
+@pytest.mark.parametrize("place", [".", "../tokenizer"])
+def test_shards_with_their_tokenizer_beside_them(file_of, folder, assert_same, place):
+    expected, state = conditioning(both(file_of("gemma3"), "lumina2")[1]), dict(state_of("gemma3"))
+    (folder / place).mkdir(exist_ok=True)
+    (folder / place / "tokenizer.model").write_bytes(state.pop("spiece_model").numpy())
+    for number in (1, 2):
+        part = {f"language_model.{key}": state[key] for key in list(state)[number - 1 :: 2]}
+        path = folder / f"model-0000{number}-of-00002.safetensors"
+        safetensors.torch.save_file(part, path)
+    assert_same(conditioning(ours_from(path, "lumina2")), expected)
+
+
+@pytest.mark.parametrize(("name", "type"), [("gemma2", "lumina2"), ("mistral", "flux2")])
+def test_a_cow_gguf(file_of, folder, assert_same, name, type):
+    expected = conditioning(both(file_of(name), type)[1])
+    path = write_plain_gguf(folder / "cow.gguf", "cow", state_of(name))
+    assert_same(conditioning(ours_from(path, type)), expected)
+
+
+def test_a_token_table_without_its_spare_rows(file_of, folder, assert_same):
+    expected, state = conditioning(both(file_of("t5"), "chroma")[1]), dict(state_of("t5"))
+    state["shared.weight"] = state.pop("encoder.embed_tokens.weight")[:32100].clone()
+    safetensors.torch.save_file(state, folder / "cut.safetensors")
+    assert_same(conditioning(ours_from(folder / "cut.safetensors", "chroma")), expected)
+
+
+def test_ltxs_projection_and_clip_l_as_gguf(file_of, text_encoders_dir, clip_l, assert_same):
+    projection = {"text_embedding_projection.aggregate_embed.weight": torch.randn(32, 64 * 7)}
+    for first, type, state in (("gemma3", "ltxv", projection), ("t5", "flux", clip_l)):
+        state = {key: each.half().float() for key, each in state.items()}
+        safetensors.torch.save_file(state, text_encoders_dir / f"second_{type}.safetensors")
+        write_plain_gguf(text_encoders_dir / f"second_{type}.gguf", type, state)
+        name = file_of(first)
+        [ours] = GlyphDualLoadCLIP.execute(name, f"second_{type}.gguf", type=type, **EXACT).result
+        [theirs] = nodes.DualCLIPLoader().load_clip(name, f"second_{type}.safetensors", type)
+        assert_same(conditioning(ours), conditioning(theirs))
+
+
+def test_chromas_t5_takes_a_lora_named_for_a_lone_encoder(file_of, write_lora, with_lora):
+    ours, theirs = both(file_of("t5"), "chroma")
+    layer = "encoder_block_1_layer_1_DenseReluDense_wo"
+    [[found, _]], [[expected, _]] = (
+        conditioning(with_lora(clip, write_lora({start + layer: (64, 64)})))
+        for clip, start in ((ours, "lora_te_"), (theirs, "lora_te1_"))
+    )
+    assert relative_error(found, expected) < 1e-3 < relative_error(found, conditioning(ours)[0][0])
+
+
+def test_too_many_tokens_are_refused_before_a_row_is_made(file_of, monkeypatch):
+    ours, _ = both(file_of("t5"), "chroma")
+    monkeypatch.setattr(Overlay, "look_up", lambda *_: pytest.fail("A row was made."))
+    with pytest.raises(ge.GlyphEncoderError, match="limit"):
+        ours.encode_from_tokens_scheduled({"t5xxl": [[(20, 1.0)] * 270_000 + [(1, 1.0)]]})
+
+
+STRANGERS = {
+    "diffusion": {"double_blocks.0.img_attn.qkv.weight": torch.ones(4, 4)},
+    "vae": {"decoder.conv_in.weight": torch.ones(4, 4)},
+    "bare_ltx": {"model.diffusion_model.x": torch.ones(1)},
+    "projection": {"text_embedding_projection.aggregate_embed.weight": torch.ones(32, 64 * 7)},
+}
+
+
+@pytest.mark.parametrize(
+    ("names", "type", "advice"),
+    [
+        (["byt5"], "wan", "Glyph-ByT5.*beside Qwen2.5-VL-7B"),
+        (["diffusion"], "wan", "a diffusion model, which belongs in"),
+        (["t5", "vae"], "flux", "a VAE, which belongs in"),
+        (["gemma3", "bare_ltx"], "ltxv", "must be a checkpoint of LTX that has the text proj"),
+        (["projection", "gemma3"], "ltxv", "choose it as the first file"),
+        (["umt5"], "stable_diffusion", "This is Wan's encoder: choose the type wan"),
+        (["umt5", "clip_l"], "flux", "This is Wan's encoder: choose the type wan"),
+        (["t5"], "wan", "such as chroma"),
+    ],
+    ids=str,
+)
+def test_a_wrong_choice_is_named_before_the_run_and_in_it(
+    file_of, text_encoders_dir, byt5_file, clip_l, monkeypatch, names, type, advice
+):
+    detect, paths = comfy.sd.detect_te_model, []
+    for name in names:
+        if name == "umt5":  # ComfyUI builds a T5, with the published vocabulary as this has
+            file_of("t5")
+            sizes = {"width": 64, "feed_forward": 64, "heads": 2, "attention_width": 128}
+            recipes = standins.recipes_of(families.UMT5, **sizes, blocks=3)
+            state = {each.key: each.make(0).half() for each in recipes}
+            paths.append(text_encoders_dir / "wrong_umt5.safetensors")
+            state["spiece_model"] = standins.spiece_model(families.UMT5)
+            safetensors.torch.save_file(state, paths[-1])
+        elif name in MODELS:
+            paths.append(text_encoders_dir / file_of(name))
+        elif name == "byt5":
+            paths.append(byt5_file)
+        else:
+            paths.append(text_encoders_dir / f"wrong_{name}.safetensors")
+            safetensors.torch.save_file(STRANGERS.get(name, clip_l), paths[-1])
+    told, keys = comfy.sd.detect_te_model, {"shared.weight", "model.embed_tokens.weight"}
+    monkeypatch.setattr(
+        comfy.sd, "detect_te_model", lambda it: (told if keys & it.keys() else detect)(it)
+    )
+    with pytest.raises(ge.GlyphEncoderError, match=f"(?s){paths[0].name}.*{advice}") as early:
+        check_choice(paths, type)
+    with pytest.raises(ge.GlyphEncoderError) as late:
+        load_type(paths, Options(type, "comfyui", "exact", "cpu"), False)
+    assert str(late.value) == str(early.value)
+
+
+def test_a_right_choice_passes_the_early_check(file_of, text_encoders_dir, monkeypatch):
+    monkeypatch.setattr(Overlay, "look_up", lambda *_: pytest.fail("It computed."))
+    check_choice([text_encoders_dir / file_of("umt5")], "wan")
