@@ -50,10 +50,9 @@ def save_conditioning(
         raise ConditioningFileError(
             f"Cannot save {path}: a conditioning is a list of [tensor, dict] pairs."
         )
-    packer = _Packer()
-    structure = json.dumps(packer.pack(conditioning, ()), separators=(",", ":"))
+    structure, tensors = pack(conditioning)
     named = {"name": name.encode(errors="replace").decode()} if name else {}
-    content = FORMAT.dumps(packer.tensors, {"conditioning": structure, **named})
+    content = FORMAT.dumps(tensors, {"conditioning": structure, **named})
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with writing(path, overwrite=overwrite) as stream:
@@ -86,7 +85,7 @@ def load_named(path: str | os.PathLike[str]) -> tuple[Conditioning, str]:
         ) from error
     malformed = f"{path} is damaged: it does not describe a conditioning. Save it again."
     try:
-        conditioning: Conditioning = _unpack(json.loads(metadata["conditioning"]), tensors)
+        conditioning: Conditioning = unpack(metadata["conditioning"], tensors)
     except (KeyError, TypeError, ValueError, RuntimeError) as error:
         raise ConditioningFileError(malformed) from error
     if not _is_conditioning(conditioning):
@@ -101,6 +100,16 @@ def verify(path: str | os.PathLike[str]) -> bool:
     except ConditioningFileError:
         return False
     return True
+
+
+def pack(conditioning: Conditioning) -> tuple[str, dict[str, torch.Tensor]]:
+    """Its structure as JSON, and the tensors that the JSON names."""
+    packer = _Packer()
+    return json.dumps(packer.pack(conditioning, ()), separators=(",", ":")), packer.tensors
+
+
+def unpack(structure: str, tensors: dict[str, torch.Tensor]) -> Any:
+    return _unpack(json.loads(structure), tensors)
 
 
 def _is_conditioning(value: object) -> bool:
