@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 LOADERS = "loaders/glyph encoder"
 CATEGORY = "conditioning/glyph encoder"
+_PROMPT_TIP = "The prompt. Put quotes around the words that the image should show."
 
 
 def target_input() -> Any:
@@ -36,7 +37,7 @@ def rules_input() -> Any:
 
 
 def prompt_input(
-    tooltip: str = "The prompt. Put quotes around the words that the image should show.",
+    tooltip: str = _PROMPT_TIP,
 ) -> Any:
     # The page's dynamic prompts would strip braces, and all after the // of an address.
     return io.String.Input("text", multiline=True, dynamic_prompts=False, tooltip=tooltip)

@@ -17,6 +17,10 @@ class Status:
     notices: tuple[str, ...] = ()
     is_exact: bool = False
     built_for: str = ""  # the diffusion model, where ComfyUI chose the encoder's class
+    is_int8: bool = False  # whether `fast` really ran in int8
+    is_packed: bool = False  # whether other prompts of a batch changed its rounding
+    ahead: int = 0  # how many waiting prompts were encoded into the cache with it
+    generation: str = ""  # how fast text was generated
 
     @classmethod
     def of_all(cls, parts: Sequence["Status"]) -> "Status":
@@ -27,6 +31,7 @@ class Status:
             seconds=sum(each.seconds for each in parts),
             hits=tuple(dict.fromkeys(hit for each in parts for hit in each.hits)),
             notices=tuple(dict.fromkeys(notice for each in parts for notice in each.notices)),
+            generation=next((each.generation for each in parts if each.generation), ""),
         )
 
     @property
@@ -49,10 +54,13 @@ class Status:
         arithmetic = self.arithmetic
         if self.hits and self.is_exact:  # ByT5 always is, whatever precision was chosen
             arithmetic = Notice("rest_in_fp32", "fp32 for the part that was computed")
+        ahead = Notice("encoded_ahead", "Queued prompts encoded with it: {count}", count=self.ahead)
         return [
             Notice("device", "Device: {mode} ({reason})", mode=mode, reason=reason),
             Notice("precision", "Precision: {arithmetic}", arithmetic=arithmetic),
             Notice("kernels", "Kernels: {kernels}", kernels=self.kernels),
             Notice("time", "Time: {seconds} s", seconds=f"{self.seconds:.2f}"),
+            *[self.generation] * bool(self.generation),
             cache,
+            *[ahead] * bool(self.ahead),
         ]
