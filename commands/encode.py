@@ -76,7 +76,8 @@ def _add_source_flags(parser: argparse.ArgumentParser) -> None:
     add("--id-column", metavar="NAME", help="the id's column or JSON field")
     add("--no-header", action="store_true", help="the table has none; columns are 1, 2, ...")
     add("--sheet", metavar="NAME", help="the workbook's sheet to read")
-    add("--encoding", help="of the text, such as cp1251 (default: found from the file)")
+    add("--region", metavar="CODE", help="the file's country, such as GB (default: this PC's)")
+    add("--encoding", help="of the text, such as cp1251 (default: Unicode, or else the region's)")
     add("--quoting", choices=QUOTINGS, default="auto", help="whether marks around a cell are CSV's")
     add("--template", help="a prompt with {column}, {caption} or a class's {label} to fill in")
     add("--lettering-column", metavar="NAME", help="the column that replaces a prompt's quotes")
@@ -164,6 +165,7 @@ def _read(arguments: argparse.Namespace, plan: Plan, tokenize: Tokenizer, report
         template=arguments.template,
         lettering_column=arguments.lettering_column,
         sheet=arguments.sheet,
+        region=arguments.region,
     )
     excluded = own_paths(arguments.out) if arguments.out else []
     plan.read(read_source(arguments.source, options, excluded), tokenize)

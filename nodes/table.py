@@ -1,13 +1,21 @@
 """The node that makes prompts from a table."""
 
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
 from comfy_api.latest import io
 
 from ..corpus.formats import QUOTINGS, SUFFIXES
+from ..text_encoders.errors import GlyphEncoderError
 from .inputs import CATEGORY
 from .user_files import UserFileError, change_mark, find, folders, list_files
 from .watch import Watch
 
+if TYPE_CHECKING:
+    from .table_rows import Table
+
 _PASTED = "(pasted text)"
+_OPTIONS = ("template", "column", "lettering_column", "quoting", "sheet", "encoding", "region")
 _read = Watch(change_mark)
 
 
@@ -51,18 +59,30 @@ class GlyphPromptsFromTable(io.ComfyNode):
                     tooltip="A name in braces is filled from the column of that name. Leave it "
                     "empty if the table holds whole prompts.",
                 ),
-                advanced("column", "The prompt's column, if its name is not a usual one."),
-                advanced("lettering_column", "A column whose text replaces the prompt's quotes."),
+                advanced("column", "The column with the prompts, if it is not found by its name."),
+                advanced(
+                    "lettering_column", "A column with the lettering, in place of the quotes."
+                ),
                 advanced("name_column", "The column that names the files. By default it is id."),
                 io.Combo.Input(
                     "quoting",
                     options=list(QUOTINGS),
                     optional=True,
                     advanced=True,
-                    tooltip="Marks around a whole cell: csv removes them, and none keeps them.",
+                    tooltip="What to do with quotation marks around a whole cell. csv removes "
+                    "them, and none keeps them.",
                 ),
-                advanced("sheet", "The workbook's sheet to read, by its name."),
-                advanced("encoding", "The encoding of a text file, such as cp1252, gbk or cp932."),
+                advanced("sheet", "The name of the Excel sheet to read."),
+                advanced(
+                    "encoding",
+                    "The encoding of a text file, such as cp1252 or gbk. Leave it empty for "
+                    "Unicode, or for a file from your region.",
+                ),
+                advanced(
+                    "region",
+                    "The country where the file was saved, such as GB. It decides dates, decimal "
+                    "commas and the encoding. Leave it empty to use this computer's region.",
+                ),
             ],
             outputs=[
                 io.String.Output(
@@ -73,9 +93,11 @@ class GlyphPromptsFromTable(io.ComfyNode):
                 io.String.Output(
                     display_name="names",
                     is_output_list=True,
-                    tooltip="A safe and distinct name for each, for filename_prefix.",
+                    tooltip="A file name for each prompt, for Save Image's filename_prefix.",
                 ),
-                io.String.Output(display_name="report", tooltip="The row count and any notices."),
+                io.String.Output(
+                    display_name="report", tooltip="The number of rows, and all notices."
+                ),
                 io.String.Output(
                     display_name="lettering",
                     is_output_list=True,
@@ -98,29 +120,28 @@ class GlyphPromptsFromTable(io.ComfyNode):
         return "" if file in ("", _PASTED) else _read.fingerprint(file)
 
     @classmethod
-    def execute(
-        cls,
-        file: str = _PASTED,
-        text: str = "",
-        template: str = "",
-        column: str = "",
-        lettering_column: str = "",
-        name_column: str = "",
-        quoting: str = "auto",
-        sheet: str = "",
-        encoding: str = "",
-    ) -> io.NodeOutput:
-        from .table_rows import read_rows  # Here, to keep ComfyUI's start quick.
-
+    def execute(cls, file: str = _PASTED, **inputs: str) -> io.NodeOutput:
         _read.add(file)
-        outputs = read_rows(
-            text if file in ("", _PASTED) else find(file),
-            template=template,
-            column=column,
-            lettering_column=lettering_column,
-            id_column=name_column,
-            quoting=quoting,
-            sheet=sheet,
-            encoding=encoding,
-        )
-        return io.NodeOutput(*outputs)
+        table = _table(file, inputs)
+        return io.NodeOutput(*table.outputs(), ui={"glyph_table": [table.panel()]})
+
+
+def preview(request: dict[str, Any]) -> dict[str, Any]:
+    """What the node's panel shows before a run. The request has the node's inputs."""
+    from ..corpus.sources.regions import NoRegionError
+
+    if not all(isinstance(value, str) for value in request.values()):
+        raise GlyphEncoderError("Each input of the table must be a text.")
+    try:
+        return _table(request.get("file", _PASTED), request).panel()
+    except NoRegionError as error:
+        return {"error": str(error), "needs_region": True}
+
+
+def _table(file: str, inputs: Mapping[str, str]) -> "Table":
+    from .table_rows import read_table  # Here, to keep ComfyUI's start quick.
+
+    options = {name: inputs.get(name, "") for name in _OPTIONS}
+    options["id_column"] = inputs.get("name_column", "")
+    path = None if file in ("", _PASTED) else find(file)
+    return read_table(path, inputs.get("text", ""), options)

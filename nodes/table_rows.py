@@ -1,22 +1,26 @@
-"""A table's rows as the prompts, names and report of Glyph Prompts From Table."""
+"""A table's rows as the outputs and the panel of Glyph Prompts From Table."""
 
 import logging
-from collections import Counter, defaultdict
-from collections.abc import Iterable
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from ..corpus.errors import SourceError
-from ..corpus.ids import readable_name
+from ..corpus.ids import distinct, readable_name
 from ..corpus.sources import BadRow, Event, Notice, Row, SourceOptions, read_pasted, read_source
 from ..text_encoders.prompt import printable
 from ..text_encoders.prompt.filled import FilledPrompt
 from ..text_encoders.prompt.quotes import lettering_in, read_quotes
 from ..text_encoders.prompt.text import clean
 
-# ComfyUI holds every prompt's conditioning and picture at once.
+# ComfyUI holds every prompt's conditioning and image at once.
 MAX_ROWS = 10_000
 _MESSAGES_SHOWN = 10
+_PROMPTS_SHOWN, _CHARACTERS_SHOWN = 3, 300
 # The reader's advice names the command's flags.
 _INPUTS_FOR_FLAGS = {
     "with --column": "in `column`",
@@ -24,6 +28,7 @@ _INPUTS_FOR_FLAGS = {
     "with --lettering-column": "in `lettering_column`",
     "pass --quoting": "set `quoting` to",
     "with --encoding": "in `encoding`",
+    "with --region": "in `region`",
     "with --sheet": "in `sheet`",
     "pass --no-header": "add one",
     "Pass --format text if each line is one prompt, or --format pipe if the prompt is the last "
@@ -31,25 +36,39 @@ _INPUTS_FOR_FLAGS = {
 }
 
 
-def read_rows(source: Path | str, **inputs: Any) -> tuple[list[str], list[str], str, list[str]]:
-    """`source` is a file or pasted text, and `inputs` are `SourceOptions`, blank where unset."""
+@dataclass(frozen=True)
+class Table:
+    rows: list[Row]
+    notices: list[str]
+
+    def outputs(self) -> tuple[list[str], list[str], str, list[str]]:
+        lines = [f"Prompts: {len(self.rows):,}", *self.notices]
+        if self.notices:
+            logged = "\n".join(line[:_CHARACTERS_SHOWN] for line in lines[: _MESSAGES_SHOWN + 1])
+            logging.warning("Glyph Prompts From Table: %s", printable(logged))
+        prompts = [row.prompt for row in self.rows]
+        names = distinct(map(_name, self.rows))
+        return prompts, names, "\n".join(lines), [_lettering(prompt) for prompt in prompts]
+
+    def panel(self) -> dict[str, Any]:
+        first = [row.prompt for row in self.rows[:_PROMPTS_SHOWN]]
+        shown = [text[:_CHARACTERS_SHOWN] + "…" * (len(text) > _CHARACTERS_SHOWN) for text in first]
+        return {"count": len(self.rows), "prompts": shown, "notices": self.notices}
+
+
+def read_table(file: Path | None, text: str, inputs: Mapping[str, str]) -> Table:
+    """`inputs` are `SourceOptions`, blank where unset."""
     try:
-        options = SourceOptions(
-            **{name: text.strip() for name, text in inputs.items() if text.strip()}
-        )
-        events = (
-            read_source(source, options)
-            if isinstance(source, Path)
-            else read_pasted(source, options)
-        )
-        rows, notices = _collect(events)
+        given: dict[str, Any] = {key: each.strip() for key, each in inputs.items() if each.strip()}
+        options = SourceOptions(**given)
+        events = read_source(file, options) if file else read_pasted(text, options)
+        if file and text.strip():
+            message = "The pasted text is not used while a file is chosen. To use it, set `file` "
+            events = chain([Notice(file.name, f"{message}to (pasted text).")], events)
+        return _collect(events)
     except SourceError as error:
-        raise SourceError(_in_node_terms(str(error))) from None
-    report = _in_node_terms("\n".join([f"Prompts: {len(rows):,}", *notices]))
-    if notices:
-        logging.warning("Glyph Prompts From Table: %s", printable(report))
-    prompts = [row.prompt for row in rows]
-    return prompts, _names(rows), report, [_lettering(prompt) for prompt in prompts]
+        error.args = (_in_node_terms(str(error)),)
+        raise
 
 
 def _lettering(prompt: str) -> str:
@@ -60,13 +79,13 @@ def _lettering(prompt: str) -> str:
     return found if isinstance(found, str) else "\n".join(found or ())
 
 
-def _collect(events: Iterable[Event]) -> tuple[list[Row], list[str]]:
-    """A bad row stops the run: it costs less to repair than to find a picture missing."""
+def _collect(events: Iterable[Event]) -> Table:
+    """A bad row stops the run: it costs less to repair than to find an image missing."""
     rows: list[Row] = []
     notices, faults = [], []
     for event in events:
         if isinstance(event, Notice):
-            notices.append(f"{event.where}: {event.message}")
+            notices.append(event)
         elif isinstance(event, BadRow):
             faults.append(f"{event.where}: {event.message}")
         else:
@@ -79,9 +98,17 @@ def _collect(events: Iterable[Event]) -> tuple[list[Row], list[str]]:
         raise SourceError("\n".join(["These rows cannot be used.", *faults]))
     if not rows:
         raise SourceError("There are no prompts. Choose a file, or paste a table into `text`.")
-    notices[:0] = _repeated_ids(rows)
-    unshown = len(notices) - _MESSAGES_SHOWN
-    return rows, notices[:_MESSAGES_SHOWN] + [f"More notices: {unshown:,}"] * (unshown > 0)
+    return Table(rows, [*_repeated_ids(rows), *map(_in_node_terms, _grouped(notices))])
+
+
+def _grouped(notices: list[Notice]) -> Iterator[str]:
+    """One line for the rows that have the same notice: `a.csv, line 2, 5, 9: ...`."""
+    numbers = defaultdict(list)
+    for notice in notices:
+        place = re.sub(r"(, (?:line|row) )\d+$", r"\1", notice.where)
+        numbers[place, notice.message].append(notice.where[len(place) :])
+    for (place, message), found in numbers.items():
+        yield f"{place}{', '.join(filter(None, found))}: {message}"
 
 
 def _repeated_ids(rows: list[Row]) -> list[str]:
@@ -98,19 +125,11 @@ def _repeated_ids(rows: list[Row]) -> list[str]:
     ]
 
 
-def _names(rows: list[Row]) -> list[str]:
-    names = []
-    uses: Counter[str] = Counter()  # in lower case, as Windows compares them
-    for row in rows:
-        stem = row.media and PureWindowsPath(row.media).stem
-        telling = (row.id, stem, " ".join(row.values.values()).strip(), row.lettering, row.prompt)
-        name = first = readable_name(next(filter(None, telling)))
-        while uses[name.lower()]:
-            uses[first.lower()] += 1
-            name = f"{first}-{uses[first.lower()]}"
-        uses[name.lower()] += 1
-        names.append(name)
-    return names
+def _name(row: Row) -> str:
+    if own := row.id or (row.media and PureWindowsPath(row.media).stem):
+        return readable_name(own)
+    parts = dict.fromkeys(filter(None, [*row.values.values(), row.lettering]))
+    return readable_name(*parts or [row.prompt])
 
 
 def _in_node_terms(message: str) -> str:

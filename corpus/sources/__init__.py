@@ -54,8 +54,7 @@ def read_source(
     except ImportError as error:  # each reader imports its library when it needs it
         package = str(error.name).partition(".")[0]
         raise SourceError(
-            f"{path.name} needs {package}. Save it as a UTF-8 CSV, or run: "
-            f'"{sys.executable}" -m pip install {package}'
+            f'Reading {path.name} needs {package}. Run: "{sys.executable}" -m pip install {package}'
         ) from error
 
 
@@ -75,7 +74,7 @@ def _read(path: Path, options: SourceOptions, excluded: Collection[Path]) -> Ite
         return read_folder(Tree(path, excluded), options)
     if reader := _BINARY_READERS.get(FORMAT_BY_SUFFIX.get(path.suffix.lower(), "")):
         return reader(path, options)
-    return _read_text(TextFile.detect(path, options.encoding), options)
+    return _read_text(TextFile.saved(path, options), options)
 
 
 def _read_text(file: TextFile, options: SourceOptions) -> Iterator[Event]:

@@ -1,97 +1,113 @@
 """A workbook cell's value as Excel shows it. xlfmt does that for the United States alone."""
 
-import ctypes
 import datetime
 import locale
 import re
-import sys
 from functools import lru_cache
 from typing import Any
 
-from babel import Locale, UnknownLocaleError, default_locale
-from babel.dates import format_date
+from babel import Locale
+from babel.dates import format_date, format_time
 from babel.numbers import get_decimal_symbol, get_group_symbol
 from xlfmt import format_value
 
-from .records import Fault
+from .records import NO_REGION, Fault
+from .regions import named_region
 
 # Built-in formats, as openpyxl spells them. For the first two, Excel shows the PC's short date.
 _SHORT_DATE = {"mm-dd-yy": "", "m/d/yy h:mm": " h:mm"}
 _ACCOUNTING = r'_("$"* #,##0.00_)_("$"* \(#,##0.00\)_("$"* "-"??_)_(@_)'  # it lacks its semicolons
 _LONG_DATE = re.compile(r"\[\$-(F800|x-sysdate)\]", re.IGNORECASE)
-_LANGUAGE = re.compile(r"\[\$-(?:([0-9A-F]{3,4})|([a-z]{2,3}-[A-Z]{2}))\]")
+_LONG_TIME = re.compile(r"\[\$-(F400|x-systime)\]", re.IGNORECASE)
+# Before a language's number may stand 00 or 01 for Western digits, and 00 to 02 for their calendar.
+_LANGUAGE = re.compile(
+    r"\[\$-(?:(?:(?:0?[01]0|0?)[0-2](?=\w{4}\]))?([0-9A-F]{1,4})|([a-z]{2,3}-[a-z-]{2,7})(?:,[12])?)\]",
+    re.IGNORECASE,
+)
 _LITERAL = r'"[^"]*"|\\.|[_*].|\[[^\]]*\]'
 _DATE_PART = re.compile(rf"{_LITERAL}|s\.0|(m{{3,}}|d{{3,}}|a{{3,}}|[.,]|[gb]+)", re.IGNORECASE)
 _NAME_PATTERNS = {"m": "M", "d": "E", "a": "E"}  # Excel's letter, and Unicode's
-_OTHER_DIGITS = re.compile(r"\[(DBNum|NatNum|\$-0*[1-9A-F][0-9A-F]{4,7}\])", re.IGNORECASE)
+_OTHER_DIGITS_OR_CALENDAR = re.compile(r"\[(DBNum|NatNum|\$-)", re.IGNORECASE)
+# xlfmt drops a point that no digit follows, and all after it, as in `Fr. 4.-`.
+_BARE_POINT = re.compile(rf"{_LITERAL}|((?<=[0#?])\.(?![0#?]))")
 # While a number's separators are localised, private characters stand for those in its literals.
 _HIDE = str.maketrans(".,", "\ue000\ue001")
 
 
-def own_region() -> Locale:
-    """A workbook does not record its separators or its short date: Excel takes the PC's."""
-    if sys.platform == "win32":
-        return _locale(locale.windows_locale.get(ctypes.windll.kernel32.GetUserDefaultLCID()))
-    return _locale(default_locale("LC_NUMERIC"))
-
-
-def shown(value: Any, code: str, region: Locale, *, date1904: bool = False) -> str:
-    if isinstance(value, datetime.timedelta):
-        value = value / datetime.timedelta(days=1)
-    if code in ("General", "@") and isinstance(value, int | float) and 1e11 <= abs(value) < 1e15:
-        code = "0"  # a barcode keeps its digits, where Excel would show 5.01235E+12
-    if code == _ACCOUNTING:
-        code = code.replace(")_(", ");_(")
+def shown(value: Any, code: str, region: Locale | None, *, date1904: bool = False) -> str:
+    """A `Fault` if the format cannot be shown, or depends on a region and there is none."""
     try:
         if isinstance(value, str):
             return str(format_value(value, code)) if "@" in code else value
-        if _OTHER_DIGITS.search(code):
-            raise ValueError(code)
-        if isinstance(value, datetime.date) and _LONG_DATE.match(code):
-            return format_date(value, "full", region)
         if isinstance(value, datetime.date | datetime.time):
-            return str(format_value(value, _date_code(value, code, region), date1904))
-        if "aaa" in re.sub(_LITERAL, "", code):  # a weekday, which openpyxl took for a number
-            raise ValueError(code)
-        hidden = re.sub(_LITERAL, lambda found: found[0].translate(_HIDE), _LANGUAGE.sub("", code))
-        return str(format_value(value, hidden, date1904)).translate(_separators(region))
+            return _date(value, code, region, date1904)
+        return _number(value, code, region, date1904)
     except (ValueError, ArithmeticError, LookupError):
         return Fault(f"has the number format {code!r}, which cannot be read. Store it as text")
 
 
-def _date_code(value: datetime.date | datetime.time, code: str, region: Locale) -> str:
-    """With names and punctuation as literals, since xlfmt knows only English and drops dots."""
+def _number(value: Any, code: str, region: Locale | None, date1904: bool) -> str:
+    if isinstance(value, datetime.timedelta):
+        value = value / datetime.timedelta(days=1)
+    if code in ("General", "@") and 1e11 <= abs(value) < 1e15:
+        code = "0"  # a barcode keeps its digits, where Excel would show 5.01235E+12
+    if code == _ACCOUNTING:
+        code = code.replace(")_(", ");_(")
+    if "aaa" in re.sub(_LITERAL, "", code):  # a weekday, which openpyxl took for a number
+        raise ValueError(code)
+    code = re.sub(_LITERAL, lambda found: found[0].translate(_HIDE), _without_language(code))
+    code = _BARE_POINT.sub(lambda found: '"."' if found[1] else found[0], code)
+    text = str(format_value(value, code, date1904))
+    if not region and ("." in text or "," in text):
+        return NO_REGION
+    return text.translate(_separators(region or "en"))
+
+
+def _date(value: Any, code: str, region: Locale | None, date1904: bool) -> str:
+    if _LONG_DATE.match(code) and isinstance(value, datetime.date):
+        return format_date(value, "full", region) if region else NO_REGION
+    if _LONG_TIME.match(code):
+        return " ".join(format_time(value, locale=region).split()) if region else NO_REGION
     if code in _SHORT_DATE:
+        if not region:
+            return NO_REGION
         short = re.sub("y+", "yyyy", region.date_formats["short"].pattern)
         code = short.replace("'", '"') + _SHORT_DATE[code]
-    if tag := _LANGUAGE.search(code):
-        region = _locale(tag[2] or locale.windows_locale.get(int(tag[1], 16)))
+    tag, code = _LANGUAGE.search(code), _without_language(code)
+    has_names = any(len(part) > 2 for part in _DATE_PART.findall(code))
+    language = _language(*tag.groups()) if tag and has_names else region
+    if has_names and not language:
+        return NO_REGION
 
     def literal(found: re.Match[str]) -> str:
+        """xlfmt knows only English names, and drops dots."""
         part = (found[1] or "").lower()
         if part in (".", ","):
             return f'"{part}"'
         if part and part[0] not in _NAME_PATTERNS:
             raise ValueError(code)  # a year of the Japanese or the Buddhist calendar
-        if not part or isinstance(value, datetime.time):
+        if not part or not language or isinstance(value, datetime.time):
             return found[0]
-        language = _locale("en_US") if region.language == "en" else region  # Sep, not Sept
-        return f'"{format_date(value, _NAME_PATTERNS[part[0]] * len(part[:5]), language)}"'
+        names = "en_US" if language.language == "en" else language  # Sep, not Sept
+        return f'"{format_date(value, _NAME_PATTERNS[part[0]] * len(part[:5]), names)}"'
 
-    return _DATE_PART.sub(literal, _LANGUAGE.sub("", code))
+    return str(format_value(value, _DATE_PART.sub(literal, code), date1904))
 
 
-@lru_cache(maxsize=4)
-def _separators(region: Locale) -> dict[int, str]:
-    group = get_group_symbol(region).strip() or " "  # a plain space for the no-break ones
-    return str.maketrans(
-        {".": get_decimal_symbol(region), ",": group, "\ue000": ".", "\ue001": ","}
-    )
+def _without_language(code: str) -> str:
+    if _OTHER_DIGITS_OR_CALENDAR.search(code := _LANGUAGE.sub("", code)):
+        raise ValueError(code)
+    return code
 
 
 @lru_cache(maxsize=64)
-def _locale(name: str | None) -> Locale:
-    try:
-        return Locale.parse((name or "en_US").replace("-", "_").removesuffix("_POSIX"))
-    except (ValueError, UnknownLocaleError):
-        return Locale("en", "US")
+def _language(number: str, name: str | None) -> Locale:
+    if not (region := named_region(name or locale.windows_locale[int(number, 16)])):
+        raise LookupError(name)
+    return region.locale
+
+
+@lru_cache(maxsize=4)
+def _separators(region: Locale | str) -> dict[int, int]:
+    group = get_group_symbol(region).strip() or " "  # a plain space for the no-break ones
+    return str.maketrans(".,\ue000\ue001", f"{get_decimal_symbol(region)}{group}.,")

@@ -25,26 +25,21 @@ _OPENING_MARK = re.compile(r'(?<![^\s(\[])"(?=[^\s"])')
 class Record:
     number: int  # of its first line
     cells: list[str]  # as typed, with their marks and spaces
-    follows_gap: bool = False  # a blank row
 
 
 def split_records(lines: Iterable[Line], delimiter: str, quoting: str) -> Iterator[Record]:
     """Every record with something in it."""
     reader = _Lookahead(lines)
-    follows_gap = False
     while line := reader.take():
         number, text = line
         if is_blank(text) or is_rule(text):
-            follows_gap = True
             continue
         if quoting == "none" or '"' not in text:
             cells = text.split(delimiter)
         else:
             cells = _split_quoted(text, delimiter, reader)
-        is_filled = any(cell.strip() not in ("", '""') for cell in cells)
-        if is_filled:
-            yield Record(number, cells, follows_gap)
-        follows_gap = not is_filled
+        if any(cell.strip() not in ("", '""') for cell in cells):
+            yield Record(number, cells)
 
 
 def is_quoted(cell: str) -> bool:

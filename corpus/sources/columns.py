@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 
 from ..errors import SourceError
-from .records import CAPTION_FIELDS, BadRow, Fault, Row, SourceOptions
+from .records import CAPTION_FIELDS, NO_REGION, BadRow, Fault, Row, SourceOptions
+from .regions import NoRegionError
 
 _LANGUAGES = (
     *("en", "eng", "english", "zh", "cn", "chinese", "ja", "jp", "ko", "kr", "ru"),
@@ -63,6 +64,8 @@ class Columns:
         for place in (self.prompt, *self.fields.values(), self.lettering, self.id):
             if place is not None and (fault := _fault_of(text_at(place))):
                 cell = f"The cell under {self.names[place]!r}" if self.names else "A cell"
+                if fault is NO_REGION:
+                    raise NoRegionError(f"{where}: {cell} {fault}.")
                 return BadRow(where, f"{cell} {fault}.")
         if control := next(filter(None, map(text_at, self.controls)), None):
             return refuse_control(where, control)

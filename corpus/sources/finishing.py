@@ -26,7 +26,7 @@ def finish(events: Iterable[Event], options: SourceOptions) -> Iterator[Event]:
 def _finish(row: Row, template: PromptTemplate | None) -> Iterator[Event]:
     texts = (row.prompt, row.id, row.label, row.media, row.split, row.lettering)
     if any(is_damaged(text or "") for text in (*texts, *row.values.values())):
-        message = "Some bytes are in another encoding. Name the file's with --encoding."
+        message = "Some letters cannot be read. Name the file's encoding with --encoding."
         yield BadRow(row.where, message)
         return
 
@@ -39,6 +39,7 @@ def _finish(row: Row, template: PromptTemplate | None) -> Iterator[Event]:
     if blank := [f"{{{name}}}" for name, text in values.items() if not text]:
         yield Notice(row.where, f"There is nothing to put in for {', '.join(blank)}.")
     if template:
+        values = {name: values[name] for name in template.fields}
         prompt = template.fill(values, next(iter(inner), None), row.lettering)
     elif row.lettering:
         prompt = FilledPrompt.whole(prompt, row.lettering)
@@ -46,7 +47,7 @@ def _finish(row: Row, template: PromptTemplate | None) -> Iterator[Event]:
         kind = "no-break spaces" if found[0] == "\xa0" else "control characters"
         yield Notice(row.where, f"The prompt has {kind}, which were kept as they are.")
     row_id, label = (text and compose_accents(text) for text in (row.id, row.label))
-    yield replace(row, prompt=prompt, id=row_id, label=label)
+    yield replace(row, prompt=prompt, id=row_id, label=label, values=values)
 
 
 def _tidy(text: str) -> str:

@@ -13,6 +13,7 @@ from ..errors import SourceError
 from .json_records import SAMPLE_RECORDS, Fields
 from .json_values import Value, parse_json
 from .records import BadRow, Event, Notice, Row, SourceOptions, compose_accents, is_media
+from .regions import NoRegionError
 from .text_files import MAX_LINE_CHARACTERS, TextFile
 
 DEFAULT_TEMPLATE = "a photo of a {words}"
@@ -132,9 +133,11 @@ def _read_captions(
 
 def _load(tree: Tree, name: str, options: SourceOptions) -> tuple[Value | BadRow, list[Notice]]:
     try:
-        file = TextFile.detect(tree.root / name, options.encoding)
+        file = TextFile.saved(tree.root / name, options)
         with file.open() as stream:
             text = stream.read(MAX_LINE_CHARACTERS)
+    except NoRegionError:
+        raise
     except (OSError, SourceError) as error:
         return BadRow(name, str(error)), []
     if len(text) == MAX_LINE_CHARACTERS:

@@ -2,12 +2,11 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 
 from ..errors import SourceError
 from .cells import Record
 from .columns import Columns, fold, header_score, is_usual_name
-from .records import MAX_TITLE_ROWS, BadRow, Event, Notice, SourceOptions
+from .records import MAX_TITLE_ROWS, SourceOptions
 
 _NAME = re.compile(r"(?=[^\W\d])\S{1,24}( \S{1,24})?")  # a word or two
 _FOOTNOTE_MARK = re.compile(r'"?(\*+[^*]*$|[†‡¹※]|(notes?|source|n\.?b\.?) ?:|注[:：])', re.I)
@@ -57,17 +56,15 @@ def likeliest_header(top: Sequence[Record]) -> Record:
     return max(top[: MAX_TITLE_ROWS + 1], key=likeness)
 
 
-def is_repeat(header: Sequence[str], cells: Sequence[str]) -> bool:
-    """Tables that were joined may order their columns differently, or lack or add some."""
-    old, new = ({fold(name) for name in row if name} for row in (header, cells))
-    shared = len(old & new)
-    if old == new or (shared > 1 and 2 * shared >= len(new)):
-        return True
-    return shared > 0 and 1 < len(new) == _usual_names(list(new))
+def is_repeat(columns: Columns, cells: Sequence[str]) -> bool:
+    """A joined table's header may have the names in another order, or lack those not in use."""
+    old, new = ({fold(name) for name in row if name} for row in (columns.names, cells))
+    used = {fold(columns.names[at]) for at in (columns.prompt, *columns.fields.values())}
+    return new == old or (len(new) > 1 and used <= new <= old)
 
 
-def with_notes(rows: Iterable[Record], options: SourceOptions) -> Iterator[tuple[Record, bool]]:
-    """Each row, and whether it is one of the lone texts that end a table of several columns."""
+def with_notes(rows: Iterable[Record]) -> Iterator[tuple[Record, str]]:
+    """Each row, with a notice if it is a marked note that ends a table of several columns."""
     held: list[Record] = []
     follows_full_row = False
     for row in rows:
@@ -75,30 +72,12 @@ def with_notes(rows: Iterable[Record], options: SourceOptions) -> Iterator[tuple
         if follows_full_row and len(cells) == 1 and len(held) < MAX_TITLE_ROWS:
             held.append(row)
             continue
-        yield from ((each, False) for each in [*held, row])
+        yield from ((each, "") for each in [*held, row])
         held, follows_full_row = [], len(cells) > 1
-    is_set_apart = False
     for row in held:
         [text] = _filled(row)
-        is_marked = _FOOTNOTE_MARK.match(text) is not None
-        # Without a template, a last prompt may well follow a blank line.
-        is_set_apart |= is_marked or (row.follows_gap and bool(options.column_fields))
-        is_note = is_marked or len(text.split()) > (1 if is_set_apart else 2)
-        yield replace(row, follows_gap=is_set_apart), is_note
-
-
-def note_event(where: str, row: Record, columns: Columns) -> Event | None:
-    """What becomes of a lone text at a table's end, unless it is a row like any other."""
-    [text] = _filled(row)
-    place = [cell.strip() for cell in row.cells].index(text)
-    if row.follows_gap:
-        return Notice(where, f"Left out as a note under the table: {text[:60]!r}.")
-    if {columns.prompt, *columns.fields.values()} == {place}:
-        return None
-    return BadRow(
-        where,
-        f"This looks like a note under the table: {text[:60]!r}. Remove it, or fill in the row.",
-    )
+        is_note = _FOOTNOTE_MARK.match(text)
+        yield row, f"Left out as a note under the table: {text[:60]!r}." if is_note else ""
 
 
 def _is_repeated_by(first: Sequence[str], later: Sequence[str]) -> bool:

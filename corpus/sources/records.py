@@ -10,6 +10,7 @@ from pathlib import Path
 from ...text_encoders.prompt.filled import PromptTemplate
 from ...text_encoders.prompt.text import compose
 from ..errors import SourceError
+from .regions import Region, named_region, own_region
 
 CAPTION_FIELDS = ("caption", "prompt", "")  # in a template, these stand for the row's prompt
 MAX_TITLE_ROWS = 10
@@ -35,13 +36,16 @@ class SourceOptions:
     column: str | None = None  # the prompt's column or JSON field
     id_column: str | None = None
     has_header: bool = True
-    encoding: str | None = None  # None: guess
+    encoding: str | None = None  # None: Unicode, or else the region's code page
     quoting: str = "auto"
     template: str | None = None
     lettering_column: str | None = None
     sheet: str | None = None
+    region: str | None = None  # None: this PC's
 
     def __post_init__(self) -> None:
+        if self.region and not self.known_region:
+            raise SourceError(f"{self.region!r} is no region. Give a code like GB with --region.")
         if self.encoding:
             try:
                 "a".encode(self.encoding)  # unlike a look-up, this refuses codecs such as base64
@@ -56,6 +60,10 @@ class SourceOptions:
                 f"The template {self.template!r} needs a name in braces: a column's, {{caption}} "
                 "for each prompt, or {label} for a folder per class."
             )
+
+    @cached_property
+    def known_region(self) -> Region | None:
+        return named_region(self.region) if self.region else own_region()
 
     @cached_property
     def fields(self) -> list[str]:
@@ -110,6 +118,8 @@ class Fault(str):
     def of_error(cls, shown: str) -> "Fault":
         return cls(f"shows the error {shown}. Correct its formula")
 
+
+NO_REGION = Fault("has a date or a number that each region writes differently")
 
 Event = Row | BadRow | Notice
 

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from typing import Any
 from xml.etree.ElementTree import Element, iterparse
 
+from babel import Locale
 from openpyxl.utils import coordinate_to_tuple, range_boundaries
 from openpyxl.utils.datetime import MAC_EPOCH
 from openpyxl.utils.escape import unescape
 
-from .cell_formats import own_region, shown
+from .cell_formats import shown
 from .cells import Record
 from .records import Fault
 
@@ -17,11 +18,11 @@ _UNSAVED = Fault("has a formula with no saved result. Open the workbook in Excel
 
 
 class Sheet:
-    def __init__(self, worksheet: Any, is_uncalculated: bool) -> None:
+    def __init__(self, worksheet: Any, is_uncalculated: bool, region: Locale | None) -> None:
         """`is_uncalculated` is for a workbook whose writer saved 0 as each formula's result."""
         self.title: str = worksheet.title
         self._worksheet = worksheet
-        self._region = own_region()
+        self._region = region
         self.hidden_rows: set[int] = set()  # of those with something in them
         self._unsaved: dict[int, list[int]] = defaultdict(list)  # columns, by row
         self._merges: dict[int, list[tuple[int, int]]] = defaultdict(list)  # column and last row
@@ -31,21 +32,17 @@ class Sheet:
     def records(self) -> Iterator[Record]:
         """Every visible row with something in it."""
         merged: dict[int, tuple[str, int]] = {}  # by column, the text and its last row
-        follows_gap = False
         for number, row in enumerate(self._worksheet.iter_rows(), 1):
             cells = {at: text for at, cell in enumerate(row) if (text := self._text(cell))}
             cells |= dict.fromkeys(self._unsaved.get(number, ()), _UNSAVED)
             merged = {at: merge for at, merge in merged.items() if merge[1] >= number}
             if not cells:
-                follows_gap = follows_gap or not merged
                 continue
             cells |= {at: text for at, (text, _) in merged.items()}
             for at, last in self._merges.get(number, ()):
                 merged[at] = cells.get(at, ""), last
             if number not in self.hidden_rows:
-                texts = [cells.get(at, "") for at in range(max(cells) + 1)]
-                yield Record(number, texts, follows_gap)
-                follows_gap = False
+                yield Record(number, [cells.get(at, "") for at in range(max(cells) + 1)])
 
     def _text(self, cell: Any) -> str:
         value = cell.value

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from .cells import Record, cell_text, is_quoted, needs_quotes
 from .columns import find_columns
-from .headers import is_repeat, note_event, with_notes
+from .headers import is_repeat, with_notes
 from .records import (
     REPEATED_HEADER,
     TITLE_ABOVE,
@@ -33,18 +33,16 @@ def read_table(file: TextFile, options: SourceOptions) -> Iterator[Event]:
     if quoting == "auto":
         quoting, is_sure = find_quoting(file, layout)
     has_float_ids = _has_float_ids(file, layout, quoting)
-    header = names_of(layout.header, layout.delimiter) if layout.header else None
 
-    for record, is_note in with_notes(data_records(file, layout, quoting), options):
+    for record, note in with_notes(data_records(file, layout, quoting)):
         where = at_line(file.path, record.number)
-        if header and is_repeat(header, names := names_of(record, layout.delimiter)):
-            width = len(names) if len(names) != len(header) else layout.width
+        if layout.header and is_repeat(layout.columns, names := names_of(record, layout.delimiter)):
+            width = len(names) if len(names) != len(layout.columns.names) else layout.width
             layout = replace(layout, columns=find_columns(names, options, where), width=width)
-            header = names
             yield Notice(where, REPEATED_HEADER)
             continue
-        if header and is_note and (event := note_event(where, record, layout.columns)):
-            yield event
+        if layout.header and note:
+            yield Notice(where, note)
             continue
         cells = _fit(record, layout)
         if isinstance(cells, str):

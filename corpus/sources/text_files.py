@@ -10,12 +10,19 @@ from pathlib import Path
 from typing import TextIO
 
 from ..errors import SourceError
-from .encodings import MARKED, UNMARKED, find_encoding, preview
-from .records import Notice, at_line
+from .records import Notice, SourceOptions, at_line
+from .regions import NoRegionError
 
 MAX_LINE_CHARACTERS = 1 << 24
 
 _SAMPLE_BYTES = 1 << 24
+_MARKS = {
+    codecs.BOM_UTF8: "utf-8-sig",
+    **dict.fromkeys((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
+    **dict.fromkeys((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
+}
+_UNICODE = {"utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be", *_MARKS.values()}
+_FOREIGN_WORD = re.compile(r"[\w.]{0,20}[^\x00-\x7f](?:[\w.]|[^\x00-\x7f]){0,20}")
 _BINARY_SIGNATURES = {
     b"PK\x03\x04": "a workbook or a ZIP archive",
     b"\xd0\xcf\x11\xe0": "an Office document",
@@ -49,30 +56,28 @@ class TextFile:
         return cls(Path("The pasted text"), "utf-8", text=text)
 
     @classmethod
-    def detect(cls, path: Path, encoding: str | None = None) -> "TextFile":
-        """The file is in `encoding`, or else in a guess, which is told unless it is certain."""
+    def saved(cls, path: Path, options: SourceOptions) -> "TextFile":
         with path.open("rb") as stream:
-            sample = stream.read(min(_SAMPLE_BYTES, path.stat().st_size))
+            sample = stream.read(min(_SAMPLE_BYTES + 1, path.stat().st_size))
         for signature, kind in _BINARY_SIGNATURES.items():
             if sample.startswith(signature):
                 raise SourceError(f"{path.name} is {kind}. {_SAVE_AS}")
-        if len(sample) == _SAMPLE_BYTES:
-            sample = sample[: sample.rfind(b"\n") + 1] or sample  # not in mid-character
-        chosen = encoding or find_encoding(sample, path.name)
+        marked = next((name for mark, name in _MARKS.items() if sample.startswith(mark)), None)
+        encoding = marked or options.encoding or _encoding_of(sample, path.name, options)
         try:
-            text = codecs.getincrementaldecoder(chosen)(_MARK_DAMAGE).decode(sample)
+            text = codecs.getincrementaldecoder(encoding)(_MARK_DAMAGE).decode(sample)
         except UnicodeError as error:  # UTF-16 and UTF-32 insist on a byte-order mark
             raise SourceError(
-                f"{path.name} is not {chosen} ({error}). Name its encoding with --encoding."
+                f"{path.name} is not {encoding} ({error}). Name its encoding with --encoding."
             ) from error
-        # UTF-8 with a stray NUL can pass for UTF-16, but its line ends cannot.
-        if encoding or chosen in ("utf-8", *MARKED) or (chosen in UNMARKED and "\n" in text):
-            return cls(path, "utf-8-sig" if chosen == "utf-8" else chosen)
+        if encoding in _UNICODE or not (words := _foreign_words(text)):
+            return cls(path, encoding)
         message = (
-            f"Not UTF-8, so it was read as {chosen}: {preview(text)}. "
-            "If that looks wrong, name its encoding with --encoding."
+            f"The file is not Unicode, so it was read as {encoding}, which gives: {words}. "
+            "If that is wrong, give the file's country with --region, or its code page with "
+            "--encoding."
         )
-        return cls(path, chosen, (Notice(path.name, message),))
+        return cls(path, encoding, (Notice(path.name, message),))
 
     def open(self) -> TextIO:
         if self.text is not None:
@@ -90,6 +95,33 @@ class TextFile:
                     )
                 # Files that were joined keep their byte-order marks.
                 yield number, line.removesuffix("\n").removeprefix("\ufeff")
+
+
+def _encoding_of(sample: bytes, name: str, options: SourceOptions) -> str:
+    """No other region's page is offered: each one makes chardet misread some of the own files."""
+    import chardet  # here, so that the other commands run without it
+
+    region = options.known_region
+    page = region.code_page if region else "cp1252"
+    found = chardet.detect(
+        sample,
+        max_bytes=_SAMPLE_BYTES,
+        include_encodings=["ascii", *_UNICODE, page],
+        no_match_encoding=page,
+        compat_names=False,
+    )["encoding"]
+    if found in (None, "ascii"):  # None is for text with control characters
+        return "utf-8"
+    if found not in _UNICODE and not region:
+        raise NoRegionError(f"{name} is not Unicode, so its letters depend on the region.")
+    return found if found in _UNICODE else page
+
+
+def _foreign_words(text: str) -> str:
+    """The first ones beyond ASCII, where a wrong code page shows."""
+    start = max(first.start() - 20, 0) if (first := re.search(r"[^\x00-\x7f]", text)) else 0
+    words = dict.fromkeys(_FOREIGN_WORD.findall(text[start : start + 2000]))
+    return ", ".join(map(repr, list(words)[:5]))
 
 
 def is_blank(line: str) -> bool:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from ..errors import SourceError
 from .cells import Record
 from .columns import Columns, find_columns, fold, header_score, numbered_columns
-from .headers import is_repeat, likeliest_header, note_event, real_header, with_notes
+from .headers import is_repeat, likeliest_header, real_header, with_notes
 from .json_records import Fields
 from .json_values import Value
 from .records import MAX_TITLE_ROWS, REPEATED_HEADER, TITLE_ABOVE, Event, Notice, SourceOptions
@@ -56,6 +56,7 @@ def read_workbook(path: Path, options: SourceOptions) -> Iterator[Event]:
 
     from .sheets import Sheet
 
+    region = options.known_region and options.known_region.locale
     with _reading(path, _WORKBOOK), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about styles and extensions, which are not read
         with zipfile.ZipFile(path) as archive:
@@ -67,7 +68,7 @@ def read_workbook(path: Path, options: SourceOptions) -> Iterator[Event]:
         visible = [each.title for each in book.worksheets if each.sheet_state == "visible"]
         wanted = [_named(options.sheet, titles, path)] if options.sheet else visible
         with _reading(path, _WORKBOOK):
-            sheets = [Sheet(book[title], is_uncalculated) for title in wanted]
+            sheets = [Sheet(book[title], is_uncalculated, region) for title in wanted]
         tables, unfit = _find_tables(sheets, path, options)
         _require_one_kind(tables, path)
         yield Notice(path.name, f"Sheets read: {_listed(tables)}.")
@@ -158,14 +159,15 @@ def _read_table(table: _Table, path: Path, options: SourceOptions) -> Iterator[E
     if header and table.has_title:
         yield Notice(_where(path, sheet, header), TITLE_ABOVE)
     rows = (row for row in _records(sheet, path) if not header or row.number > header.number)
-    for row, is_note in with_notes(rows, options):
+    for row, note in with_notes(rows):
         where = _where(path, sheet, row)
-        if header and is_repeat(columns.names, row.cells):
+        if header and is_repeat(columns, row.cells):
             columns = find_columns(row.cells, options, where)
             yield Notice(where, REPEATED_HEADER)
+        elif header and note:
+            yield Notice(where, note)
         else:
-            note = note_event(where, row, columns) if header and is_note else None
-            yield note or columns.row(where, dict(enumerate(row.cells)).get)
+            yield columns.row(where, dict(enumerate(row.cells)).get)
 
 
 def _records(sheet: "Sheet", path: Path) -> Iterator[Record]:

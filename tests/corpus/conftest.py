@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from glyph_encoder.__main__ import main
-from glyph_encoder.corpus.sources import BadRow, Notice, Row, SourceOptions, read_source
+from glyph_encoder.corpus.sources import BadRow, Notice, Row, SourceOptions, read_source, records
 from glyph_encoder.devtools.standins import write_byt5, write_qwen
 
 
@@ -29,6 +29,12 @@ class Run:
     @property
     def listed(self):
         return [json.loads(line) for line in self.out.splitlines()]
+
+
+@pytest.fixture(autouse=True)
+def no_region(monkeypatch):
+    """As on a server, wherever the tests run."""
+    monkeypatch.setattr(records, "own_region", lambda: None)
 
 
 @pytest.fixture

@@ -187,7 +187,7 @@ def test_a_workbook_gives_every_sheet_or_says_why_not(read, tmp_path):
             sheet.append(row)
     book["Old"].sheet_state = "hidden"
     book.save(tmp_path / "a.xlsx")
-    reading = read("a.xlsx")
+    reading = read("a.xlsx", region="US")
     assert reading.prompts == ['"OPEN"', "Two\nlines", "2026-05-01", "0.3"]
     assert [row.id for row in reading.rows] == ["1", "2", None, None]
     assert [bad.where for bad in reading.bad] == ["a.xlsx, Sheet, row 7"]

@@ -4,28 +4,18 @@ import csv
 import datetime
 import io
 import json
+import re
 import zipfile
 
 import openpyxl
 import pytest
-from babel import Locale
 
 from glyph_encoder.corpus.errors import SourceError
 from glyph_encoder.corpus.ids import file_stem
-from glyph_encoder.corpus.sources import sheets
 
 LABEL = "{name}: {price}"
 HEADER, JAM, FIG = ["name", "price"], ["Jam", "4"], ["Fig", "5"]
 EVENING = datetime.datetime(2027, 3, 5, 19, 30)
-
-
-@pytest.fixture(autouse=True)
-def region(monkeypatch):
-    def region(name):
-        monkeypatch.setattr(sheets, "own_region", lambda: Locale.parse(name))
-
-    region("en_US")
-    return region
 
 
 def workbook(**tables):
@@ -80,21 +70,59 @@ def read_rows(request, read):
         ("en_GB", EVENING, "mm-dd-yy", "05/03/2027"),
         ("de_DE", EVENING, "m/d/yy h:mm", "05.03.2027 19:30"),
         ("de_DE", 1234.5, '#,##0.00" Fr."', "1.234,50 Fr."),
+        ("GB", EVENING, r"[$-F400]h:mm:ss\ AM/PM", "19:30:00"),
+        ("fr-CA", 1234.5, "#,##0.00", "1 234,50"),
+        ("CH", 4, r'"Fr. "#,##0.\-', "Fr. 4.-"),
+        ("DE", 1234, r'#,##0."-- €"', "1.234,-- €"),
+        # These are the same everywhere, so they need no region.
+        (None, 4, r'"Fr. "0\.\-', "Fr. 4.-"),
+        (None, EVENING, "[$-14809]dd/mm/yyyy;@", "05/03/2027"),
+        (None, EVENING, "[$-1010409]d mmm yyyy", "5 Mar 2027"),
+        (None, EVENING, "[$-10C0A]d mmmm", "5 marzo"),
+        (None, EVENING, "[$-fr-FR,1]d mmmm", "5 mars"),
     ],
 )
-def test_a_cell_and_an_id_are_what_the_sheet_shows(read, region, place, value, code, text):
-    region(place)
+def test_a_cell_and_an_id_are_what_the_sheet_shows(read, place, value, code, text):
     book = workbook(Labels=[["id", "price"], [value, value]])
     for cell in book["Labels"][2]:
         cell.number_format = code
-    [row] = read("a.xlsx", saved(book), template="{price}").rows
+    [row] = read("a.xlsx", saved(book), template="{price}", region=place).rows
     assert (row.id, row.prompt) == (text, text)
 
 
-def test_a_format_that_cannot_be_shown_is_a_bad_row(read):
-    book = workbook(Labels=[HEADER, ["Jam", EVENING]])
-    book["Labels"]["B2"].number_format = '[$-411]ggge"年"m"月"d"日"'
-    assert "Store it as text" in read("a.xlsx", saved(book), template=LABEL).bad[0].message
+def jam_at(value, code):
+    book = workbook(Labels=[HEADER, ["Jam", value]])
+    book["Labels"]["B2"].number_format = code
+    return saved(book)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        '[$-411]ggge"年"m"月"d"日"',
+        "[$-107041E]d/m/yyyy",  # the Buddhist calendar
+        "[$-60401]d/m/yyyy",  # the Hijri calendar
+        "[$-2010000]d/m/yyyy",  # Arabic digits
+        "[$-th-TH,107]d/m/yyyy",
+        "[$-7777]d mmmm",
+    ],
+)
+def test_a_format_that_cannot_be_shown_is_a_bad_row(read, code):
+    [bad] = read("a.xlsx", jam_at(EVENING, code), template=LABEL, region="GB").bad
+    assert "Store it as text" in bad.message
+
+
+@pytest.mark.parametrize(
+    ("value", "code"),
+    [(EVENING, "mm-dd-yy"), (EVENING, "d mmmm"), (EVENING, "[$-F800]dddd"), (4.5, '"£"0.00')],
+)
+def test_with_no_region_a_cell_that_depends_on_it_stops_the_run(command, tmp_path, value, code):
+    (path := tmp_path / "a.xlsx").write_bytes(jam_at(value, code))
+    run = command("encode", path, "--dry-run", "--template", LABEL)
+    assert run.status == 2
+    assert re.search("row 2: The cell under 'price'.*no region.*--region", run.err)
+    assert command("encode", path, "--dry-run", "--template", LABEL, "--region", "gb").status == 0
+    assert command("encode", path, "--dry-run", "--template", "{name}").status == 0
 
 
 def test_hidden_rows_are_left_out_and_counted(read):
@@ -177,18 +205,27 @@ def test_a_header_in_doubt_is_refused_and_a_row_of_short_words_is_not(read_rows)
 
 
 @pytest.mark.parametrize("template", [LABEL, "{name}"])
-@pytest.mark.parametrize("under", [[["* With VAT"]], [[], ["Prices include VAT"], ["Ask us"]]])
+@pytest.mark.parametrize("under", [[["* With VAT"]], [[], ["Note: with VAT"], ["† Ask us"]]])
 def test_a_footnote_is_named_and_left_out(read_rows, template, under):
     reading = read_rows([HEADER, JAM, *under], template=template)
     assert (len(reading.rows), reading.bad) == (1, [])
     assert repr(under[-1][0]) in reading.notices[-1].message
 
 
-def test_what_may_be_a_footnote_is_a_bad_row(read_rows):
-    [bad] = read_rows([HEADER, JAM, ["Prices include VAT"]], template=LABEL).bad
-    assert (bad.where[-1], "note under the table" in bad.message) == ("3", True)
-    rows = [["prompt", "label"], ["A cat", "x"], [], ["A dog in the snow"]]
-    assert read_rows(rows).prompts == ["A cat", "A dog in the snow"]
+@pytest.mark.parametrize("above", [[], [[]], [["* With VAT"]]], ids=str)
+def test_a_last_product_with_no_price_is_a_row(read_rows, above):
+    reading = read_rows([HEADER, JAM, *above, ["Best Lemon Curd", ""]], template=LABEL)
+    assert (reading.prompts, reading.bad) == (["Jam: 4", "Best Lemon Curd:"], [])
+    assert "nothing to put in for {price}" in reading.notices[-1].message
+
+
+@pytest.mark.parametrize("template", [LABEL, "{name} {vegan} {organic}"])
+@pytest.mark.parametrize("row", [["Tea", "2"], ["Name", "2"], ["", ""]], ids=str)
+def test_a_row_may_hold_its_columns_names(read_rows, template, row):
+    rows = [[*HEADER, "Vegan", "Organic"], [*row, "Vegan", "Organic"], [*JAM, "Vegan", ""]]
+    reading = read_rows(rows, template=template)
+    assert len(reading.rows) + len(reading.bad) == 2
+    assert reading.rows[-1].values["name"] == "Jam"
 
 
 @pytest.mark.parametrize("name", ["Price", "price"])
@@ -210,19 +247,15 @@ def test_a_mistyped_name_lists_the_real_columns(read_rows, title):
     [
         [["Price", "Name"], ["5", "Fig"]],
         [["price", "", "name"], ["5", "", "Fig"]],
-        [["id", "price", "name"], ["1", "5", "Fig"]],
     ],
-    ids=["reordered", "with a gap", "with another column"],
+    ids=["reordered", "with a gap"],
 )
 def test_a_repeated_header_is_no_prompt(read_rows, again):
     assert read_rows([HEADER, JAM, *again], template=LABEL).prompts == ["Jam: 4", "Fig: 5"]
 
 
-@pytest.mark.parametrize(
-    "again", [["prompt", "id"], ["prompt", "notes"], ["prompt", "id", "a", "b"]]
-)
-def test_a_joined_table_may_have_other_columns(read_rows, again):
-    rows = [["id", "prompt", "label"][: 2 + (len(again) == 2)], ["1", "A cat"], again, ["A dog"]]
+def test_a_joined_table_may_lack_a_column(read_rows):
+    rows = [["id", "prompt", "label"], ["1", "A cat"], ["prompt", "id"], ["A dog"]]
     assert read_rows(rows).prompts == ["A cat", "A dog"]
 
 

@@ -6,8 +6,9 @@ import openpyxl
 import pytest
 
 from glyph_encoder import GlyphEncoderError
+from glyph_encoder.corpus.sources import records
 from glyph_encoder.devtools.graphs import encoding, node
-from glyph_encoder.nodes.table import GlyphPromptsFromTable
+from glyph_encoder.nodes.table import GlyphPromptsFromTable, preview
 from glyph_encoder.nodes.table_rows import MAX_ROWS
 
 TEMPLATE = 'A box labelled "{name}" under a sign "SALE"'
@@ -105,6 +106,30 @@ def test_names_are_safe_and_distinct():
     assert names == ["a", "A-2", "a-2-2", "CON_", "width", "C_x", "prompt", "招牌", "x" * 48]
 
 
+def test_names_hold_the_product():
+    def names(text, template):
+        return GlyphPromptsFromTable.execute(text=text, template=template)[1]
+
+    text = "SKU,Description,Price\nA1,Strawberry Jam,£4.50\nA2,Lemon Curd,£4.50\n"
+    assert names(text, "{Description} {Price}") == ["Strawberry_Jam_4_50", "Lemon_Curd_4_50"]
+    text = f"Scene,Product\n{'a wooden table ' * 9},Strawberry Jam\n"
+    assert names(text, "{Scene} {Product}") == ["a_wooden_table_a_wooden_table_a_w_Strawberry_Jam"]
+
+
+def test_the_panel_and_the_report_have_every_notice(base_dir):
+    columns = [f"c{number}" for number in range(12)]
+    rows = [["" if place == number % 12 else "x" for place in range(12)] for number in range(24)]
+    (base_dir / "input").mkdir(exist_ok=True)
+    (base_dir / "input/gaps.csv").write_text("\n".join(map(",".join, [columns, *rows])))
+    template = " ".join(f"{{{name}}}" for name in columns)
+    inputs = {"file": "gaps.csv", "text": "c0\nJam", "template": template}
+    panel = preview(inputs)
+    assert (panel["count"], len(panel["prompts"]), len(panel["notices"])) == (24, 3, 13)
+    assert panel["notices"][0].startswith("gaps.csv: The pasted text is not used")
+    assert panel["notices"][-1] == "gaps.csv, line 13, 25: There is nothing to put in for {c11}."
+    assert GlyphPromptsFromTable.execute(**inputs)[2].splitlines()[1:] == panel["notices"]
+
+
 def test_names_keep_their_vowel_marks_and_a_repeated_id_is_told():
     ids = ["हिंदी", "น้ำผึ้ง", "a", "a"]
     text = "id,name\n" + "".join(f"{id_},Jam\n" for id_ in ids)
@@ -113,7 +138,8 @@ def test_names_keep_their_vowel_marks_and_a_repeated_id_is_told():
     assert re.search("Repeated ids.*'a' .*line 4.*line 5", report)
 
 
-def test_a_sheet_and_an_encoding_are_asked_for_by_their_inputs(base_dir):
+def test_a_sheet_and_a_region_are_asked_for_by_their_inputs(base_dir, monkeypatch):
+    monkeypatch.setattr(records, "own_region", lambda: None)
     book = openpyxl.Workbook()
     for title, other in [("Labels", "price"), ("Suppliers", "phone")]:
         sheet = book.create_sheet(title)
@@ -124,9 +150,9 @@ def test_a_sheet_and_an_encoding_are_asked_for_by_their_inputs(base_dir):
     (folder / "shop.csv").write_bytes("name\nХлеб\n".encode("cp1251"))
     for file, name, value, prompt in [
         ("shop.xlsx", "sheet", "labels", "Labels"),
-        ("shop.csv", "encoding", "cp1251", "Хлеб"),
+        ("shop.csv", "region", "RU", "Хлеб"),
     ]:
-        with pytest.raises(GlyphEncoderError, match=f"one in `{name}`"):
+        with pytest.raises(GlyphEncoderError, match=f" in `{name}`"):
             GlyphPromptsFromTable.execute(file, template="{name}")
         assert GlyphPromptsFromTable.execute(file, template="{name}", **{name: value})[0] == [
             prompt
