@@ -51,6 +51,18 @@ def is_list_input(graph: Any, node_id: str, name: str) -> bool:
     return False
 
 
+def typed_prompts(graph: Any, node_id: str, name: str) -> list[str]:
+    """The prompts that are typed in a Batch node, if an input is connected straight to one."""
+    from comfy_execution.graph_utils import is_link
+
+    link = graph.get_node(node_id)["inputs"].get(name)
+    origin = graph.get_node(link[0]) if is_link(link) else {}
+    if origin.get("class_type") != "GlyphTextEncodeBatch":
+        return []
+    text, split_lines = origin["inputs"]["text"], origin["inputs"].get("split_lines", True)
+    return prompts_of([text], bool(split_lines)) if isinstance(text, str) else []
+
+
 def lettering_for(prompts: list[str], lettering: Sequence[str]) -> list[str]:
     """One text for each prompt. A single text serves them all."""
     if len(lettering) not in (1, len(prompts)):

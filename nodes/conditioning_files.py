@@ -1,25 +1,29 @@
 """Save a conditioning under ComfyUI's output folder, and load one with no encoder."""
 
-from pathlib import Path
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import TypeVar
 
-import folder_paths
+from comfy.cli_args import args
 from comfy.model_management import throw_exception_if_processing_interrupted
 from comfy_api.latest import io, ui
 
-from ..corpus.ids import NOT_IN_WINDOWS_NAMES
-from ..text_encoders.conditioning_file import (
-    Conditioning,
-    ConditioningExistsError,
-    ConditioningFileError,
-    load_named,
-    save_conditioning,
-)
+from ..corpus.ids import distinct, readable_name, safe_name
+from ..text_encoders.conditioning_file import Conditioning, ConditioningFileError, load_named
+from ..text_encoders.prompt import printable
+from .batch import is_list_input, typed_prompts
 from .conditioning_names import find_all, listed_names, name_from_file
 from .inputs import CATEGORY
-from .user_files import change_mark, folders, inside
+from .saved_batches import choose
+from .saver import Item, Saver, checked_prefix
+from .user_files import change_mark, folders
 from .watch import Watch
 
-_saved, _loaded = Watch(change_mark), Watch(lambda name: change_mark(name, find_all))
+T = TypeVar("T")
+
+_savers: dict[str, Saver] = defaultdict(Saver)  # by the node's id
+_loaded = Watch(lambda name: change_mark(name, find_all))
 
 
 class GlyphSaveConditioning(io.ComfyNode):
@@ -29,11 +33,13 @@ class GlyphSaveConditioning(io.ComfyNode):
             node_id="GlyphSaveConditioning",
             display_name="Save Conditioning (Glyph)",
             category=CATEGORY,
-            description="Saves a conditioning exactly, lettering included, as a safetensors file.",
+            description="Saves a conditioning, or a whole batch of them, with the lettering.",
             search_aliases=["export conditioning", "save embeddings", "save encoded prompt"],
             is_output_node=True,
+            is_input_list=True,
+            hidden=[io.Hidden.dynprompt, io.Hidden.unique_id],
             inputs=[
-                io.Conditioning.Input("conditioning", tooltip="All of its entries are saved."),
+                io.Conditioning.Input("conditioning", tooltip="One conditioning, or a batch."),
                 io.String.Input(
                     "filename_prefix",
                     default="conditioning/ComfyUI",
@@ -44,48 +50,57 @@ class GlyphSaveConditioning(io.ComfyNode):
                     "prompt_name",
                     optional=True,
                     force_input=True,
-                    tooltip="Kept in the file, for Load Conditioning to give back. Connect the "
-                    "names of Glyph Prompts From Table.",
+                    tooltip="A name that Load Conditioning gives back. Connect the names of Glyph "
+                    "Prompts From Table.",
                 ),
             ],
-            outputs=[io.String.Output(display_name="name", tooltip="The new file's name.")],
+            outputs=[
+                io.String.Output(
+                    display_name="name", is_output_list=True, tooltip="The name of each new file."
+                )
+            ],
         )
 
     @classmethod
-    def validate_inputs(cls, filename_prefix: str | None = None) -> bool | str:
+    def validate_inputs(cls, filename_prefix: Sequence[str | None] = ()) -> bool | str:
         """Refuses a bad name before anything is encoded. A linked input is None."""
         try:
-            return filename_prefix is None or bool(_checked_prefix(str(filename_prefix)))
+            return all(checked_prefix(str(each)) for each in filename_prefix if each is not None)
         except ConditioningFileError as error:
             return str(error)
 
     @classmethod
     def fingerprint_inputs(cls, **_: object) -> object:
-        """Makes ComfyUI save again when a saved file is gone."""
-        return _saved.version()
+        return cls._saver().version()
 
     @classmethod
     def execute(
-        cls, conditioning: Conditioning, filename_prefix: str, prompt_name: str = ""
+        cls,
+        conditioning: list[Conditioning],
+        filename_prefix: list[str],
+        prompt_name: Sequence[str] = (),
     ) -> io.NodeOutput:
-        output, prefix = folders()["output"], _checked_prefix(filename_prefix)
-        try:
-            folder, stem, number, *_ = folder_paths.get_save_image_path(str(prefix), str(output))
-        except OSError as error:
-            raise ConditioningFileError(
-                f"Cannot save under {filename_prefix!r}: {error.strerror}. Check the name, and "
-                f"that you may write in {output}."
-            ) from error
-        while True:
-            path = Path(folder, f"{stem}_{number:05}_.safetensors")
-            try:
-                save_conditioning(path, conditioning, name=prompt_name)
-                break
-            except ConditioningExistsError:  # Another ComfyUI shares the folder.
-                number += 1
-        name = f"{path.relative_to(output).as_posix()} [output]"
-        _saved.add(name)
-        return io.NodeOutput(name, ui=ui.PreviewText(name))
+        if not conditioning:
+            return io.NodeOutput([])
+        count = max(len(conditioning), len(filename_prefix), len(prompt_name))
+        is_batch = count > 1
+        if cls.hidden:
+            place = cls.hidden.dynprompt, cls.hidden.unique_id, "conditioning"
+            is_batch = is_batch or is_list_input(*place)
+            typed = [] if prompt_name or args.disable_metadata else typed_prompts(*place)
+            if len(typed) == count:
+                prompt_name = prompt_name or [*map(readable_name, typed)]
+        items = [
+            Item(_at(conditioning, row), _at(filename_prefix, row), _at(prompt_name or [""], row))
+            for row in range(count)
+        ]
+        paths, output = cls._saver().save(items, is_batch), folders()["output"]
+        names = [f"{path.relative_to(output).as_posix()} [output]" for path in paths]
+        return io.NodeOutput(names, ui={"text": names})
+
+    @classmethod
+    def _saver(cls) -> Saver:
+        return _savers[cls.hidden.unique_id if cls.hidden else ""]
 
 
 class GlyphLoadConditioning(io.ComfyNode):
@@ -95,7 +110,7 @@ class GlyphLoadConditioning(io.ComfyNode):
             node_id="GlyphLoadConditioning",
             display_name="Load Conditioning (Glyph)",
             category=CATEGORY,
-            description="Loads what Save Conditioning or `glyph-encoder encode` wrote. "
+            description="Loads what Save Conditioning or `glyph-encoder encode` saved. "
             "No text encoder is needed.",
             search_aliases=["import conditioning", "load embeddings", "load encoded prompt"],
             inputs=[
@@ -103,7 +118,7 @@ class GlyphLoadConditioning(io.ComfyNode):
                     "name",
                     options=listed_names(),
                     optional=True,  # While the list is empty, the page sends no value.
-                    tooltip="A file, or a folder of them, under the input or output folder. "
+                    tooltip="A folder or a file, inside the input or output folder. "
                     "Press R to refresh the list.",
                 ),
                 io.String.Input(
@@ -111,8 +126,15 @@ class GlyphLoadConditioning(io.ComfyNode):
                     default="",
                     optional=True,
                     advanced=True,
-                    tooltip="If not empty, this is loaded instead: a file, a folder or a pattern "
-                    "such as labels/seed_*, typed or from another node.",
+                    tooltip="A file, a folder or a pattern such as labels/seed_*. If it is not "
+                    "empty, it is loaded instead of name.",
+                ),
+                io.String.Input(
+                    "batch",
+                    default="",
+                    optional=True,
+                    tooltip="Leave it empty for the newest whole batch. Type a number for another "
+                    "batch, or all for every file.",
                 ),
             ],
             outputs=[
@@ -139,28 +161,27 @@ class GlyphLoadConditioning(io.ComfyNode):
         return True
 
     @classmethod
-    def fingerprint_inputs(cls, name: str | None = "", typed_name: str | None = "") -> object:
+    def fingerprint_inputs(
+        cls, name: str | None = "", typed_name: str | None = "", **_: object
+    ) -> object:
         return _loaded.fingerprint(name if typed_name == "" else typed_name)
 
     @classmethod
-    def execute(cls, name: str | None = "", typed_name: str = "") -> io.NodeOutput:
+    def execute(cls, name: str | None = "", typed_name: str = "", batch: str = "") -> io.NodeOutput:
         chosen = typed_name or name or ""
         _loaded.add(chosen)
+        paths, report = choose(chosen, batch)
+        if len(report) > 1:
+            logging.warning("Load Conditioning (Glyph): %s", printable(" ".join(report)))
         conditionings, names = [], []
-        for path in find_all(chosen):
+        for path in paths:
             throw_exception_if_processing_interrupted()
             conditioning, recorded = load_named(path)
             conditionings.append(conditioning)
-            names.append(recorded or name_from_file(path))
-        return io.NodeOutput(conditionings, names)
+            names.append(safe_name(recorded or name_from_file(path)))
+        return io.NodeOutput(conditionings, distinct(names), ui=ui.PreviewText("\n".join(report)))
 
 
-def _checked_prefix(prefix: str) -> Path:
-    """Relative to the output folder."""
-    if found := NOT_IN_WINDOWS_NAMES.search(prefix):
-        raise ConditioningFileError(
-            f"A file name cannot contain {found.group()!r}, as {prefix!r} does. "
-            "Use a relative name such as conditioning/poster."
-        )
-    output = folders()["output"]
-    return inside(output, prefix.strip()).relative_to(output)
+def _at(values: Sequence[T], row: int) -> T:
+    """As in ComfyUI, a list that is too short repeats its last item."""
+    return values[min(row, len(values) - 1)]

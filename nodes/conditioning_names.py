@@ -1,14 +1,17 @@
 """The files that Load Conditioning is asked for: one, a folder's, or those that fit a pattern."""
 
 import fnmatch
+import itertools
 import os
 import re
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
-from .user_files import UserFileError, find, folders, inside, list_files, split_name
+from . import user_files
+from .user_files import UserFileError, find, folders, inside, split_name, walk
 from .watch import MAX_FILES
 
 _SUFFIX = ".safetensors"
+_MAX_SEARCHED = 10 * MAX_FILES  # A folder may hold several batches of the largest size.
 _COUNTER = re.compile(r"(?<=.)_\d{5,}_$")  # which Save Conditioning adds
 
 
@@ -19,16 +22,15 @@ def find_all(name: str) -> list[Path]:
         path = inside(folder, relative)
         if os.path.isfile(path):  # noqa: PTH113 (Path's raises on an overlong name)
             return [path]
-        # Each file is judged too, since it may be a link that leads out.
-        if found := [inside(folder, str(each.relative_to(folder))) for each in _matches(path)]:
+        if found := _matches(path):
+            # A file may be a link that leads out.
+            for link in filter(Path.is_symlink, found):
+                inside(folder, str(link.relative_to(folder)))
             return found
     return [find(name)]  # which says what is missing
 
 
-def _matches(path: Path) -> list[Path]:
-    is_pattern = bool(re.search(r"[*?]", path.name))
-    # Brackets stay text: unlike * and ?, they are allowed in a name on Windows.
-    folder, pattern = (path.parent, path.name.replace("[", "[[]")) if is_pattern else (path, "*")
+def files_in(folder: Path, pattern: str = "*") -> list[Path]:
     _, _, files = next(os.walk(folder), ("", [], []))
     names = [
         name
@@ -37,12 +39,29 @@ def _matches(path: Path) -> list[Path]:
         and not name.startswith(".")  # such as the ._ files that macOS leaves
         and fnmatch.fnmatchcase(name.lower(), pattern.lower())
     ]
-    if len(names) > MAX_FILES:
+    return [folder / name for name in sorted(names, key=_in_order)]
+
+
+def require_at_most(limit: int, files: list[Path], name: str) -> None:
+    if len(files) > limit:
         raise UserFileError(
-            f"{path.name} stands for {len(names):,} files, and the limit is {MAX_FILES:,}. "
+            f"{name} stands for {len(files):,} files, and the limit is {MAX_FILES:,}. "
             "Choose some of them with a pattern, such as labels/a*."
         )
-    return [folder / name for name in sorted(names, key=_in_order)]
+
+
+def is_one_file(name: str, found: list[Path]) -> bool:
+    """Whether `name` is that of a file, and not of a folder or a pattern that has only one."""
+    relative, places = split_name(name)
+    return any(found == [inside(folder, relative)] for folder in places.values())
+
+
+def _matches(path: Path) -> list[Path]:
+    is_pattern = bool(re.search(r"[*?]", path.name))
+    # Brackets stay text: unlike * and ?, they are allowed in a name on Windows.
+    found = files_in(path.parent, path.name.replace("[", "[[]")) if is_pattern else files_in(path)
+    require_at_most(_MAX_SEARCHED, found, path.name)
+    return found
 
 
 def _in_order(name: str) -> tuple[list[str | int], str]:
@@ -55,9 +74,14 @@ def name_from_file(path: Path) -> str:
 
 
 def listed_names() -> list[str]:
-    """The files, and then the folders that hold them."""
-    files = [
-        (name, label) for label, root in folders().items() for name in list_files(root, (_SUFFIX,))
-    ]
-    parents = {(f"{PurePosixPath(name).parent}/", label) for name, label in files if "/" in name}
-    return [f"{name} [{label}]" for name, label in (*files, *sorted(parents))]
+    """The folders, and then the files in them."""
+    listed_folders, listed_files = [], []
+    for label, root in folders().items():
+        files: list[str] = []
+        for folder, names in itertools.islice(walk(root, (_SUFFIX,)), user_files.MAX_LISTED):
+            listed_folders += [f"{folder} [{label}]"] if folder else []
+            files += [f"{folder}{name} [{label}]" for name in names[: user_files.MAX_LISTED]]
+            if len(files) > 10 * user_files.MAX_LISTED:
+                break
+        listed_files += files[: user_files.MAX_LISTED]
+    return listed_folders + listed_files

@@ -1,5 +1,6 @@
 """Files under ComfyUI's input and output folders, found by the names that a workflow gives."""
 
+import hashlib
 import itertools
 import os
 from collections.abc import Callable, Iterator
@@ -65,22 +66,26 @@ def find(name: str) -> Path:
 def change_mark(name: str, files_of: Callable[[str], list[Path]] | None = None) -> str | None:
     """Changes with any file that the name stands for, and when one comes or goes."""
     try:
-        return repr([Stamp.of(path) for path in (files_of(name) if files_of else [find(name)])])
+        stamps = [Stamp.of(path) for path in (files_of(name) if files_of else [find(name)])]
     except (UserFileError, OSError):
         return None
+    # ComfyUI saves it in each image, which must not tell the user's folders.
+    return hashlib.sha256(repr(stamps).encode()).hexdigest()
 
 
 def list_files(root: Path, suffixes: tuple[str, ...]) -> list[str]:
-    return list(itertools.islice(_names(root, suffixes), MAX_LISTED))
+    names = (folder + name for folder, names in walk(root, suffixes) for name in names)
+    return list(itertools.islice(names, MAX_LISTED))
 
 
-def _names(root: Path, suffixes: tuple[str, ...]) -> Iterator[str]:
+def walk(root: Path, suffixes: tuple[str, ...]) -> Iterator[tuple[str, list[str]]]:
+    """Each folder that has such files, as `a/b/` or an empty text for the root, and their names."""
     for folder, subfolders, files in os.walk(root):
-        relative = Path(folder).relative_to(root)
-        hidden = set() if relative.parts else _MODEL_FOLDERS
+        parts = Path(folder).relative_to(root).parts
+        hidden = set() if parts else _MODEL_FOLDERS
         # Save Conditioning's own folder comes first, so that a corpus cannot crowd it out.
         subfolders[:] = sorted(set(subfolders) - hidden, key=lambda s: (s != "conditioning", s))
-        for file in sorted(files):
-            # Excel keeps a lock file named ~$ beside each open workbook.
-            if file.lower().endswith(suffixes) and not file.startswith("~$"):
-                yield (relative / file).as_posix()
+        # Excel keeps a lock file named ~$ beside each open workbook.
+        names = [n for n in files if n.lower().endswith(suffixes) and not n.startswith(("~$", "."))]
+        if names:
+            yield "".join(f"{part}/" for part in parts), sorted(names)

@@ -4,13 +4,15 @@ import json
 import math
 import os
 import re
+from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from .errors import GlyphEncoderError
 from .files.atomic import writing
+from .files.header import METADATA, read_header
 from .files.tensor_file import TensorFileError, TensorFormat
 
 Conditioning = list[Any]  # ComfyUI's: one [tensor, options] pair for each entry.
@@ -34,25 +36,29 @@ class ConditioningExistsError(ConditioningFileError):
     """The file name is taken."""
 
 
+class BatchRow(NamedTuple):
+    """A file's place among those that were saved together."""
+
+    number: int  # of the batch, in its folder
+    saved: str  # when, in ISO 8601 and UTC
+    rows: int
+    row: int  # from 1
+
+
 def save_conditioning(
     path: str | os.PathLike[str],
     conditioning: Conditioning,
     *,
     overwrite: bool = False,
     name: str = "",
+    batch: BatchRow | None = None,
 ) -> None:
     """Write the file whole or not at all, making its folder. Equal values give equal bytes.
 
     `name` is the prompt's, which `load_named` gives back.
     """
     path = Path(path)
-    if not _is_conditioning(conditioning):
-        raise ConditioningFileError(
-            f"Cannot save {path}: a conditioning is a list of [tensor, dict] pairs."
-        )
-    structure, tensors = pack(conditioning)
-    named = {"name": name.encode(errors="replace").decode()} if name else {}
-    content = FORMAT.dumps(tensors, {"conditioning": structure, **named})
+    content = file_content(conditioning, name, batch)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with writing(path, overwrite=overwrite) as stream:
@@ -65,6 +71,31 @@ def save_conditioning(
         raise ConditioningFileError(
             f"Cannot write {path}: {error.strerror}. Check the name, the folder and its free space."
         ) from error
+
+
+def file_content(conditioning: Conditioning, name: str, batch: BatchRow | None) -> bytes:
+    if not _is_conditioning(conditioning):
+        raise ConditioningFileError(
+            "Cannot save this: a conditioning is a list of [tensor, dict] pairs."
+        )
+    structure, tensors = pack(conditioning)
+    metadata = {"conditioning": structure}
+    if name:
+        metadata["name"] = name.encode(errors="replace").decode()
+    if batch:
+        metadata["batch"] = json.dumps(batch._asdict(), separators=(",", ":"))
+    return FORMAT.dumps(tensors, metadata)
+
+
+def batch_row_of(path: Path) -> BatchRow | None:
+    """From the header alone. None also for a file that is unreadable, as loading it will say."""
+    try:
+        with path.open("rb") as stream:
+            found = json.loads(read_header(stream)[METADATA]["batch"])
+        saved = datetime.fromisoformat(found["saved"]).isoformat()
+        return BatchRow(int(found["number"]), saved, int(found["rows"]), int(found["row"]))
+    except (OSError, EOFError, LookupError, TypeError, ValueError, OverflowError, RecursionError):
+        return None
 
 
 def load_conditioning(path: str | os.PathLike[str]) -> Conditioning:

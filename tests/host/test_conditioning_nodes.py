@@ -30,7 +30,8 @@ def merge(a, b, mode="concatenate", blend=0.5):
 
 
 def save(value, prefix="conditioning/poster"):
-    return GlyphSaveConditioning.execute(value, prefix)[0]
+    [name] = GlyphSaveConditioning.execute([value], [prefix])[0]
+    return name
 
 
 def load(name):
@@ -153,7 +154,7 @@ def test_stock_settings_survive_saving_and_loading():
     [masked] = stock.ConditioningSetMask().append(conditioning(4), torch.eye(8), "default", 1.0)
     original = area + masked
     name = save(original, "招牌\\shop front")
-    assert listed() == [name, "招牌/ [output]"]
+    assert listed() == ["招牌/ [output]", name]
     assert name == "招牌/shop front_00001_.safetensors [output]"
     loaded = load(name)
     for entry, expected in zip(loaded, original, strict=True):
@@ -211,7 +212,7 @@ def test_a_corpus_loads_beyond_the_end_of_the_list(tmp_path, monkeypatch):
     for name in ("input/corpus/0/1", "input/corpus/0/2", "input/corpus/1/3", "output/loras/4"):
         save_conditioning(tmp_path / f"{name}.safetensors", conditioning(int(name[-1])))
     assert listed() == [
-        f"corpus/0/{each} [input]" for each in ("1.safetensors", "2.safetensors", "")
+        f"corpus/{each} [input]" for each in ("0/", "1/", "0/1.safetensors", "0/2.safetensors")
     ]
     assert GlyphLoadConditioning.validate_inputs("corpus/1/3.safetensors") is True
     [typed] = GlyphLoadConditioning.execute(listed()[0], "corpus/1/3.safetensors")[0]
@@ -225,15 +226,15 @@ def test_a_folder_or_a_pattern_gives_its_files_in_order_with_their_names(tmp_pat
         return [(each[0][0].shape[1], name) for each, name in zip(loaded, names, strict=True)]
 
     for rows, name in enumerate(["tomato", "胡萝卜", ""], 1):
-        GlyphSaveConditioning.execute(conditioning(rows), "labels [a]/seed", name)
+        GlyphSaveConditioning.execute([conditioning(rows)], ["labels [a]/seed"], [name])
     for rows in (10, 9):
         save_conditioning(
             tmp_path / f"output/labels [a]/x[1]{rows}.safetensors", conditioning(rows)
         )
     (tmp_path / "output/labels [a]/notes.txt").touch()
     seeds, others = [(1, "tomato"), (2, "胡萝卜"), (3, "seed")], [(9, "x[1]9"), (10, "x[1]10")]
-    assert listed()[-1] == "labels [a]/ [output]"
-    assert batch(listed()[-1]) == batch("labels [a]") == seeds + others
+    assert listed()[0] == "labels [a]/ [output]"
+    assert batch(listed()[0]) == batch("labels [a]") == seeds + others
     assert (batch("labels [a]\\Seed_*"), batch("labels [a]/x[1]* [output]")) == (seeds, others)
     assert "There is no" in GlyphLoadConditioning.validate_inputs("labels [a]/z*")
     assert "relative name" in GlyphLoadConditioning.validate_inputs("../output/*")
@@ -272,6 +273,6 @@ def test_a_watch_forgets_nothing_silently_at_its_limit(monkeypatch):
 
 
 def test_a_bad_prefix_is_refused_before_anything_is_encoded():
-    assert "cannot contain ':'" in GlyphSaveConditioning.validate_inputs("%date:yyyy%/p")
-    assert GlyphSaveConditioning.validate_inputs("%year%/p") is True
-    assert GlyphSaveConditioning.validate_inputs(None) is True
+    assert "cannot contain ':'" in GlyphSaveConditioning.validate_inputs(["%date:yyyy%/p"])
+    assert GlyphSaveConditioning.validate_inputs(["%year%/p"]) is True
+    assert GlyphSaveConditioning.validate_inputs([None]) is True

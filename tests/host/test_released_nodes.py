@@ -10,6 +10,9 @@ from glyph_encoder.devtools.links import ROOT
 RELEASED = json.loads((ROOT / "tests/released/data/interface.json").read_bytes())["nodes"]
 # It became a list, to serve folders. ComfyUI passes a list of one exactly as it passes a value.
 RELEASED["GlyphLoadConditioning"]["outputs"][0][2] = True
+# It takes a batch at once, and gives the names that ComfyUI used to collect from its calls.
+RELEASED["GlyphSaveConditioning"]["takes_lists"] = True
+RELEASED["GlyphSaveConditioning"]["outputs"][0][2] = True
 
 
 @pytest.mark.parametrize("node", RELEASED)
