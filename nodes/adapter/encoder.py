@@ -49,6 +49,7 @@ class LoadedEncoder:
     prefixes: dict[EncoderWeights, str] = field(default_factory=dict)  # of the models that we know
     engines: list[Engine[Any]] = field(default_factory=list)
     generator: Any = None  # for Generate Text, if the decoder is one that we know
+    projector: Any = None  # for towers that ComfyUI runs, and that their file lacks
     builtin: Any = None  # ComfyUI's own CLIP, once it has generated
     notices: list[str] = field(default_factory=list)  # from loading, for every status
     # The clone that ComfyUI has loaded. It frees a model when its patchers are gone.
@@ -73,6 +74,7 @@ class LoadedEncoder:
     @property
     def stamps(self) -> tuple[Stamp, ...]:
         sources: list[EncoderFile | EncoderWeights] = [*self.files, *self.prefixes]
+        sources += [self.projector] * bool(self.projector)
         return tuple(dict.fromkeys(stamp for each in sources for stamp in each.stamps))
 
     @property

@@ -77,6 +77,7 @@ class Runner:
     def __init__(self) -> None:
         self.overlay = Overlay()
         self._advance: Advance = lambda steps: None
+        self.on_read: Callable[[Tensor], object] = id  # is told of each matrix, to read ahead of it
         self._vectors: dict[StoredTensor, StoredTensor] = {}
         self._last_bias: dict[Hashable, Tensor] = {}
 
@@ -152,19 +153,27 @@ class Runner:
     def linear(self, x: Tensor, weight: StoredTensor, bias: StoredTensor | None) -> Tensor:
         """[rows, in] -> [rows, out]"""
         self._advance(0)  # a long prompt's block is slow
+        self.on_read(weight.data)
         patch = self.overlay.patches.get(weight)
         factors = patch.low_rank(weight.shape, self.fetch_patch) if patch else []
         if factors is None or weight.host_state is not None:
             out = functional.linear(x.float(), self.values(weight)).to(self.dtype)
         else:
-            out = self.matmul(x, weight)
+            out = self.matmul(x, weight) if weight.order is None else self._reordered(x, weight)
             for up, down in factors:
                 out += x.float() @ down.t() @ up.t()
         return out if bias is None else out.add_(self.values(bias))
 
     def matmul(self, x: Tensor, weight: StoredTensor) -> Tensor:
-        """`x @ weight.T`"""
-        return functional.linear(x, weight.dequantize())
+        """`x @ weight.T`, in the order in which its rows and columns are stored."""
+        return functional.linear(x, replace(weight, order=None).dequantize())
+
+    def _reordered(self, x: Tensor, weight: StoredTensor) -> Tensor:
+        order = weight.order
+        assert order is not None
+        if order.axis:
+            return self.matmul(order.as_in_file(x, 1), weight)
+        return order.as_in_model(self.matmul(x, weight), 1)
 
     def rms_norm(self, x: Tensor, weight: StoredTensor, epsilon: float) -> Tensor:
         """Over the last dimension."""

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..files.identity import Stamp
 from ..files.mapping import WeightFile
+from .head_order import HeadOrder
 from .problems import cut_off, damaged
 
 
@@ -24,6 +25,7 @@ class Listing:
     path: Path | None = None
     span: range = range(0)
     """Where its bytes are in the file at `path`, if they lie there as they are."""
+    order: HeadOrder | None = None
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ..errors import UnusableFile, WeightFileError
+from ..errors import UnsupportedFormat, UnusableFile, WeightFileError
 from ..files.identity import Stamp, unchanged
 from ..prompt.notices import Notice
-from .contents import Contents
+from .contents import Contents, Listing
 from .gaps import check_filled
+from .gguf_decoders import DECODERS
 from .layouts import find_layouts
 from .loading import EncoderWeights, check_scale, is_whole_file, load, read_first
 from .other_models import identify_layout, name_stranger
@@ -20,7 +21,7 @@ from .relatives import family_of
 from .sizes import measure
 from .stored import StoredTensor
 from .strays import foreign_scheme, is_harmless, strays_of
-from .tokenizers import lacking_tokenizer, tokenizers_of
+from .tokenizers import header_tokenizers, lacking_tokenizer, tokenizers_of
 from .torch_file import read_old_checkpoint
 
 _BLOCK = re.compile(r".*?\.[0-9]+\.")
@@ -43,6 +44,15 @@ class EncoderFile:
     def of(cls, known: EncoderWeights) -> "EncoderFile":
         return cls(known.name, known.family.title, known.stamps, known.is_native, known)
 
+    @classmethod
+    def holding(cls, contents: Contents, entries: dict[str, Listing], title: str) -> "EncoderFile":
+        weights = join_weights(contents.name, entries, contents.layer_markers)
+        is_native = is_whole_file(contents, weights)
+        return cls(contents.name, title, contents.stamps, is_native, weights=weights)
+
+    def holds(self, stored: StoredTensor | None) -> bool:
+        return stored in (self.known.tensors if self.known else self._read).values()
+
     def read(self, key: str) -> StoredTensor:
         if key not in self._read:
             with unchanged(self.stamps):
@@ -55,7 +65,8 @@ class EncoderFile:
             for key, stored in self._read.items():
                 check_scale(self.name, key, stored)
                 if reason := self._obstacle(self.weights[key]) or obstacle(stored):
-                    raise UnusableFile(f"{self.name} stores {key} {reason}. {USE_ANOTHER}")
+                    kind = UnusableFile if self.weights[key].lacking_scales() else UnsupportedFormat
+                    raise kind(f"{self.name} stores {key} {reason}. {USE_ANOTHER}")
             if self._read:
                 check_filled(self.stamps, {key: self.weights[key] for key in self._read})
             return self._about_strays()
@@ -65,9 +76,10 @@ class EncoderFile:
     def check_tokenizer(self) -> None:
         """For a file that the host could not load."""
         if self.known and (advice := lacking_tokenizer(self.known)):
-            raise WeightFileError(
+            text = (
                 f"{self.name} holds no tokenizer, and ComfyUI has none for {self.title}. {advice}"
             )
+            raise WeightFileError(text) from (None if self.is_native else UnsupportedFormat(text))
 
     @staticmethod
     def _obstacle(weight: Weight) -> str | None:
@@ -110,7 +122,8 @@ def open_for_host(path: Path, *, mmap: bool = True) -> EncoderFile:
 def _opened(contents: Contents, mmap: bool) -> EncoderFile:
     layouts = list(find_layouts(contents))
     main = [each for each in layouts if each.kind == "decoder"] or layouts
-    if len(main) != 1 or (family := family_of(main[0])) is None:
+    is_hosted = contents.is_converted and contents.gguf_architecture in DECODERS
+    if is_hosted or len(main) != 1 or (family := family_of(main[0])) is None:
         found = identify_layout(layouts[0]) if layouts else name_stranger(contents)
         return _unknown(contents, found if isinstance(found, str) else found[0].title)
     weights = join_weights(contents.name, main[0].entries, main[0].header_markers)
@@ -131,12 +144,22 @@ def _opened(contents: Contents, mmap: bool) -> EncoderFile:
 
 
 def _unknown(contents: Contents, title: str) -> EncoderFile:
-    if contents.is_converted:
-        raise UnusableFile(
-            f"{contents.name} is {title}, as a GGUF file of the architecture "
-            f"{contents.gguf_architecture[:40]}, which Glyph Encoder cannot read. Use the "
+    if not contents.is_converted:
+        return EncoderFile.holding(contents, contents.entries, title)
+    name, architecture = contents.name, contents.gguf_architecture[:40]
+    if architecture not in DECODERS:
+        raise UnsupportedFormat(
+            f"{name} is {title}, as a GGUF file of the architecture {architecture}, which Glyph "
+            "Encoder cannot read. Use the safetensors file that ComfyUI's workflow names."
+        )
+    if unknown := [key for key in contents.entries if key.startswith("blk.")]:
+        raise UnsupportedFormat(
+            f"{name} is a kind of the GGUF architecture {architecture} that Glyph Encoder cannot "
+            f"read, such as a mixture of experts: it has the tensor {unknown[0][:80]}. Use the "
             "safetensors file that ComfyUI's workflow names."
         )
-    weights = join_weights(contents.name, contents.entries, contents.layer_markers)
-    is_native = is_whole_file(contents, weights)
-    return EncoderFile(contents.name, title, contents.stamps, is_native, weights=weights)
+    tokenizers = header_tokenizers(contents)
+    if architecture == "gemma4" and not tokenizers:
+        raise UnusableFile(f"{name} holds no tokenizer. Use a GGUF file made by llama.cpp.")
+    file = EncoderFile.holding(contents, contents.entries | tokenizers, title)
+    return replace(file, needs_all=True)

@@ -1,34 +1,46 @@
 """Undo what llama.cpp's converter does to a model's tensors and their names."""
 
+import contextlib
 import re
+from collections.abc import Iterator
 from dataclasses import replace
 
 from torch import Tensor
 
+from ..errors import UnsupportedFormat
 from ..families import GEMMA3, QWEN3_4B, UMT5
 from .contents import Contents, Listing
-from .problems import damaged
-
-_BLOCK_NUMBER = re.compile(r"(?<=blk\.)[0-9]+")
+from .gguf_decoders import DECODERS
+from .gguf_entries import BLOCK_NUMBER, rename
+from .problems import USE_ANOTHER, damaged
 
 
 def unconverted(contents: Contents) -> Contents:
     """It takes a whole model, since of several shards only the first says which one it is."""
+    if any(key.startswith("prism.hadamard.") for key in contents.gguf_settings):
+        raise UnsupportedFormat(
+            f"{contents.name} has weights that were rotated for llama.cpp, which is not "
+            f"supported. {USE_ANOTHER}"
+        )
+    is_converted = any(map(BLOCK_NUMBER.search, contents.entries))
+    if is_converted and (restore := DECODERS.get(contents.gguf_architecture)):
+        with checking(contents):
+            return replace(contents, entries=restore(contents), is_converted=True)
     is_t5 = any(name.startswith(UMT5.architecture.gguf_stem) for name in contents.entries)
     is_gemma = contents.gguf_architecture.startswith("gemma")
     # Each has all the names of its relatives.
     layers = (UMT5 if is_t5 else GEMMA3 if is_gemma else QWEN3_4B).architecture.gguf_names()
     entries = {rename(name, layers): _restored(name, contents) for name in contents.entries}
-    is_converted = any(map(_BLOCK_NUMBER.search, contents.entries))
     return replace(contents, entries=entries, is_converted=is_converted)
 
 
-def rename(name: str, layers: dict[str, str]) -> str:
-    """Translate a tensor's name by a table in which `{}` stands for the block's number."""
-    layer, _, suffix = name.rpartition(".")
-    pattern = layers.get(layer) or layers.get(_BLOCK_NUMBER.sub("{}", layer))
-    number = _BLOCK_NUMBER.search(layer)
-    return f"{pattern.format(number[0] if number else '')}.{suffix}" if pattern else name
+@contextlib.contextmanager
+def checking(contents: Contents) -> Iterator[None]:
+    """Around code that computes with a header's settings and shapes, which may be anything."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, RuntimeError) as error:
+        raise damaged(contents.name, "its header does not fit its tensors") from error
 
 
 def _restored(name: str, contents: Contents) -> Listing:

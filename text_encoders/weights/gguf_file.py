@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 
 import torch
 
-from ..errors import UnusableFile
+from ..errors import UnsupportedFormat, UnusableFile
 from ..files.mapping import WeightFile
 from .contents import Contents, Listing, check_spans
 from .problems import cut_off, damaged
@@ -61,7 +61,7 @@ def read_gguf(file: WeightFile) -> Contents:
         header = _Header(file, stream, gguf)
         version, tensor_count, setting_count = header.unpack("<4xIQQ")
         if version not in (2, 3):
-            raise UnusableFile(
+            raise UnsupportedFormat(
                 f"{file.name} is not a little-endian GGUF file of version 2 or 3, the kinds that "
                 "can be read."
             )
@@ -105,7 +105,7 @@ def _entry(
     start: int,
 ) -> Listing:
     if type_number not in gguf.GGML_QUANT_SIZES:
-        raise UnusableFile(
+        raise UnsupportedFormat(
             f"{file.name} stores {name} as GGML type {type_number}, which the installed gguf "
             "package does not know. Use a Q8_0 or K-quant file."
         )

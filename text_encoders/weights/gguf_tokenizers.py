@@ -18,6 +18,8 @@ def tokenizers_in(settings: Mapping[str, Any]) -> dict[str, bytes]:
     own = {key.removeprefix("tokenizer.ggml."): value for key, value in settings.items()}
     if {"tokens", "token_type", "scores"} <= own.keys() and own.get("model") in _MODEL_TYPES:
         return {"spiece_model": _sentencepiece(own)}
+    if own.get("model") == "gemma4":
+        return {"tokenizer_json": _gemma4(own)}
     if {"tokens", "token_type"} <= own.keys() and own.get("pre") == "tekken":
         return {"tekken_model": _tekken(list(own["tokens"]), list(own["token_type"]))}
     return {}
@@ -79,3 +81,40 @@ def _tekken(tokens: list[bytes], kinds: list[int]) -> bytes:
         ],
     }
     return json.dumps(model).encode()
+
+
+def _gemma4(own: Mapping[str, Any]) -> bytes:
+    """A tokenizer.json. The steps around its vocabulary are those of transformers' Gemma."""
+    tokens = [each.decode() for each in own["tokens"]]
+    vocabulary = {token: number for number, token in enumerate(tokens)}
+    merges = [each.decode() for each in own["merges"]]
+    for first, second in (each.split(" ") for each in merges):  # `tokenizers` has no error type
+        if not (first in vocabulary and second in vocabulary and first + second in vocabulary):
+            raise ValueError("A merge is not in the vocabulary.")
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    model = {
+        "version": "1.0",
+        "added_tokens": [
+            {"id": number, "content": token, "special": True, **flags}
+            for number, (token, kind) in enumerate(zip(tokens, own["token_type"], strict=True))
+            if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)
+        ],
+        "normalizer": {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
+        "decoder": {
+            "type": "Sequence",
+            "decoders": [
+                {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
+                {"type": "ByteFallback"},
+                {"type": "Fuse"},
+            ],
+        },
+        "model": {
+            "type": "BPE",
+            "unk_token": "<unk>",
+            "fuse_unk": True,
+            "byte_fallback": True,
+            "vocab": vocabulary,
+            "merges": merges,
+        },
+    }
+    return json.dumps(model, ensure_ascii=False, separators=(",", ":")).encode()

@@ -35,7 +35,7 @@ _SIGNATURES = {
         "a LoRA, which belongs in models/loras and is applied with LoraLoader"
     ),
     r"^v\.blk\.": (
-        "a vision projector (mmproj), which is found by itself when it lies beside the Qwen file"
+        "a vision projector (mmproj), which is found by itself when it lies beside its encoder"
     ),
     r"(^|\.)(diffusion_model|double_blocks|single_blocks|transformer_blocks|joint_blocks"
     r"|input_blocks|noise_refiner|img_in|x_embedder|time_embedding)\.": (

@@ -1,16 +1,15 @@
-"""Choose the projector (mmproj) that belongs to a Qwen without a vision tower of its own."""
+"""Choose the projector (mmproj) that belongs to a model without a vision tower of its own."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
 from ..errors import UnusableFile, WeightFileError
 from ..families import Family
-from ..files.identity import reading
+from ..files.identity import Stamp, reading
 from .contents import Contents
 from .file_sets import visible_files
 from .formats import read_contents
-from .loading import EncoderWeights
 
 # GGML has no 3-D convolution, so the patch embedding is stored as one kernel for each frame.
 PATCH_FRAMES = ("v.patch_embd.weight", "v.patch_embd.weight.1")
@@ -33,28 +32,37 @@ def projector_width(contents: Contents, family: Family) -> int | None:
     return next(iter(contents.entries["mm.2.weight"].shape), None)
 
 
-def find_projector(qwen: EncoderWeights) -> Contents:
-    """Fine-tunes have projectors of their own, so of those that fit, the name decides."""
-    fitting, broken, passed_over, wanted = [], {}, [], qwen.size["width"]
-    for path in _neighbours(qwen):
+def find_projector(
+    name: str,
+    stamps: Sequence[Stamp],
+    mmap: bool,
+    misfit: Callable[[Contents], str | None],
+    other_file: str,
+) -> Contents:
+    """Fine-tunes have projectors of their own, so of those that fit, the name decides.
+
+    `misfit` is None for a file that fits. Otherwise it says why not, if that is worth telling.
+    """
+    fitting, broken, passed_over = [], {}, []
+    for path in _neighbours(stamps):
         try:
-            contents = read_contents(path, qwen.mmap)
+            reason = misfit(contents := read_contents(path, mmap))
         except UnusableFile as problem:
             passed_over.append(str(problem))
             if "mmproj" in path.name.lower():
                 broken[_words(path.name)] = str(problem)
             continue
-        if (width := projector_width(contents, qwen.family)) == wanted:
+        if reason is None:
             fitting.append(contents)
-        elif width:
-            passed_over.append(f"{path.name} is for a Qwen of width {width}, not {wanted}.")
+        elif reason:
+            passed_over.append(reason)
     if not fitting:
         raise WeightFileError(
-            " ".join([f"{qwen.name} has no vision tower, which images need.", *passed_over])
-            + " Put the mmproj GGUF that is published with it in the same folder, or use the "
-            f"complete file: {qwen.family.link}"
+            " ".join([f"{name} has no vision tower, which images need.", *passed_over])
+            + " Put the mmproj GGUF that is published with it in the same folder, or use "
+            + other_file
         )
-    own = qwen.stamps[0].path
+    own = stamps[0].path
     closest = _closest({*(_words(each.name) for each in fitting), *broken}, _words(own.name))
     rivals = [
         contents
@@ -62,21 +70,21 @@ def find_projector(qwen: EncoderWeights) -> Contents:
         for contents in _most_precise([each for each in fitting if _words(each.name) == words])
     ]
     if not rivals:  # another model's projector is no stand-in for the right one
-        raise WeightFileError(f"The projector of {qwen.name} cannot be used. {broken[closest[0]]}")
+        raise WeightFileError(f"The projector of {name} cannot be used. {broken[closest[0]]}")
     if len({each.stamps[0].sample for each in rivals}) > 1:
         raise WeightFileError(
-            f"Several projectors fit {qwen.name}, and their names do not say which is its own: "
+            f"Several projectors fit {name}, and their names do not say which is its own: "
             f"{', '.join(sorted(each.name for each in rivals))}. Rename the right one to "
             f"mmproj-{own.stem}.gguf, and move any other of that model's name out of the folder."
         )
     return rivals[0]
 
 
-def _neighbours(qwen: EncoderWeights) -> Iterator[Path]:
-    """The other GGUF files beside Qwen's file and, if that is a link, beside its target."""
-    if not qwen.stamps:
+def _neighbours(stamps: Sequence[Stamp]) -> Iterator[Path]:
+    """The other GGUF files beside the model's and, if that is a link, beside its target."""
+    if not stamps:
         return
-    path = qwen.stamps[0].path
+    path = stamps[0].path
     with reading(path):
         own = path.resolve()
         folders = dict.fromkeys([path.parent.resolve(), own.parent])
@@ -97,7 +105,7 @@ def _words(name: str) -> frozenset[str]:
 
 
 def _closest(names: Collection[frozenset[str]], own: frozenset[str]) -> list[frozenset[str]]:
-    """A word that Qwen's name lacks marks another model. Then the fewer differences, the better."""
+    """A word that the model's name lacks marks another model. Then fewer differences win."""
     names = [words for words in names if words <= own] or names
     best = [words for words in names if not any(other ^ own < words ^ own for other in names)]
     return sorted(best, key=sorted)

@@ -140,6 +140,7 @@ class Weight:
         stored = StoredTensor(
             data, shape, scale, ggml_type, None, block_scales, smoothing, rotation
         )
+        stored = replace(stored, order=order) if (order := self.entry.order) else stored
         if len(shape) == 1 and (ggml_type or scale is not None) and not obstacle:
             return StoredTensor(stored.dequantize(), shape)  # the models take vectors plain
         return with_whole_rows(stored) if is_needed else stored

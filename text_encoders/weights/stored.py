@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..errors import WeightFileError
 from . import gguf_blocks, nvfp4, w4a8
+from .head_order import HeadOrder
 from .rotation import rotate
 
 # ComfyUI's names for the formats that are one fp8 matrix and one scale.
@@ -48,6 +49,8 @@ class StoredTensor:
     """Whether a model uses one more than these values, as Gemma's norms do."""
     codebook: Tensor | None = None
     """fp32, of W4A8 and its relatives."""
+    order: HeadOrder | None = None
+    """If the stored rows or columns are not in the model's order. `Runner.linear` allows for it."""
 
     @property
     def is_nvfp4(self) -> bool:
@@ -101,12 +104,17 @@ class StoredTensor:
     ) -> Tensor:
         """The values, or some rows of them, on the device of `data`. Never write into them.
 
-        Unless `scaled`, they lack what `prepare_input` and `scale_output` add to a matmul.
+        Unless `scaled`, they lack what `prepare_input`, `scale_output` and `order` add.
         """
         if self.host_state is not None:
             raise WeightFileError(
                 f"Only ComfyUI can dequantise {self.storage} weights. Use a bf16, fp8 or GGUF file."
             )
+        if scaled and (order := self.order):
+            values = order.as_in_model(
+                replace(self, order=None).dequantize(None, dtype), order.axis
+            )
+            return values if rows is None else values[rows]
         if not scaled or self.scale is None:
             return self._numbers(rows, dtype)
         scale = self.scale
@@ -197,6 +205,10 @@ def saved_entries(key: str, stored: StoredTensor) -> dict[str, Tensor]:
     only fp32 holds their values exactly, and Qwen would then take 30 GB of memory to save.
     """
     layer, stored = key.removesuffix("weight"), with_whole_rows(stored)
+    if stored.order:
+        return {
+            key: stored.dequantize(dtype=torch.float32 if stored.ggml_type else stored.data.dtype)
+        }
     if (state := comfy_state(stored)) and not _comfyui_would_misread(key, stored):
         return {layer + suffix: tensor for suffix, tensor in state.items()}
     if stored.ggml_type and stored.scale is None and key.endswith(".weight"):

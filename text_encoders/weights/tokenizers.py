@@ -4,10 +4,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from ..families import GEMMA2, GEMMA3, LLAMA, T5, UMT5, Family
 from ..files.identity import reading
-from .contents import Contents
+from .contents import Contents, Listing, entries_of
 from .formats import HEAD_BYTES, failed_download
 from .gguf_tokenizers import tokenizers_in
 from .loading import EncoderWeights
@@ -40,14 +41,16 @@ def tokenizers_of(contents: Contents, family: Family) -> tuple[dict[str, StoredT
     tensors = {k: contents.entries[k].load() for k in TOKENIZER_KEYS if k in contents.entries}
     found = {}
     if not tensors and not family.has_target and family != T5:  # ComfyUI has those others
-        try:
-            found = tokenizers_in(contents.gguf_settings)
-        except (TypeError, ValueError, IndexError, AttributeError, OverflowError) as error:
-            raise damaged(contents.name, "its tokenizer cannot be read") from error
+        found = _in_header(contents)
         if not found and (published := _needed_by(family)):
             found = _beside(contents.stamps[0].path, published)
-        tensors = {k: torch.frombuffer(bytearray(v), dtype=torch.uint8) for k, v in found.items()}
+        tensors = _as_tensors(found)
     return {key: StoredTensor(each, tuple(each.shape)) for key, each in tensors.items()}, not found
+
+
+def header_tokenizers(contents: Contents) -> dict[str, Listing]:
+    """As if they were among the file's tensors."""
+    return entries_of(_as_tensors(_in_header(contents)))
 
 
 def lacking_tokenizer(weights: EncoderWeights) -> str | None:
@@ -59,6 +62,17 @@ def lacking_tokenizer(weights: EncoderWeights) -> str | None:
         f"Download {published.file} from https://huggingface.co/{published.repository} and put it "
         "in the same folder, or use the file that ComfyUI's workflow names."
     )
+
+
+def _in_header(contents: Contents) -> dict[str, bytes]:
+    try:
+        return tokenizers_in(contents.gguf_settings)
+    except (TypeError, ValueError, LookupError, AttributeError, OverflowError) as error:
+        raise damaged(contents.name, "its tokenizer cannot be read") from error
+
+
+def _as_tensors(found: dict[str, bytes]) -> dict[str, Tensor]:
+    return {key: torch.frombuffer(bytearray(it), dtype=torch.uint8) for key, it in found.items()}
 
 
 def _needed_by(family: Family) -> _Published | None:

@@ -12,7 +12,7 @@ from ..families import Family
 from ..files.identity import identify, unchanged
 from .contents import Contents
 from .gaps import check_filled
-from .gguf_conversion import rename
+from .gguf_entries import rename
 from .loading import EncoderWeights
 from .problems import refusing
 from .projectors import PATCH_FRAMES, find_projector, projector_width
@@ -35,7 +35,7 @@ def open_tower(qwen: EncoderWeights) -> EncoderWeights:
         if own := _own_tower(qwen):
             tower = _checked(qwen.name, qwen.family, own, qwen.size["width"])
             return replace(tower, identity=qwen.identity, stamps=qwen.stamps)
-        projector = find_projector(qwen)
+        projector = _projector_of(qwen)
         identity, stamps = identify("vision", projector.stamps), projector.stamps
         with unchanged(stamps):
             tower = load_projector(projector, qwen.family)
@@ -48,7 +48,18 @@ def tower_identity(qwen: EncoderWeights) -> str | None:
     if _own_tower(qwen):
         return qwen.identity
     with refusing():
-        return identify("vision", find_projector(qwen).stamps)
+        return identify("vision", _projector_of(qwen).stamps)
+
+
+def _projector_of(qwen: EncoderWeights) -> Contents:
+    def misfit(contents: Contents) -> str | None:
+        width, wanted = projector_width(contents, qwen.family), qwen.size["width"]
+        if width == wanted:
+            return None
+        return f"{contents.name} is for a Qwen of width {width}, not {wanted}." if width else ""
+
+    advice = f"the complete file: {qwen.family.link}"
+    return find_projector(qwen.name, qwen.stamps, qwen.mmap, misfit, advice)
 
 
 def load_projector(contents: Contents, family: Family) -> EncoderWeights:

@@ -120,6 +120,8 @@ class RunnerReader(Reader):
             return function(*given, **named)
         encoder = self.encoder
         call = Call.on(encoder) or Call(encoder)
+        if encoder.projector and _has_media((given, named)):
+            encoder.projector.open()  # now, so that the call gets the LoRAs of its towers
         if prefix not in self._engines:
             self._engines[prefix] = encoder.add(_ModuleEngine(encoder, prefix))
         own = self._engines[prefix]
@@ -127,9 +129,12 @@ class RunnerReader(Reader):
         [(result, status)] = own.encode([work], Taps((1,)), ComfyHost(encoder))
         call.statuses.append(status)
         call.modules.append(prefix)
-        # Some of the results may never be read, such as the pooled output of FLUX's CLIP-L.
-        check_finite(result, call, every=False)
         return result
+
+    def forget(self, prefix: str) -> None:
+        """For a module that is about to get other weights."""
+        for start in [each for each in self._engines if each.startswith(prefix)]:
+            self.encoder.engines.remove(self._engines.pop(start))
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[Runner]:
@@ -137,7 +142,8 @@ class RunnerReader(Reader):
             yield runner
             return
         runner, encoder = Runner(), self.encoder
-        with unchanged(encoder.stamps), runner.running(encoder.patcher.overlay(), lambda _: None):
+        overlay = encoder.patcher.overlay()
+        with unchanged(_stamps_of(encoder)), runner.running(overlay, lambda _: None):
             yield runner
 
     def _nans(self, weight: MappedWeight, shape: Sequence[int], device: torch.device) -> Tensor:
@@ -180,6 +186,16 @@ def check_finite(result: object, call: Call, every: bool = True) -> None:
     if tensors and not (all if every else any)(each.isfinite().all() for each in tensors):
         encoder = call.encoder
         raise _unset(encoder, call.unset[0]) if call.unset else engine.not_finite(encoder.name)
+
+
+def _stamps_of(encoder: LoadedEncoder) -> tuple[Stamp, ...]:
+    """Without a projector's, which watches itself, and which a call with only text never reads."""
+    return tuple(stamp for file in encoder.files for stamp in file.stamps)
+
+
+def _has_media(arguments: object) -> bool:
+    """Among tokens, an image is a dictionary that names its type."""
+    return any(isinstance(it, str) and it in ("image", "audio") for it in tree_leaves(arguments))
 
 
 def _unset(encoder: LoadedEncoder, key: str) -> WeightFileError:
@@ -245,6 +261,8 @@ class _Work:
                 if "execution_device" in vars(each):
                     stack.enter_context(replacing(each, "execution_device", runner.device))
             result = self.function(*given, **named)
+        # Some of the results may never be read, such as the pooled output of FLUX's CLIP-L.
+        check_finite(result, self.call, every=False)
         for first in self.tensors[:1]:
             result = tree_map_only(
                 Tensor, functools.partial(Tensor.to, device=first.device), result
@@ -269,7 +287,8 @@ class _ModuleEngine(engine.Engine[_Work]):
         [(self.width, _)] = Counter(shape[-1] for shape in shapes).most_common(1)
         widest = max(shape[0] for shape in shapes)
         size = {"width": min(self.width, widest), "feed_forward": widest}
-        weights = _ModuleWeights(encoder.name, size, vectors | matrices, matrices, encoder.stamps)
+        tensors, stamps = vectors | matrices, _stamps_of(encoder)
+        weights = _ModuleWeights(encoder.name, size, tensors, matrices, stamps)
         is_small = sum(map(math.prod, shapes)) < SMALL_MODEL
         # Only our own models have int8 matrices.
         precision = "exact" if is_small or encoder.options.precision == "exact" else "balanced"

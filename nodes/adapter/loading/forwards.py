@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from ....text_encoders.engine.decoder import DecoderEngine
 from ....text_encoders.engine.engine import Engine
 from ....text_encoders.engine.t5 import T5Engine
-from ....text_encoders.errors import WeightFileError
 from ....text_encoders.families import GLYPH_BYT5, Taps
 from ....text_encoders.models.decoder import Decoder
 from ....text_encoders.models.t5 import T5
@@ -22,12 +21,9 @@ from ..forward import comfyui, ltx, probe, vision
 from ..forward.comfyui import RunnerReader
 from ..forward.decoder import DecoderForward
 from ..forward.generation import Generator
-from ..forward.methods import take_over
+from ..forward.projector import Projector, lacks_tower
 from ..forward.stack import QuickForward, runs_comfyuis_forward
 from ..forward.t5 import T5Forward
-from ..weights.binding import unset_keys
-
-_TOWERS = ("visual", "vision_model")
 
 
 def install(model: nn.Module, tokenizer: Any, reader: RunnerReader) -> None:
@@ -50,7 +46,7 @@ def install(model: nn.Module, tokenizer: Any, reader: RunnerReader) -> None:
 
     towers = {wrapper.transformer: (prefix, it) for prefix, wrapper, it in found if it.family.tower}
     _enter_the_rest(model, "", quick, reader)
-    for _, wrapper in wrappers_of(model):
+    for prefix, wrapper in wrappers_of(model):
         transformer = wrapper.transformer
         if hasattr(transformer, "logits"):
             comfyui.check_logits(transformer, reader)
@@ -59,10 +55,10 @@ def install(model: nn.Module, tokenizer: Any, reader: RunnerReader) -> None:
                 vision.bound_attention(tower)
             if name == "visual" and transformer in towers:
                 vision.TowerForward(reader, *towers[transformer]).install(tower)
-            elif name in _TOWERS and all(unset_keys(tower).values()):
-                take_over(
-                    tower, "forward", functools.partial(_refuse_picture, encoder.files[0].name)
-                )
+        if transformer not in towers and lacks_tower(transformer):
+            table = transformer.get_input_embeddings().weight.stored
+            file = next((each for each in encoder.files if each.holds(table)), encoder.files[0])
+            encoder.projector = Projector(reader, prefix, transformer, file)
     if hasattr(model, "text_embedding_projection"):
         ltx.skip_padding(model)
 
@@ -132,13 +128,6 @@ def _compute(
     reader: RunnerReader, engine: Engine[Any], requests: Sequence[Any], taps: Taps
 ) -> list[Tensor]:
     return [each.rows for each in ComfyHost(reader.encoder).submit(engine, requests, taps)]
-
-
-def _refuse_picture(name: str, *_: object, **__: object) -> None:
-    raise WeightFileError(
-        f"{name} has no vision tower, so it cannot read a picture. Use the safetensors file that "
-        "ComfyUI's workflow names, or leave the picture out."
-    )
 
 
 def _template_of(tokenizer: Any, name: str) -> list[Any]:

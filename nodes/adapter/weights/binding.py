@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -32,9 +33,13 @@ class Recording(TorchFunctionMode):
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        with self, warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
-            yield
+        logging.root.addFilter(_is_worth_logging)
+        try:
+            with self, warnings.catch_warnings():
+                warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
+                yield
+        finally:
+            logging.root.removeFilter(_is_worth_logging)
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -110,6 +115,11 @@ def _slots(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module, Any
         for slots in (layer._parameters, layer._buffers):
             names = [name for name, tensor in slots.items() if tensor is not None]
             yield from ((f"{path}.{name}".lstrip("."), layer, slots, name) for name in names)
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """A projector brings the towers later. A weight that is still lacking when read is an error."""
+    return not str(record.msg).startswith("clip missing")
 
 
 def _same(stored: StoredTensor | None) -> StoredTensor | None:
