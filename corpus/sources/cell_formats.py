@@ -25,8 +25,7 @@ _LANGUAGE = re.compile(
     re.IGNORECASE,
 )
 _LITERAL = r'"[^"]*"|\\.|[_*].|\[[^\]]*\]'
-_DATE_PART = re.compile(rf"{_LITERAL}|s\.0|(m{{3,}}|d{{3,}}|a{{3,}}|[.,]|[gb]+)", re.IGNORECASE)
-_NAME_PATTERNS = {"m": "M", "d": "E", "a": "E"}  # Excel's letter, and Unicode's
+_DATE_PART = re.compile(rf"{_LITERAL}|s\.0|(m{{3,}}|d{{3,}}|a{{3,}}|[.,]|[geb])", re.IGNORECASE)
 _OTHER_DIGITS_OR_CALENDAR = re.compile(r"\[(DBNum|NatNum|\$-)", re.IGNORECASE)
 # xlfmt drops a point that no digit follows, and all after it, as in `Fr. 4.-`.
 _BARE_POINT = re.compile(rf"{_LITERAL}|((?<=[0#?])\.(?![0#?]))")
@@ -53,7 +52,8 @@ def _number(value: Any, code: str, region: Locale | None, date1904: bool) -> str
         code = "0"  # a barcode keeps its digits, where Excel would show 5.01235E+12
     if code == _ACCOUNTING:
         code = code.replace(")_(", ");_(")
-    if "aaa" in re.sub(_LITERAL, "", code):  # a weekday, which openpyxl took for a number
+    # openpyxl takes a weekday for a number, and xlfmt drops a second point.
+    if re.search(r"aaa|\.[^;]*\.", re.sub(_LITERAL, "", code)):
         raise ValueError(code)
     code = re.sub(_LITERAL, lambda found: found[0].translate(_HIDE), _without_language(code))
     code = _BARE_POINT.sub(lambda found: '"."' if found[1] else found[0], code)
@@ -84,12 +84,13 @@ def _date(value: Any, code: str, region: Locale | None, date1904: bool) -> str:
         part = (found[1] or "").lower()
         if part in (".", ","):
             return f'"{part}"'
-        if part and part[0] not in _NAME_PATTERNS:
-            raise ValueError(code)  # a year of the Japanese or the Buddhist calendar
+        if part and part[0] not in "mda":
+            raise ValueError(code)  # a year of another calendar
         if not part or not language or isinstance(value, datetime.time):
             return found[0]
         names = "en_US" if language.language == "en" else language  # Sep, not Sept
-        return f'"{format_date(value, _NAME_PATTERNS[part[0]] * len(part[:5]), names)}"'
+        letter = "E" if part[0] != "m" else "M" if re.search(r"\bdd?\b", code) else "L"
+        return f'"{format_date(value, letter * len(part[:5]), names)}"'  # L: with no day beside it
 
     return str(format_value(value, _DATE_PART.sub(literal, code), date1904))
 

@@ -1,4 +1,4 @@
-"""A shop's spreadsheet is lettered as it is shown. LibreOffice shows the same texts."""
+"""A shop's spreadsheet is lettered as it is shown."""
 
 import csv
 import datetime
@@ -80,6 +80,8 @@ def read_rows(request, read):
         (None, EVENING, "[$-1010409]d mmm yyyy", "5 Mar 2027"),
         (None, EVENING, "[$-10C0A]d mmmm", "5 marzo"),
         (None, EVENING, "[$-fr-FR,1]d mmmm", "5 mars"),
+        (None, EVENING, "[$-415]d mmmm", "5 marca"),
+        (None, EVENING, "[$-415]mmmm yyyy", "marzec 2027"),
     ],
 )
 def test_a_cell_and_an_id_are_what_the_sheet_shows(read, place, value, code, text):
@@ -105,6 +107,8 @@ def jam_at(value, code):
         "[$-2010000]d/m/yyyy",  # Arabic digits
         "[$-th-TH,107]d/m/yyyy",
         "[$-7777]d mmmm",
+        "[$-404]e/m/d",  # Taiwan's years
+        "00.000.000-0",
     ],
 )
 def test_a_format_that_cannot_be_shown_is_a_bad_row(read, code):
