@@ -61,12 +61,14 @@ class Columns:
             text = None if place is None else text_at(place)
             return text if text and not _fault_of(text) else None
 
-        for place in (self.prompt, *self.fields.values(), self.lettering, self.id):
+        needed = (self.prompt, *self.fields.values(), self.lettering, self.id)
+        for place in (*needed, self.label, self.media, self.split):
             if place is not None and (fault := _fault_of(text_at(place))):
                 cell = f"The cell under {self.names[place]!r}" if self.names else "A cell"
                 if fault is NO_REGION:
                     raise NoRegionError(f"{where}: {cell} {fault}.")
-                return BadRow(where, f"{cell} {fault}.")
+                if place in needed:
+                    return BadRow(where, f"{cell} {fault}.")
         if control := next(filter(None, map(text_at, self.controls)), None):
             return refuse_control(where, control)
         taken = self.prompt if self.has_prompt else None

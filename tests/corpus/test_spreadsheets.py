@@ -129,6 +129,13 @@ def test_with_no_region_a_cell_that_depends_on_it_stops_the_run(command, tmp_pat
     assert command("encode", path, "--dry-run", "--template", "{name}").status == 0
 
 
+def test_a_label_that_depends_on_the_region_is_not_dropped(read):
+    content = saved(workbook(Labels=[["prompt", "label"], ["A cat", 0.5]]))
+    with pytest.raises(SourceError, match=r"'label'.*--region"):
+        read("a.xlsx", content)
+    assert read("a.xlsx", region="DE").rows[0].label == "0,5"
+
+
 def test_hidden_rows_are_left_out_and_counted(read):
     book = workbook(Labels=[HEADER, JAM, FIG, ["Plum", "6"]])
     for number in (2, 4, 9):
