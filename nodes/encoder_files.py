@@ -1,5 +1,6 @@
 """The files in models/text_encoders, by the names that a loader gives them."""
 
+import hashlib
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -11,6 +12,7 @@ from ..text_encoders.families import Family
 from ..text_encoders.prompt import TARGETS
 
 FOLDER = "text_encoders"
+CHECKPOINTS = "checkpoints"  # LTX keeps its text projection there
 NO_FILE = "none"
 
 
@@ -24,29 +26,34 @@ def file_names() -> list[str]:
 
 
 def file_inputs(inputs: Iterable[str]) -> list[str]:
-    """Those inputs of a stock loader, or of its twin, that name one of these files."""
-    return [name for name in inputs if name.startswith(("clip_name", "text_encoder"))]
+    """Those inputs of a stock loader, or of its twin, that name a file."""
+    return [name for name in inputs if name.startswith(("clip_name", "text_encoder", "ckpt_name"))]
 
 
-def find(name: str) -> Path | None:
-    path = folder_paths.get_full_path(FOLDER, name)
+def folder_of(file_input: str) -> str:
+    return CHECKPOINTS if file_input == "ckpt_name" else FOLDER
+
+
+def find(name: str, folder: str = FOLDER) -> Path | None:
+    path = folder_paths.get_full_path(folder, name)
     return Path(path) if path else None
 
 
-def path_of(name: str) -> Path:
-    if path := find(name):
+def path_of(name: str, folder: str = FOLDER) -> Path:
+    if path := find(name, folder):
         return path
     raise WeightFileError(
-        f"{name} is not in models/{FOLDER}. Put it there and refresh ComfyUI's page, or "
+        f"{name} is not in models/{folder}. Put it there and refresh ComfyUI's page, or "
         "choose another file."
     )
 
 
-def change_mark(name: str) -> str | None:
+def change_mark(name: str, folder: str = FOLDER) -> str | None:
+    """A digest, since ComfyUI saves it in every image, where no folder's name belongs."""
     from ..text_encoders import weights  # Here and below, to keep ComfyUI's start quick.
 
-    path = find(name)
-    return weights.change_mark(path) if path else None
+    path = find(name, folder)
+    return hashlib.sha256(ascii(weights.change_mark(path)).encode()).hexdigest() if path else None
 
 
 def fault_of(names: Sequence[str], target: str) -> str | None:

@@ -1,8 +1,9 @@
-"""What the pack adds to ComfyUI: its nodes and the page's routes."""
+"""What the pack adds to ComfyUI: its nodes, the page's routes and the setting."""
 
 from comfy_api.latest import ComfyExtension, io
 from server import PromptServer
 
+from . import stock_loaders
 from .conditioning_edit import GlyphMergeConditioning, GlyphRemoveLettering
 from .conditioning_files import GlyphLoadConditioning, GlyphSaveConditioning
 from .encode import GlyphInspectPrompt, GlyphTextEncode, GlyphTextEncodeBatch
@@ -18,6 +19,7 @@ class GlyphExtension(ComfyExtension):
         # Scripts that load nodes to run them directly have no server.
         if running := getattr(PromptServer, "instance", None):
             add_routes(running.routes)
+            stock_loaders.install(running)
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         return [

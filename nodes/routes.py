@@ -10,8 +10,8 @@ from aiohttp import web
 from ..text_encoders.errors import GlyphEncoderError
 from ..text_encoders.prompt import MAX_CHARACTERS
 from ..text_encoders.prompt.notices import Notice, coded
-from . import preview, switching
-from .encoder_files import damage_of, fault_of, file_inputs
+from . import loader_checks, preview, stock_loaders, switching, table
+from .encoder_files import fault_of
 
 # Room for the longest prompt and lettering, at four bytes a character.
 MAX_BYTES = 10 * MAX_CHARACTERS
@@ -27,18 +27,25 @@ def add_routes(routes: web.RouteTableDef) -> None:
     # With a second copy of the pack, the same route twice would stop the server from starting.
     if any(getattr(route, "path", "").startswith(_BASE) for route in routes):
         return
-    answers = {"preview": preview.read, "files": _files, "switch": _switch, "encodes": _encodes}
+    answers = {
+        "preview": preview.read,
+        "table": table.preview,
+        "files": _files,
+        "switch": _switch,
+        "encodes": _encodes,
+        "loaders": _loaders,
+        "setting": _setting,
+    }
     for name, answer in answers.items():
         routes.post(_BASE + name)(_handler(answer))
 
 
 def _files(asked: dict[str, Any]) -> object:
-    """What a loader's panel can say of its files before a run. ComfyUI reports a missing one."""
-    names = [_field(asked, name, str) for name in file_inputs(asked)]
-    if not names:
-        names = [_field(asked, name, str) for name in ("qwen_name", "byt5_name")]
-        return {"error": fault_of(names, _field(asked, "target", str))}
-    return {"error": damage_of(names)}
+    loader, values = _field(asked, "loader", str), _field(asked, "values", dict)
+    if loader != "GlyphCLIPLoader":
+        return loader_checks.check(loader, {name: _field(values, name, str) for name in values})
+    names = [_field(values, name, str) for name in ("qwen_name", "byt5_name")]
+    return {"error": fault_of(names, _field(values, "target", str))}
 
 
 def _switch(asked: dict[str, Any]) -> object:
@@ -46,9 +53,19 @@ def _switch(asked: dict[str, Any]) -> object:
 
 
 def _encodes(asked: dict[str, Any]) -> object:
-    from .adapter.reporting import status  # Here, to keep ComfyUI's start quick.
+    from .adapter.reporting import status  # Here and below, to keep ComfyUI's start quick.
 
     return status.encodes_of(_field(asked, "run", str))
+
+
+def _loaders(asked: dict[str, Any]) -> object:
+    from .adapter.reporting import status
+
+    return status.loaders_of(_field(asked, "run", str))
+
+
+def _setting(_: dict[str, Any]) -> object:
+    return {"forced": stock_loaders.forced(), "loaders": list(stock_loaders.ROUTED)}
 
 
 def _field(asked: dict[str, Any], name: str, kind: type) -> Any:

@@ -13,25 +13,22 @@ from ..text_encoders.families import FAMILIES, GLYPH_BYT5, Family
 from ..text_encoders.prompt import TARGETS, Target, get_target
 from ..text_encoders.prompt.notices import Notice, coded
 from .encoder_files import (
+    FOLDER,
     NO_FILE,
     damage_of,
     fault_of,
     file_inputs,
     find,
     fits,
+    folder_of,
     is_named_like,
     published_names,
 )
-from .twin_loaders import GlyphDualLoadCLIP, GlyphLoadCLIP
+from .stock_loaders import ROUTED, TWINS
+from .twin_loaders import LETTERED_TYPES, GlyphDualLoadCLIP, GlyphLoadCLIP
 
 Values = Mapping[str, Any]
 
-TWINS = {
-    "CLIPLoader": "GlyphLoadCLIP",
-    "DualCLIPLoader": "GlyphDualLoadCLIP",
-    "LTXAVTextEncoderLoader": "GlyphLTXTextEncoderLoader",
-}
-_LETTERED_TYPES = ("hunyuan_image", "hunyuan_video_15")  # each is also the name of its target
 _COMPUTED = Notice("computed", "A file or a setting comes from another node.")
 _SHARD = re.compile(r"-\d+-of-\d+\.")
 
@@ -56,14 +53,18 @@ def plan(node_type: str, values: Values) -> dict[str, Any]:
 
 
 def _from_stock_loader(twin: str, values: Values) -> Replacement | str:
-    files = [values[name] for name in file_inputs(values)]
+    files = [values[name] for name in _encoder_inputs(values)]
     # Beside a node that is not installed, a subgraph may hand on another widget's value.
     is_known = all(isinstance(value, str) for value in values.values())
-    is_lettered = is_known and values.get("type") in _LETTERED_TYPES
+    is_lettered = is_known and values.get("type") in LETTERED_TYPES
     if is_lettered and (found := _to_lettering_loader(values)):
         return found
     fault = damage_of(files) if is_known else None
     return fault or Replacement(twin, {name: name for name in values})
+
+
+def _encoder_inputs(values: Values) -> list[str]:
+    return [name for name in file_inputs(values) if folder_of(name) == FOLDER]
 
 
 def _to_lettering_loader(values: Values) -> Replacement | str | None:
@@ -76,8 +77,9 @@ def _to_lettering_loader(values: Values) -> Replacement | str | None:
     are_byt5 = all(find(name) or is_named_like(name, GLYPH_BYT5) for name in files[1:])
     if not (fits(files[0], target) and are_byt5):
         return None
-    carried = {"qwen_name": qwen, "target": "type", "device": "device"}
-    chosen = {} if values["device"] == "cpu" else {"device": "auto"}
+    carried = {"qwen_name": qwen, "target": "type"}
+    carried |= {"device": "device"} if "device" in values else {}  # ComfyUI-GGUF's have none
+    chosen = {} if values.get("device") == "cpu" else {"device": "auto"}
     if others:
         return Replacement("GlyphCLIPLoader", {**carried, "byt5_name": others[0]}, chosen)
     return Replacement("GlyphCLIPLoader", carried, {**chosen, "byt5_name": NO_FILE})
@@ -85,7 +87,7 @@ def _to_lettering_loader(values: Values) -> Replacement | str | None:
 
 def _from_twin(stock: str, values: Values) -> Replacement:
     carried = {name: name for name in values if name not in ("precision", "cache")}
-    families = dict.fromkeys(file_inputs(values), ())
+    families = dict.fromkeys(_encoder_inputs(values), ())
     return _stock_loader(stock, carried, values, families, {}, [])
 
 
@@ -94,9 +96,12 @@ def _from_lettering_loader(values: Values) -> Replacement | str:
         return _COMPUTED
     target, losses = get_target(values["target"]), list[str]()
     if values["rules"] != "comfyui" and (target.reads_lettering or target.core_template):
-        text = "The built-in encoder has its own template and quote rules, so pictures may differ."
+        text = "ComfyUI's own encoder reads prompts and quotes differently, so images may differ."
         losses.append(Notice("other_rules", text))
     type_ = _stock_type(target)
+    if not target.loader_types:
+        text = "ComfyUI's loader has no type for {target}, so it is loaded as {type}."
+        losses.append(Notice("no_own_type", text, target=target.name, type=type_))
     in_single, in_dual = (
         type_ in twin.INPUT_TYPES()["required"]["type"][1]["options"]
         for twin in (GlyphLoadCLIP, GlyphDualLoadCLIP)
@@ -126,6 +131,7 @@ def _stock_loader(
         "rules": ("standard", "comfyui"),
         "precision": ("balanced",),
         "device": ("default", "auto", "cpu", None),
+        "cache": (True,),
     }
     losses += _lost([name for name in usual if name in values and values[name] not in usual[name]])
     if values["device"] not in ("default", "cpu", None):
@@ -137,10 +143,10 @@ def _stock_loader(
         likely = [each for each in known or FAMILIES if is_named_like(name, each)] or known
         if likely:
             chosen[input_] = published_names(likely[0])[0]
-            text = "The built-in loader needs a whole safetensors file, so {old} became {new}."
+            text = "ComfyUI's loader needs a whole safetensors file, so {old} became {new}."
             losses.append(Notice("other_file", text, old=name, new=chosen[input_]))
         else:
-            text = "The built-in loader cannot read {file}. Choose a whole safetensors file."
+            text = "ComfyUI's loader cannot read {file}. Choose a whole safetensors file."
             losses.append(Notice("unreadable_file", text, file=name))
     return Replacement(stock, carried, chosen, (*losses,))
 
@@ -152,7 +158,7 @@ def _stock_type(target: Target) -> str:
 
 
 def _lost(inputs: list[str]) -> list[str]:
-    text = "The stock node has nothing for: {inputs}."
+    text = "ComfyUI's node has no input for: {inputs}."
     return [Notice("lost_inputs", text, inputs=", ".join(inputs))] if inputs else []
 
 
@@ -160,7 +166,7 @@ def _to_stock_encode(values: Values) -> Replacement:
     inputs = ("lettering", "no_lettering", "choices")
     losses = _lost([name for name in inputs if values[name] not in ("", False)])
     if re.search(r"[{}]|//|/\*", values["text"] or ""):
-        text = "The stock node reads braces as choices, and // or /* as the start of a comment."
+        text = "ComfyUI's node reads braces as choices, and // or /* as the start of a comment."
         losses.append(Notice("dynamic_prompt", text))
     return Replacement("CLIPTextEncode", {"clip": "clip", "text": "text"}, losses=(*losses,))
 
@@ -177,15 +183,15 @@ def _to_stock_merge(values: Values) -> Replacement | str:
 
 
 def _take_out(_: Values) -> Replacement:
-    return Replacement(None, losses=(Notice("taken_out", "Taken out: no stock node does this."),))
+    return Replacement(None, losses=(Notice("taken_out", "Taken out: ComfyUI has no such node."),))
 
 
 def _keep(_: Values) -> str:
-    return Notice("needs_pack", "No stock node does this, so the workflow still needs the pack.")
+    return Notice("needs_pack", "ComfyUI has no such node, so the workflow still needs the pack.")
 
 
 _RULES: dict[str, Callable[[Values], Replacement | str]] = {
-    **{stock: partial(_from_stock_loader, twin) for stock, twin in TWINS.items()},
+    **{stock: partial(_from_stock_loader, twin) for stock, twin in ROUTED.items()},
     **{twin: partial(_from_twin, stock) for stock, twin in TWINS.items()},
     "GlyphCLIPLoader": _from_lettering_loader,
     "GlyphTextEncode": _to_stock_encode,

@@ -1,14 +1,17 @@
 // What each node's panel shows now, as blocks for `rows.js`.
 
 import { app } from "../../scripts/app.js";
-import { flipped, linesOf, reasonsOf } from "./choices.js";
-import { lastRun } from "./runs.js";
-import { Question } from "./server.js";
+import { choicesIn, flipped, reasonsOf } from "./choices.js";
+import { loaderBlocks } from "./loader_panel.js";
+import { errorOf, lastRun } from "./runs.js";
+import { ask } from "./server.js";
+import { runsThroughOurs } from "./setting.js";
+import { tableBlocks } from "./table_panel.js";
 import { Place } from "./upstream.js";
 import { say } from "./words.js";
 
-const FILE_INPUT = /^(qwen_name|byt5_name|target|clip_name\d?|text_encoder)$/; // for the route `files`
-const LOADER = { height: 120, blocks: loaderBlocks };
+const showsItself = (node) => node?.comfyClass in KINDS && node.graph === app.canvas.graph;
+const LOADER = { height: 120, blocks: (place) => loaderBlocks(place, showsItself) };
 
 /** For each node that has a panel: the height to keep free for it, and its blocks. */
 export const KINDS = {
@@ -20,24 +23,25 @@ export const KINDS = {
   GlyphDualLoadCLIP: LOADER,
   GlyphLTXTextEncoderLoader: LOADER,
   GlyphSelfCheck: { height: 140, blocks: (place) => resultBlocks(place, true) },
+  GlyphPromptsFromTable: { height: 140, blocks: (place) => tableBlocks(place, ask, errorOf) },
+  GlyphLoadConditioning: { height: 70, blocks: resultBlocks },
   GlyphSaveConditioning: { height: 50, blocks: resultBlocks },
 };
 
-const questions = new WeakMap(); // by node, and then by its id in a run
+const kindOf = (node) => KINDS[node.comfyClass] ?? (runsThroughOurs(node) ? LOADER : undefined);
 
 export function blocksOf(node) {
-  const place = new Place(node);
-  return node.subgraph ? innerBlocks(place) : KINDS[node.comfyClass].blocks(place);
+  return node.subgraph ? innerBlocks(new Place(node)) : (kindOf(node)?.blocks(new Place(node)) ?? []);
 }
 
 /** A subgraph's node shows the prompts that are given from outside, and what its loaders say. */
 function innerBlocks(host) {
-  const places = host.inside().filter(({ node }) => node.comfyClass in KINDS);
-  const isPrompt = ({ node }) => KINDS[node.comfyClass].blocks === promptBlocks;
+  const places = host.inside().filter(({ node }) => kindOf(node));
+  const isPrompt = ({ node }) => kindOf(node).blocks === promptBlocks;
   const previewed = places.filter((place) => isPrompt(place) && place.takesFrom("text", host));
   const shown = [...previewed, ...places.filter((place) => !isPrompt(place))];
   return shown.flatMap((place) => {
-    const all = KINDS[place.node.comfyClass].blocks(place);
+    const all = kindOf(place.node).blocks(place);
     const isNew = ({ about }) => !previewed.some(({ id }) => id === about);
     const blocks = all.filter((block) => !block.idle && (!block.about || isNew(block)));
     const model = place.value("target") ?? place.value("type");
@@ -53,8 +57,8 @@ function promptBlocks(place) {
   if (place.isReadByComfyUI()) {
     const isGiven = place.value("lettering")?.trim() || place.value("choices");
     const notice = isGiven && say("lettering_unused");
-    const error = errorOf(place);
-    return [{ ...clickable(null, place), notice, hint: "read_by_comfyui", encode, error }];
+    const choices = { ...clickable(null, place).choices, areOverruled: true };
+    return [{ choices, notice, hint: "read_by_comfyui", encode, error: errorOf(place) }];
   }
   const question = place.question();
   if (!question) {
@@ -62,56 +66,21 @@ function promptBlocks(place) {
     const shown = batch ? { list: encode } : clickable(reading, place);
     return [{ ...shown, hint: "linked", encode, error: errorOf(place) }];
   }
-  const { coded_error: error, unreachable, ...answer } = ask(place, "preview", question.request);
+  const answer = ask(place, "preview", question.request);
   return [
     {
       list: answer.readings && answer,
       ...clickable(answer.quotes && answer, place),
-      error,
-      hint: unreachable ? "unreachable" : question.assumed && "assumed",
+      error: answer.coded_error,
+      hint: answer.unreachable ? "unreachable" : question.assumed && "assumed",
       encode,
     },
   ];
 }
 
-function loaderBlocks(place) {
-  const run = lastRun();
-  const names = place.node.widgets.map(({ name }) => name).filter((name) => FILE_INPUT.test(name));
-  const request = Object.fromEntries(names.map((name) => [name, place.value(name)]));
-  const known = Object.values(request).every((value) => typeof value === "string");
-  const answer = known ? ask(place, "files", request, run.id) : {};
-  const error = answer.error || errorOf(place);
-  if (error) return [{ error }];
-  const notice = run.outputs[place.id]?.glyph_notices?.[0] ?? answer.notice;
-  if (notice) return [{ notice }];
-  const encodes = run.encodes.filter(({ loader }) => loader === place.id);
-  const isTwin = !("target" in request);
-  if (!encodes.length) return [{ hint: isTwin ? "twin_not_run" : "not_run", idle: true }];
-  // A twin stands where a smaller node stood, so it shows only the encode with the most to tell.
-  const [most] = encodes.toSorted((a, b) => a.earlier - b.earlier || b.status.length - a.status.length);
-  return (isTwin ? [most] : encodes).map((encode) => {
-    const node = Place.find(encode.node)?.node;
-    const showsItself = node?.comfyClass in KINDS && node.graph === app.canvas.graph;
-    return { about: encode.node, name: node?.title, list: !showsItself && encode.count && encode, encode };
-  });
-}
-
 function resultBlocks(place, copyable = false) {
   const [text, error] = [lastRun().outputs[place.id]?.text?.join("\n"), errorOf(place)];
   return [text || error ? { text, error, copyable } : { hint: "no_result", idle: true }];
-}
-
-/** Why the last run stopped at this node, until one of its inputs is changed. */
-function errorOf(place) {
-  const { node_id, current_inputs, exception_message } = lastRun().error ?? {};
-  if (!node_id || node_id !== place.id) return undefined;
-  const same = ([name, [then]]) => [undefined, then].includes(place.value(name));
-  return Object.entries(current_inputs).every(same) ? exception_message.trim() : undefined;
-}
-
-function ask(place, ...question) {
-  if (!questions.has(place.node)) questions.set(place.node, {});
-  return (questions.get(place.node)[place.id] ??= new Question()).ask(...question);
 }
 
 /** A reading with the choices as they are now: the server's may be older, or those of a run. */
@@ -123,10 +92,22 @@ function clickable(reading, place) {
     widget.value = value;
     app.canvas.emitAfterChange();
   };
-  const choices = { lines: linesOf(widget.value), clear: () => set("") };
-  if (!reading?.as_read.length) return { reading, choices };
+  const inCharge = inputInCharge(reading, place);
+  const list = choicesIn(widget.value, inCharge ? undefined : reading?.as_read);
+  const choices = { list, areOverruled: Boolean(inCharge), clear: () => set("") };
+  if (inCharge || !reading?.as_read.length) return { reading, choices, inCharge };
   const reasons = reasonsOf(reading.as_read, widget.value);
-  const quotes = reading.quotes.map(({ text }, index) => ({ text, left_out: reasons[index] }));
+  const quotes = reading.quotes.map(({ text }, index) => {
+    return { text, left_out: reasons[index], as_read: reading.as_read[index].left_out };
+  });
   const toggle = (index) => set(flipped(reading.as_read, widget.value, index));
   return { reading: { ...reading, quotes }, choices, toggle };
+}
+
+/** The input that overrules the prompt's quotes and the user's choices, if one does. */
+function inputInCharge(reading, place) {
+  if (!reading?.reads_lettering) return undefined;
+  if (place.value("no_lettering")) return "no_lettering";
+  const wasGiven = reading.quotes.length > reading.as_read.length;
+  return (place.value("lettering")?.trim() ?? wasGiven) ? "lettering" : undefined;
 }

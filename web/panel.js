@@ -57,13 +57,15 @@ export class Panel {
     const state = JSON.stringify(blocks);
     if (state !== this.state || words() !== this.words) {
       Object.assign(this, { state, words: words() });
-      this.content.replaceChildren(...blocks.flatMap(rowsOf));
+      update(this.content, blocks.flatMap(rowsOf));
       app.canvas.setDirty(true, true); // Only a new frame shows a box that was hidden.
     }
     this.place();
     if (this.fitting) Object.assign(this, { fitting: false, fittedHeight: this.node.size[1] });
     const measured = this.content.offsetHeight; // 0 while it is out of sight
-    if (measured && measured + 2 * MARGIN !== this.needed) {
+    // A change of size would move the entries from under the pointer.
+    const isPointedAt = this.content.querySelector(".glyph-lettering:hover > button");
+    if (measured && !isPointedAt && measured + 2 * MARGIN !== this.needed) {
       this.needed = measured + 2 * MARGIN;
       this.fit();
       app.canvas.setDirty(true, true);
@@ -90,15 +92,31 @@ export class Panel {
   }
 }
 
-/** A subgraph's node was sized without a panel, so it grows by as much as this one takes. */
-export class SubgraphPanel extends Panel {
+/** Keeps the elements that are there, so that a click in progress and the keyboard's focus last. */
+function update(parent, children) {
+  const old = [...parent.childNodes];
+  children.forEach((child, index) => {
+    const kept = old[index];
+    if (!kept) return parent.append(child);
+    if (kept.nodeName !== child.nodeName) return kept.replaceWith(child);
+    if (kept.nodeType === Node.TEXT_NODE) return kept.isEqualNode(child) || (kept.data = child.data);
+    for (const name of kept.getAttributeNames()) if (!child.hasAttribute(name)) kept.removeAttribute(name);
+    for (const { name, value } of child.attributes) kept.setAttribute(name, value);
+    kept.onclick = child.onclick;
+    update(kept, [...child.childNodes]);
+  });
+  for (const surplus of old.slice(children.length)) surplus.remove();
+}
+
+/** A subgraph's node, or a loader of ComfyUI's, was sized without a panel. It grows to hold this one. */
+export class AddedPanel extends Panel {
   added = [0, 0]; // to the node's width and height
 
   constructor(node) {
     const size = [...node.size];
     super(node, 0);
     node.setSize(size);
-    this.box.classList.add("glyph-of-subgraph");
+    this.box.classList.add(node.subgraph ? "glyph-of-subgraph" : "glyph-of-stock");
     // Frontend 1.47 lays out only the widgets that a subgraph promotes, so there it hangs below.
     this.hangs = !node.getLayoutWidgets().includes(this.widget);
     this.box.classList.toggle("glyph-hanging", this.hangs);

@@ -3,10 +3,11 @@
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { blocksOf, KINDS } from "./contents.js";
-import { NARROWEST, Panel, SubgraphPanel } from "./panel.js";
-import { watchRuns } from "./runs.js";
+import { AddedPanel, NARROWEST, Panel } from "./panel.js";
+import { forgetFaults, watchRuns } from "./runs.js";
+import { askAllAgain } from "./server.js";
 import { belongsToPack, Place } from "./upstream.js";
-import { words } from "./words.js";
+import { worded, words } from "./words.js";
 
 const TICK_MS = 150;
 const LETTERING_HEIGHT = 60;
@@ -21,9 +22,9 @@ let refusals = []; // whose cause has been told
 function tick() {
   lookForRefusal();
   const nodes = app.canvas.graph?.nodes ?? [];
-  for (const node of nodes.filter((each) => each.subgraph || panels.has(each))) {
+  for (const node of nodes) {
     const blocks = blocksOf(node);
-    if (blocks.length && !panels.has(node)) panels.set(node, new SubgraphPanel(node));
+    if (blocks.length && !panels.has(node)) panels.set(node, new AddedPanel(node));
     panels.get(node)?.show(blocks);
   }
   for (const panel of ofSubgraphs) if (!nodes.includes(panel.node)) panel.remove();
@@ -31,7 +32,8 @@ function tick() {
 }
 
 /** ComfyUI's own message says only that the run failed, and keeps the cause in its details. */
-function tellCause(detail) {
+function tellCause(cause) {
+  const detail = worded(cause);
   app.extensionManager.toast.add({ severity: "error", summary: "Glyph Encoder", detail, life: TOAST_MS });
 }
 
@@ -74,6 +76,11 @@ app.registerExtension({
     watchRuns();
     api.addEventListener("execution_error", onFailure);
     setInterval(tick, TICK_MS);
+  },
+
+  refreshComboInNodes() {
+    forgetFaults();
+    askAllAgain();
   },
 
   nodeCreated(node) {

@@ -2,8 +2,8 @@
 // reroutes and promoted widgets refer to a node by its id, and so stay as they are.
 
 import { app } from "../../scripts/app.js";
-
-const GAP = 50; // below a node: room for the title and the badge of the next
+import { grow, restore } from "./layout.js";
+import { belongsToPack } from "./upstream.js";
 
 /**
  * `changeLive` edits the graph as it is, and then `swaps` are made. One undo reverts it all. If
@@ -27,9 +27,10 @@ export async function edit(changeLive, swaps, faultOf) {
     changeLive();
     const workflow = saved();
     const graphs = [workflow, ...(workflow.definitions?.subgraphs ?? [])];
+    const graphOf = ({ node }) => (node.graph === app.rootGraph ? workflow : graphs.find(sameId(node.graph)));
+    for (const swap of swaps) if (belongsToPack(swap.node)) restore(graphOf(swap));
     for (const swap of swaps) {
-      const graph = swap.node.graph === app.rootGraph ? workflow : graphs.find(sameId(swap.node.graph));
-      replace(graph, swap);
+      replace(graphOf(swap), swap);
       renameAppInputs(workflow, swap);
     }
     await load(workflow);
@@ -64,46 +65,27 @@ function replace(graph, { node, type, carried, values }) {
   if (old.properties?.models) properties.models = old.properties.models; // the download links
   const widgets = made.widgets?.filter((widget) => widget.serialize !== false) ?? [];
   const named = Object.fromEntries(widgets.map(({ name, value }) => [name, values[name] ?? value]));
-  const [width, height] = made.computeSize();
-  if (!old.flags?.collapsed) makeRoom(graph, old, height);
+  if (belongsToPack(made)) grow(graph, old, made.computeSize());
   Object.assign(old, {
     type,
     inputs,
     outputs,
     properties,
-    size: [Math.max(old.size[0], width), Math.max(old.size[1], height)],
     widgets_values: Object.values(named),
     widgets_values_named: named, // which newer pages read instead
   });
 }
 
-/** App mode's inputs go by a widget's name, with no link. */
+/** App mode's inputs go by a widget's name, with no link. One that the new node lacks is dropped. */
 function renameAppInputs(workflow, { node, carried }) {
-  const renamed = (old) => Object.keys(carried).find((name) => carried[name] === old) ?? old;
-  for (const input of workflow.extra?.linearData?.inputs ?? []) {
+  const { linearData } = workflow.extra ?? {};
+  if (!linearData?.inputs) return;
+  linearData.inputs = linearData.inputs.flatMap((input) => {
     // The node is named as "graph:node:widget", or in older workflows as "graph:node" or "node".
     const parts = String(input[0]).split(":");
-    if (parts[Math.min(1, parts.length - 1)] !== String(node.id)) continue;
-    input[1] = renamed(input[1]);
-    if (parts.length === 3) input[0] = parts.with(2, renamed(parts[2])).join(":");
-  }
-}
-
-/** If the taller node would cover another or leave its group, moves down all that lies below. */
-function makeRoom(graph, { pos: [left, top], size: [width, oldHeight] }, height) {
-  const line = top + oldHeight;
-  const groups = (graph.groups ?? []).map(({ bounding }) => bounding);
-  const boxes = [...graph.nodes.map(({ pos, size }) => [...pos, ...size]), ...groups];
-  const inColumn = ([x, , w]) => x < left + width && left < x + w;
-  const edges = [
-    ...boxes.filter(inColumn).map(([, y]) => y),
-    ...groups.filter(inColumn).map(([, y, , h]) => y + h),
-  ].filter((y) => y >= line);
-  const shift = Math.min(height - oldHeight, top + height + GAP - Math.min(...edges));
-  if (shift <= 0) return;
-  for (const box of groups) if (box[1] < line && box[1] + box[3] >= line) box[3] += shift;
-  const movable = [...graph.nodes, ...(graph.reroutes ?? graph.extra?.reroutes ?? [])];
-  for (const corner of [...movable.map(({ pos }) => pos), ...groups]) {
-    if (corner[1] >= line) corner[1] += shift;
-  }
+    if (parts[Math.min(1, parts.length - 1)] !== String(node.id)) return [input];
+    const name = Object.keys(carried).find((each) => carried[each] === input[1]);
+    if (!name) return [];
+    return [[parts.length === 3 ? parts.with(2, name).join(":") : input[0], name, ...input.slice(2)]];
+  });
 }

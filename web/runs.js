@@ -15,9 +15,24 @@ let current; // the run that the server's messages are about
 // A tab keeps its change tracker until it is closed, also when it is saved or renamed.
 const activeTab = () => app.extensionManager.workflow.activeWorkflow?.changeTracker;
 
-/** `outputs` and `encodes` name nodes as the server does: "7", or "3:7" inside subgraph node 3. */
+/** It names nodes as the server does: "7", or "3:7" inside subgraph node 3. */
 export function lastRun() {
   return lastRuns.get(activeTab()) ?? NO_RUN;
+}
+
+/** Why the last run stopped at this node, until one of its inputs is changed or R is pressed. */
+export function errorOf(place) {
+  const { error, isBeforeRefresh } = lastRun();
+  if (!error || error.node_id !== place.id || isBeforeRefresh) return undefined;
+  const same = ([name, [then]]) => [undefined, then].includes(place.value(name));
+  return Object.entries(error.current_inputs).every(same) ? error.exception_message.trim() : undefined;
+}
+
+/** After a refresh, a file may be another than the one that a run found fault with. */
+export function forgetFaults() {
+  for (const { changeTracker } of app.extensionManager.workflow.openWorkflows) {
+    if (lastRuns.has(changeTracker)) lastRuns.get(changeTracker).isBeforeRefresh = true;
+  }
 }
 
 export function watchRuns() {
@@ -53,6 +68,7 @@ async function refresh(run) {
   while (run.answered < run.asked) {
     const asked = run.asked;
     try {
+      run.loaders ??= await post("loaders", { run: run.id });
       const found = await post("encodes", { run: run.id });
       run.encodes = found.filter(({ node, earlier }) => !earlier || run.cached.includes(node));
     } catch {

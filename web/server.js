@@ -14,18 +14,35 @@ export async function post(route, request, signal) {
   return response.json();
 }
 
+const questions = new WeakMap(); // by node, and then by its id in a run
+let refreshes = 0;
+
+/** A node's question: see `Question.ask`. */
+export function ask(place, ...question) {
+  if (!questions.has(place.node)) questions.set(place.node, {});
+  return (questions.get(place.node)[place.id] ??= new Question()).ask(...question);
+}
+
+export function askAllAgain() {
+  refreshes++;
+}
+
 /** A question that keeps changing. It is sent once it has stood still for a tick. */
-export class Question {
+class Question {
   seen; // at the last tick, as JSON
   asked; // what `answer` is, or will be, the answer to
   answer = {};
+  answered; // the request that `answer` belongs to, as JSON
 
-  /** The latest answer, or `{unreachable: true}`. A new `occasion` asks the same thing again. */
+  /**
+   * The latest answer, which `isOutdated` if it is to an earlier request, or `{unreachable: true}`.
+   * A new `occasion` asks the same thing again.
+   */
   ask(route, request, occasion) {
-    const key = JSON.stringify([request, occasion]);
+    const key = JSON.stringify([request, occasion, refreshes]);
     if (key === this.seen && key !== this.asked) this.send(route, request, key);
     this.seen = key;
-    return this.answer;
+    return { ...this.answer, isOutdated: JSON.stringify(request) !== this.answered };
   }
 
   async send(route, request, key) {
@@ -34,7 +51,7 @@ export class Question {
     const { signal } = (this.pending = new AbortController());
     const answer = await post(route, request, signal).catch(() => ({ unreachable: true }));
     if (signal.aborted) return;
-    this.answer = answer;
+    Object.assign(this, { answer, answered: JSON.stringify(request) });
     if (!answer.unreachable) return;
     setTimeout(() => {
       if (!signal.aborted) this.asked = undefined;

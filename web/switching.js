@@ -3,13 +3,13 @@
 import { app } from "../../scripts/app.js";
 import { edit } from "./replace.js";
 import { post } from "./server.js";
+import { isStockLoader } from "./setting.js";
 import { belongsToPack, linkOf, Place } from "./upstream.js";
 import { say, worded } from "./words.js";
 
 const TOAST_MS = 10_000;
-const STOCK_LOADERS = ["CLIPLoader", "DualCLIPLoader", "LTXAVTextEncoderLoader"];
 
-const isStockLoader = ({ node }) => STOCK_LOADERS.includes(node.type);
+const isStock = ({ node }) => isStockLoader(node);
 const isOurs = ({ node }) => belongsToPack(node);
 
 async function switchNodes(nodes, nothingFound) {
@@ -22,7 +22,7 @@ async function switchNodes(nodes, nothingFound) {
   const taken = steps.filter(({ reason }) => !reason);
   const lines = steps.map(lineOf);
   if (taken.length) {
-    const changeLive = () => taken.forEach((step) => step.prepare());
+    const changeLive = () => withoutDeadInputs(() => taken.forEach((step) => step.prepare()));
     const swaps = taken.filter(({ type }) => type);
     const fault = await edit(changeLive, swaps, () => swaps.flatMap(faultsOf).join("\n"));
     if (fault) return tell("error", say("undone"), [fault]);
@@ -75,6 +75,9 @@ async function stepFor(node) {
     const kept = Object.entries(carried).map(([name, old]) => [name, place.value(old)]);
     return { id: place.id, values: { ...Object.fromEntries(kept), ...plans[use].values } };
   });
+  // Behind a link that only a run can follow, the widget keeps its own value for the day it is unlinked.
+  const ownValue = (name) => node.widgets?.find((each) => each.name === carried[name])?.value;
+  const widgets = Object.entries(uses[0].values).map(([name, value]) => [name, value ?? ownValue(name)]);
   const prepare = () => {
     for (const [widget, value] of outside) widget.value = value;
     for (const viewer of viewers) viewer.graph?.remove(viewer);
@@ -84,7 +87,19 @@ async function stepFor(node) {
       if (isLinked(node, name) && !Object.values(carried).includes(name)) node.disconnectInput(slot);
     });
   };
-  return { node, type, carried, values: uses[0].values, uses, losses, prepare };
+  return { node, type, carried, values: Object.fromEntries(widgets), uses, losses, prepare };
+}
+
+/** Makes a change, and removes each input of a subgraph that it leaves with nothing to feed. */
+function withoutDeadInputs(change) {
+  const subgraphs = [...app.rootGraph.subgraphs.values()];
+  const used = subgraphs.flatMap((graph) =>
+    graph.inputs.filter(({ linkIds }) => linkIds.length).map((input) => ({ graph, input })),
+  );
+  change();
+  // Removing one may leave the subgraph around it with another.
+  const isDead = ({ graph, input }) => graph.inputs.includes(input) && !input.linkIds.length;
+  for (let dead; (dead = used.find(isDead)); ) dead.graph.removeInput(dead.input);
 }
 
 /** Reads a new node back. The page decides how a workflow is loaded, and each release may differ. */
@@ -93,7 +108,7 @@ function faultsOf({ type, uses }) {
     const place = Place.find(id);
     if (place?.node.type !== type) return say("wrong_node", { id, type });
     return Object.entries(values)
-      .filter(([input, wanted]) => wanted !== undefined && place.value(input) !== wanted)
+      .filter(([input, wanted]) => place.value(input) !== wanted) // A computed one must stay undefined.
       .map(([input, wanted]) => say("wrong_value", { id, input, wanted, found: place.value(input) }));
   });
 }
@@ -122,7 +137,7 @@ const COMMANDS = [
   {
     id: "GlyphEncoder.SwitchToGlyph",
     label: () => say("switch_to_glyph"),
-    function: () => switchNodes(nodesOf(Place.all(), isStockLoader), "no_stock_loader"),
+    function: () => switchNodes(nodesOf(Place.all(), isStock), "no_stock_loader"),
   },
   {
     id: "GlyphEncoder.SwitchToStock",
@@ -137,7 +152,7 @@ app.registerExtension({
   menuCommands: [{ path: ["Edit"], commands: COMMANDS.map(({ id }) => id) }],
 
   getCanvasMenuItems() {
-    const offered = [isStockLoader, isOurs].map((wanted) => Place.all().some(wanted));
+    const offered = [isStock, isOurs].map((wanted) => Place.all().some(wanted));
     const commands = COMMANDS.filter((_, index) => offered[index]);
     return commands.map((command) => ({ content: command.label(), callback: command.function }));
   },
@@ -145,7 +160,7 @@ app.registerExtension({
   /** Also on a subgraph's node, for the loaders inside it. */
   getNodeMenuItems(node) {
     const place = new Place(node);
-    const loaders = nodesOf([place, ...place.inside()], isStockLoader);
+    const loaders = nodesOf([place, ...place.inside()], isStock);
     return loaders.length ? [{ content: say("replace_loader"), callback: () => switchNodes(loaders) }] : [];
   },
 });

@@ -46,6 +46,11 @@ export class Place {
     return this.host?.id ? `${this.host.id}:${this.node.id}` : null;
   }
 
+  /** Whether it is muted or bypassed, by itself or with a subgraph that it is in. */
+  get isOff() {
+    return [MUTED, BYPASSED].includes(this.node.mode) || Boolean(this.host?.isOff);
+  }
+
   inside() {
     return this.node.subgraph ? Place.all(this.node.subgraph, this) : [];
   }
@@ -106,7 +111,8 @@ export class Place {
 
   /**
    * The `widget` or the `origin` that feeds an input, and the subgraph nodes `passed` on the way.
-   * A widget is `shared` if one of those hands it to other inputs too.
+   * A widget is `shared` if one of those hands it to other inputs too. A node that is off is
+   * traced as if all were on, since what feeds it was most likely turned off with it.
    */
   source(name) {
     let { node, host } = this;
@@ -114,17 +120,18 @@ export class Place {
     let [graph, link] = [node.graph, linkOf(node, input)];
     const passed = [];
     let shared = false;
+    const modeOf = this.isOff ? () => undefined : (origin) => origin.mode;
     for (let hop = 0; hop < MAX_HOPS; hop++) {
       if (!link) return { passed, shared, widget: node.widgets?.find((each) => each.name === input?.name) };
       const origin = link.originIsIoNode ? host?.node : graph.getNodeById(link.origin_id);
-      if (!origin || origin.mode === MUTED) break;
+      if (!origin || modeOf(origin) === MUTED) break;
       if (link.originIsIoNode) {
         [node, input, host] = [origin, origin.inputs[link.origin_slot], host.host];
         passed.push(origin);
         shared ||= graph.inputs[link.origin_slot].linkIds.length > 1;
       } else if (origin.type === "Reroute") {
         [node, input] = [origin, origin.inputs[0]];
-      } else if (origin.mode === BYPASSED) {
+      } else if (modeOf(origin) === BYPASSED) {
         [node, input] = [origin, origin.inputs.find(({ type }) => type === link.type)];
       } else if (origin.subgraph) {
         [graph, host] = [origin.subgraph, new Place(origin, host)];

@@ -6,7 +6,8 @@ import torch
 
 from glyph_encoder.devtools import standins
 from glyph_encoder.nodes.encoder_files import file_inputs, published_names
-from glyph_encoder.nodes.switching import TWINS, plan
+from glyph_encoder.nodes.stock_loaders import TWINS
+from glyph_encoder.nodes.switching import plan
 from glyph_encoder.text_encoders import families
 from glyph_encoder.text_encoders.prompt import TARGETS
 
@@ -89,6 +90,7 @@ def test_every_target_switches_back_to_a_loader_that_switches_again(target):
         ({"clip_name": None, "device": "cpu"}, {}, []),
         ({"clip_name": 60}, {}, []),
         ({"device": "auto"}, {"device": "default"}, []),
+        ({"cache": False}, {}, ["lost_inputs"]),
         ({"device": "gpu", "precision": "fast"}, {"device": "default"}, ["lost_inputs"]),
         ({"clip_name": "Qwen3-4B-Q8_0.gguf"}, {"clip_name": QWEN3}, ["other_file"]),
         ({"clip_name": "model-00001-of-00002.safetensors"}, {}, ["unreadable_file"]),
@@ -106,7 +108,8 @@ def test_a_twin_switches_back_under_the_same_names(values, stock, losses):
     [
         ("z_image", {}, {"type": "lumina2"}, []),
         ("z_image", {"precision": "fast"}, {}, ["lost_inputs"]),
-        ("hunyuan_image_refiner", {}, {"type": "hunyuan_image"}, ["other_rules"]),
+        ("hunyuan_image_refiner", {}, {"type": "hunyuan_image"}, ["other_rules", "no_own_type"]),
+        ("hunyuan_image_refiner", {"rules": "comfyui"}, {}, ["no_own_type"]),
         (
             "flux2_klein",
             {"qwen_name": "Qwen3-8B-Q4_K_M.gguf"},

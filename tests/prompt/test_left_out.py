@@ -125,9 +125,9 @@ def test_cues_see_a_bounded_window_however_long_the_prompt(monkeypatch):
     """That is what keeps judging linear."""
     lengths, first_cue = [], meaning._first_cue
 
-    def measuring(before, text, after, is_video):
-        lengths.extend([len(before), len(after)])
-        return first_cue(before, text, after, is_video)
+    def measuring(lead, before, text, after, is_video):
+        lengths.extend([len(lead), len(before), len(after)])
+        return first_cue(lead, before, text, after, is_video)
 
     monkeypatch.setattr(meaning, "_first_cue", measuring)
     assert read_quotes(("fox " * 5000 + 'a sign "A" ') * 3, True).lettering == ["A"] * 3

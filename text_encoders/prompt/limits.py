@@ -54,5 +54,5 @@ def check_rows(count: int) -> None:
     if count > MAX_ROWS:
         raise PromptError(
             f"The prompt makes {count:,} tokens, and the limit is {MAX_ROWS:,}. "
-            "Shorten it, or use fewer or smaller pictures."
+            "Shorten it, or use fewer or smaller images."
         )

@@ -36,8 +36,8 @@ def page_data(tokens: Tokens) -> dict[str, Any]:
         **report_data(tokens),
         "coded_notices": [coded(each) for each in tokens.notices],
         "as_read": [
-            {"name": name_of(text), "left_out": reason and reason.name.lower()}
-            for text, reason in tokens.quotes_as_read
+            {"name": name_of(text), "left_out": reason and reason.name.lower(), **near._asdict()}
+            for (text, reason), near in zip(tokens.quotes_as_read, tokens.neighbours, strict=True)
         ],
     }
 

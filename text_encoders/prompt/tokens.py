@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from . import byt5, like_comfyui, notices, template
 from .boundary import Boundary, boundary_of
-from .choices import with_choices
+from .choices import Neighbours, neighbours_of, with_choices
 from .ending import Ending, ending_of, finish
 from .expectations import Target
 from .filled import FilledPrompt
@@ -40,6 +40,8 @@ class Tokens:
     """The lettering and what was left out of it, each with its reason, in reading order."""
     quotes_as_read: Sequence[Quote] = ()
     """The same before the user's choices. Empty if the lettering was given, and none apply."""
+    neighbours: Sequence[Neighbours] = ()
+    """For each of those, the words beside it, by which a choice tells equal entries apart."""
 
     @property
     def ending(self) -> Ending:
@@ -94,8 +96,13 @@ def tokenize(
 
     patterns = model.quotes_for(chosen)
     distinct = dict.fromkeys if patterns and not patterns.keeps_duplicates else list
-    as_read = list(distinct(_quotes(prompt, model, chosen, lettering, found)))
-    quotes = with_choices(as_read, choices) if is_read else as_read
+    every, spans = _quotes(prompt, model, chosen, lettering, found)
+    as_read = list(distinct(every))
+    if spans and len(as_read) < len(every):  # of repeats, the first stays
+        first = dict(zip(reversed(every), reversed(spans), strict=True))
+        spans = [first[quote] for quote in as_read]
+    neighbours = neighbours_of(as_read, spans, prompt)
+    quotes = with_choices(as_read, neighbours, choices) if is_read else as_read
     entries = list(distinct(lettering_in(quotes)))
     glyph_text = byt5.glyph_text_of(entries) if entries else None
     byt5_ids = _byt5_ids(glyph_text, model, chosen, found) if glyph_text else None
@@ -105,9 +112,18 @@ def tokenize(
     if not template.is_own_template(prompt, model, chosen):
         typed = prompt.replace(IMAGE_PLACEHOLDER, "", image_count)
         found += notices.about_tags(typed, glyph_text, chosen)
-    as_read = as_read if is_read else []
+    open_to_choices = (as_read, neighbours) if is_read else ([], [])
     return Tokens(
-        model, rules, qwen_ids, *boundary, entries, found, glyph_text, byt5_ids, quotes, as_read
+        model,
+        rules,
+        qwen_ids,
+        *boundary,
+        entries,
+        found,
+        glyph_text,
+        byt5_ids,
+        quotes,
+        *open_to_choices,
     )
 
 
@@ -129,7 +145,7 @@ def _about_the_frame(prompt: str, frame: Frame, target: Target, rules: Rules) ->
 def _reads_no_pictures(target: Target) -> str:
     return Notice(
         "reads_no_pictures",
-        "The target {target} is for a model that reads no pictures from Qwen. If this is an edit "
+        "The target {target} is for a model that reads no images from Qwen. If this is an edit "
         "workflow, choose its model as the loader's target: {targets}.",
         target=target.name,
         targets=", ".join(name for name, each in TARGETS.items() if each.reads_pictures),
@@ -152,30 +168,33 @@ def _fit(
 
 def _quotes(
     prompt: str, target: Target, rules: Rules, given: str | Sequence[str] | None, found: list[str]
-) -> list[Quote]:
+) -> tuple[list[Quote], list[range]]:
+    """With their spans, if they come from the prompt."""
     entries = None if given is None else _given_entries(given)
     patterns = target.quotes_for(rules)
     if patterns is None:
         if entries:
             found.append(notices.about_ignored_lettering(target))
-        return []
+        return [], []
 
+    spans: list[range] = []
     if entries is not None:
         quotes = [Quote(entry) for entry in entries]
     else:
-        quotes, unpaired = (
+        quotes, unpaired, spans = (
             read_quotes(prompt, target.is_video)
             if rules.literal
             else match_quotes(prompt, patterns)
         )
         found += notices.about_quotes(prompt, unpaired, rules)
     if rules.follows_core:
-        return [Quote(like_comfyui.unescape(quote.text)) for quote in quotes]
-    return quotes
+        return [Quote(like_comfyui.unescape(quote.text)) for quote in quotes], spans
+    return quotes, spans
 
 
 def _lettering_of(text: str, target: Target, rules: Rules) -> list[str]:
-    return lettering_in(_quotes(clean(text) if rules.literal else text, target, rules, None, []))
+    quotes, _ = _quotes(clean(text) if rules.literal else text, target, rules, None, [])
+    return lettering_in(quotes)
 
 
 def _given_entries(lettering: str | Sequence[str]) -> list[str]:

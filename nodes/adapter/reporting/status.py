@@ -15,6 +15,8 @@ from comfy_execution.graph_utils import is_link
 from comfy_execution.progress import get_progress_state
 from comfy_execution.utils import get_executing_context
 
+import nodes
+
 from ....text_encoders.prompt.notices import coded
 from ....text_encoders.prompt.reports import Readings
 
@@ -43,11 +45,11 @@ _lock = threading.Lock()  # the route reads them from another thread
 
 def record(reports: Sequence["Report"], target: str) -> None:
     """File these under the running node, if there is one. ComfyUI's own CLIP has no `target`."""
-    context, nodes = get_executing_context(), get_progress_state().dynprompt
-    if not reports or context is None or not nodes.has_node(context.node_id):
+    context, running = get_executing_context(), get_progress_state().dynprompt
+    if not reports or context is None or not running.has_node(context.node_id):
         return
     # A node may have expanded into others, of which the page knows nothing.
-    graph, node = nodes.get_original_prompt(), nodes.get_real_node_id(context.node_id)
+    graph, node = running.get_original_prompt(), running.get_real_node_id(context.node_id)
     key = _key(graph, node)
     with _lock:
         found = _records.pop(key, None)
@@ -82,6 +84,20 @@ def encodes_of(run: str) -> list[dict[str, Any]]:
         ]
 
 
+def loaders_of(run: str) -> dict[str, dict[str, Any]]:
+    """What was chosen in each loader that is ours in this run, except through a link."""
+    return {
+        id_: {name: value for name, value in node["inputs"].items() if not is_link(value)}
+        for id_, node in _graph_of(run).items()
+        if _is_our_loader(node)
+    }
+
+
+def _is_our_loader(node: Mapping[str, Any]) -> bool:
+    """By the class that runs, which under the setting is not the one that the graph names."""
+    return getattr(nodes.NODE_CLASS_MAPPINGS.get(node["class_type"]), "__name__", "") in _LOADERS
+
+
 def _graph_of(run: str) -> Graph:
     from server import PromptServer  # Here, since scripts that only encode have no need of it.
 
@@ -107,6 +123,7 @@ def _key(graph: Graph, node: str) -> str:
     described = [
         (
             graph[id_]["class_type"],
+            _is_our_loader(graph[id_]),
             {
                 name: [places.get(value[0]), value[1]] if is_link(value) else value
                 for name, value in graph[id_].get("inputs", {}).items()
@@ -122,10 +139,6 @@ def _loader_of(graph: Graph, node: str, target: str) -> str | None:
     for id_ in [*_ancestry(graph, node, "clip"), *_ancestry(graph, node)]:
         inputs = graph[id_]["inputs"]
         chosen = inputs.get("target", inputs.get("type", target))
-        if (
-            target
-            and graph[id_]["class_type"] in _LOADERS
-            and (chosen == target or is_link(chosen))
-        ):
+        if target and _is_our_loader(graph[id_]) and (chosen == target or is_link(chosen)):
             return id_
     return None

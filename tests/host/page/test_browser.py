@@ -92,11 +92,11 @@ def test_a_click_includes_or_excludes_an_entry_and_is_saved(page, user, vue):
     prompt_box(page).fill('A sign "OPEN", with no "CLOSED" sign')
     sent, left_out = (page.locator(f".glyph-{role}") for role in ("entry", "left-out"))
     expect(left_out.locator("s")).to_have_text(["CLOSED"])
-    expect(left_out).to_contain_text("negated")
+    expect(left_out).to_have_attribute("data-reason", "negated")
     left_out.click()
     expect(sent).to_have_text(["OPEN", "CLOSED"])
     sent.first.click()
-    expect(left_out).to_contain_text("your choice")
+    expect(page.locator(".glyph-choices")).to_contain_text("include “CLOSED” · leave out “OPEN”")
     assert choices() == "+CLOSED\n-OPEN"
 
     user.script("await app.extensionManager.command.execute('Comfy.Undo')")
@@ -104,7 +104,7 @@ def test_a_click_includes_or_excludes_an_entry_and_is_saved(page, user, vue):
     user.script("await app.loadGraphData(JSON.parse(JSON.stringify(app.graph.serialize())))")
     expect(sent).to_have_text(["OPEN", "CLOSED"])
     sent.last.click()
-    expect(left_out).to_contain_text("negated")
+    expect(left_out).to_have_text("CLOSED")
     assert choices() == ""
     user.set("Prompt", no_lettering=True)
     expect(sent).to_have_count(0)

@@ -44,7 +44,7 @@ def test_a_run_stays_with_its_tab_through_undo_and_skipped_nodes(user, qwen_file
     user.command("Workspace.NextOpenedWorkflow")
     expect_run("Last encode · Device: ")
     user.panel(ENCODE).locator(".glyph-entry").click()
-    expect(user.page.locator(".glyph-left-out")).to_contain_text("your choice")
+    expect(user.page.locator(".glyph-left-out")).to_have_text(f"FIRST {vue}")
     user.command("Comfy.Undo")
     expect_run("Last encode · Device: ")
 

@@ -43,7 +43,7 @@ def test_the_menu_replaces_a_loader_which_then_runs(page, user, qwen_file, byt5_
 
 
 @pytest.mark.oldest_frontend
-def test_promoted_widgets_stay_and_a_loader_that_gains_nothing_says_so(user):
+def test_promoted_widgets_stay(user):
     user.build("CLIPLoader", "CLIPTextEncode", "DualCLIPLoader", links=[(0, 1, "clip")])
     user.set("DualCLIPLoader", clip_name1="clip_l.safetensors", clip_name2="clip_g.safetensors")
     user.script(PROMOTE, {"type": "CLIPLoader", "inputs": ["clip_name", "type", "device"]})
@@ -51,8 +51,6 @@ def test_promoted_widgets_stay_and_a_loader_that_gains_nothing_says_so(user):
     before = user.graph()
     user.command(TO_GLYPH)
     expect(user.toast()).to_contain_text("Switched 2 of 2")
-    expect(user.toast()).to_contain_text("Load Dual CLIP (Glyph). It gains nothing")
-    assert user.toast().inner_text().count("gains nothing") == 1
     promoted = (
         "return find('Outer').widgets.map((w) => [w.value, w.options.values.includes('gpu')])"
     )
@@ -61,7 +59,7 @@ def test_promoted_widgets_stay_and_a_loader_that_gains_nothing_says_so(user):
     assert by_type(user.graph())["GlyphLoadCLIP"]["type"] == "lumina2"
     user.set("Outer", device="gpu")
     user.command(TO_STOCK)
-    expect(user.toast()).to_contain_text("nothing for: device")
+    expect(user.toast()).to_contain_text("no input for: device")
     assert user.graph() == before
 
 
@@ -133,7 +131,7 @@ def test_the_reverse_runs_without_the_pack_and_names_what_is_lost(user, server):
     user.set("Prompt", text='A sign "A"', lettering="B")
     before = user.graph()
     user.command(TO_STOCK)
-    for told in ("Switched 5 of 5", "nothing for: lettering", "Taken out", "showed its text"):
+    for told in ("Switched 5 of 5", "no input for: lettering", "Taken out", "showed its text"):
         expect(user.toast()).to_contain_text(told)
     graph = user.graph()
     assert "Glyph" not in user.script(
@@ -152,3 +150,83 @@ def test_the_reverse_runs_without_the_pack_and_names_what_is_lost(user, server):
     assert {error["type"] for each in refusal for error in each["errors"]} == {"value_not_in_list"}
     user.command("Comfy.Undo")
     assert user.graph() == before
+
+
+MODE = "for (const node of [find('Outer'), ...find('Outer').subgraph.nodes]) node.mode = values"
+SAVED = "return JSON.parse(JSON.stringify(app.graph.serialize()))"
+
+
+@pytest.mark.parametrize("mode", [2, 4], ids=["muted", "bypassed"])
+def test_a_subgraph_that_is_off_switches_as_one_that_is_on(user, qwen_file, byt5_file, mode):
+    def switch(command):
+        user.script(MODE, mode)
+        user.command(command)
+        expect(user.toast()).to_contain_text("Switched 1 of 1")
+        user.script(MODE, 0)
+        return by_type(user.graph())
+
+    user.build("DualCLIPLoader", "CLIPTextEncode", links=[(0, 1, "clip")])
+    user.script(PROMOTE, {"type": "DualCLIPLoader", "inputs": ["clip_name1", "clip_name2", "type"]})
+    user.set("Outer", clip_name1=byt5_file.name, clip_name2=qwen_file.name, type="hunyuan_image")
+    loader = switch(TO_GLYPH)["GlyphCLIPLoader"]
+    chosen = [loader[name] for name in ("qwen_name", "byt5_name", "target")]
+    assert chosen == [qwen_file.name, byt5_file.name, "hunyuan_image"]
+
+    user.set("Outer", clip_name2="Qwen2.5-VL-7B-Q8_0.gguf", type="hunyuan_image_refiner")
+    loader = switch(TO_STOCK)["DualCLIPLoader"]
+    chosen = [loader[name] for name in ("clip_name1", "clip_name2", "type")]
+    assert chosen == ["qwen_2.5_vl_7b.safetensors", byt5_file.name, "hunyuan_image"]
+    expect(user.toast()).to_contain_text("no type for hunyuan_image_refiner")
+
+
+def test_a_widget_behind_a_link_keeps_its_own_value(user):
+    user.build("CLIPLoader", "PrimitiveNode", links=[])
+    user.set("CLIPLoader", clip_name="qwen_3_4b.safetensors", type="lumina2")
+    user.script("""
+        const [loader, primitive] = app.graph.nodes;
+        primitive.connect(0, loader, "type");
+        primitive.mode = 2;
+    """)
+    user.command(TO_GLYPH)
+    assert user.script("return find('GlyphLoadCLIP').widgets[1].value") == "lumina2"
+
+
+@pytest.mark.parametrize("vue", [False, True], ids=["canvas", "vue"])
+def test_the_reverse_puts_back_the_layout_except_what_the_user_moved(page, user):
+    def layout():
+        page.wait_for_timeout(400)  # two ticks
+        saved = user.script(SAVED)
+        nodes = {each["id"]: [*each["pos"], *each["size"]] for each in saved["nodes"]}
+        return [*map(nodes.get, sorted(nodes)), *(each["bounding"] for each in saved["groups"])]
+
+    user.build("CLIPLoader", "CLIPLoader", "VAELoader", "UNETLoader", links=[])
+    user.script("""
+        app.graph.nodes.forEach((node, i) => (node.pos = [100, 150 + 190 * i]));
+        const group = new LiteGraph.LGraphGroup("Models");
+        app.graph.add(group);
+        Object.assign(group, { pos: [80, 80], size: [400, 800] });
+        const tab = app.extensionManager.workflow.activeWorkflow;
+        const saved = JSON.parse(JSON.stringify(app.graph.serialize()));
+        await app.loadGraphData(saved, true, false, tab);
+    """)
+    before = layout()
+    user.command(TO_GLYPH)
+    assert all(new != old for new, old in zip(layout(), before, strict=True))
+    user.script("find('UNETLoader').pos = [700, 200]")
+    user.command(TO_STOCK)
+    before[3][:2] = 700, 200
+    assert layout() == before
+    assert "glyph" not in json.dumps(user.script(SAVED)).lower()
+
+
+@pytest.mark.oldest_frontend
+def test_the_reverse_leaves_no_dead_socket(user):
+    user.build("GlyphLoadCLIP")
+    user.script(PROMOTE, {"type": "GlyphLoadCLIP", "inputs": ["type", "precision", "cache"]})
+    user.set("Outer", type="lumina2")
+    user.script(PROMOTE, {"type": "Outer", "inputs": ["precision"]})
+    user.command(TO_STOCK)
+    expect(user.toast()).to_contain_text("Switched 1 of 1")
+    graphs = user.script(SAVED)["definitions"]["subgraphs"]
+    assert {each["name"] for graph in graphs for each in graph["inputs"]} == {"type"}
+    assert by_type(user.graph())["CLIPLoader"]["type"] == "lumina2"

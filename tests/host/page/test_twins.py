@@ -3,18 +3,16 @@
 import re
 
 import pytest
-import safetensors.torch
-import torch
 from playwright.sync_api import expect
 
 TWIN, ENCODE = "GlyphLoadCLIP", "GlyphTextEncode"
 LINKS = [(0, 1, "clip"), (1, 2, 0)]
-STATUS = "Last encode · Device: .*Time: .*Cache: [^·]*$"
+STATUS = "Last encode · Device: .*Time: .*Cache: [^·]* · Encoder for: anima$"
 
 
 @pytest.fixture
 def other_file(text_encoders_dir):
-    path = text_encoders_dir / "other.safetensors"
+    path = text_encoders_dir / "other.gguf"
     yield path
     path.unlink()
 
@@ -27,7 +25,7 @@ def test_a_twin_shows_its_status_also_under_a_subgraph(user, anima_file):
     user.run()
     expect(user.panel(TWIN)).to_have_text(re.compile(f"^Glyph Text Encode{STATUS}"))
     panel = user.panel(ENCODE)
-    expect(panel).to_have_text(re.compile(f"^ComfyUI's own tokenizer.*{STATUS}"))
+    expect(panel).to_have_text(re.compile(f"^ComfyUI reads this prompt.*{STATUS}"))
     user.set(ENCODE, lettering="SHUT")
     expect(panel.locator(".glyph-notice")).to_contain_text("not used with this loader")
 
@@ -39,20 +37,32 @@ def test_a_twin_shows_its_status_also_under_a_subgraph(user, anima_file):
 
 
 @pytest.mark.oldest_frontend
-def test_a_twin_tells_of_a_bad_file_and_of_an_encoder_that_we_lack(user, qwen_file, other_file):
-    other_file.write_bytes(qwen_file.read_bytes()[:100_000])
+def test_a_twins_panel_describes_what_is_chosen_now(user, anima_file, byt5_file, other_file):
+    other_file.write_bytes(byt5_file.read_bytes()[:100_000])
     user.build(TWIN, ENCODE, "GlyphSaveConditioning", links=LINKS)
     user.set(TWIN, clip_name=other_file.name)
-    expect(user.panel(TWIN).locator(".glyph-error")).to_contain_text("was cut off")
-
-    # ComfyUI takes it for a CLIP-L.
-    safetensors.torch.save_file({"other.weight": torch.zeros(2)}, other_file)
+    panel = user.panel(TWIN)
+    expect(panel.locator(".glyph-error")).to_contain_text("was cut off")
     user.run()
-    expect(user.panel(TWIN)).to_have_text(re.compile("^ComfyUI's own encoder is used, since other"))
-    expect(user.panel(ENCODE).locator(".glyph-status")).to_contain_text("own encoder is used")
 
-    user.script("""
-        app.graph.add(LiteGraph.createNode("CLIPLoader"));
-        find("CLIPLoader").connect(0, find("GlyphTextEncode"), 0);
-    """)
-    expect(user.panel(ENCODE)).to_contain_text("ComfyUI's own tokenizer")
+    # The download is repeated, and the run's error is as old as the check's.
+    other_file.unlink()
+    other_file.hardlink_to(anima_file)
+    user.command("Comfy.RefreshNodeDefinitions")
+    expect(panel).to_have_text(re.compile("^After a run"))
+    user.run()
+    expect(panel).to_contain_text("Last encode")
+    user.set(TWIN, type="wan")
+    expect(panel).to_have_text(re.compile("^After a run"))
+    user.set(TWIN, clip_name=byt5_file.name)
+    expect(panel.locator(".glyph-error")).to_contain_text("encoder of the type wan")
+
+
+def test_ltxs_checkpoint_is_checked_before_a_run(user, server, anima_file, byt5_file):
+    (folder := server.base_dir / "models" / "checkpoints").mkdir(exist_ok=True)
+    (checkpoint := folder / "ltx_cut.safetensors").write_bytes(byt5_file.read_bytes()[:100_000])
+    user.build("GlyphLTXTextEncoderLoader")
+    user.set("GlyphLTXTextEncoderLoader", text_encoder=anima_file.name, ckpt_name=checkpoint.name)
+    panel = user.panel("GlyphLTXTextEncoderLoader")
+    expect(panel.locator(".glyph-error")).to_contain_text("ltx_cut.safetensors is an incomplete")
+    checkpoint.unlink()

@@ -14,7 +14,7 @@ class Cue(NamedTuple):
 
     reason: Reason | None  # None keeps the quote, whatever later rows say
     before: str = ""  # ends at the opening mark
-    after: str = ""  # starts at the closing mark
+    after: str = ""  # starts at the closing mark, and ends in " where the next quote begins
     text: str = ""  # is found in the quote
     unless: str = ""  # is not found in the sentence so far
 
@@ -82,6 +82,7 @@ _MANNER = (
     r"(?: \w+ly| back)?"
     r"(?:[,:]?| to (?:\w+ )?\w+,| (?:in|with) [\w ,]{1,30}(?:voice|tone|smile),| [\w ,]{1,40}:) ?"
 )
+_SPEAKER = rf",? (?:(?:the|an?) (?:\w+ )?)?{_PERSON} (?:{_SAYS}|{_ALOUD})\b"
 _SENTENCE = r"(?-i:[a-z]).*[.!?…]$"
 
 CUES = (
@@ -157,11 +158,9 @@ CUES = (
         rf"\b(?:{_PERSON}|dialog(?:ue)?|narration)(?: \w)?(?: \([^()]*\))?: ?",
         unless=rf"{_BEARER}|\b(?:on|above|behind|beside|over|under)\b",
     ),
-    Cue(
-        Reason.SPEECH,
-        after=rf",? (?:(?:the|an?) (?:\w+ )?)?{_PERSON} (?:{_SAYS}|{_ALOUD})\b",
-        unless=_BEARER,
-    ),
+    # A verb that leads to the next quote is that one's, unless the speech was broken off for it.
+    Cue(Reason.SPEECH, after=rf'{_SPEAKER}(?!{_MANNER}")', unless=_BEARER),
+    Cue(Reason.SPEECH, after=_SPEAKER, text=r"[,.!?…]$", unless=_BEARER),
     Cue(
         Reason.SPEECH,
         after=rf",? (?:{_SAYS}|{_ALOUD}) (?:the|an?) (?:\w+ )?{_PERSON}\b",

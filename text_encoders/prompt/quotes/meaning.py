@@ -20,16 +20,20 @@ _SENTENCE_WORDS = 8  # slogans are shorter. Two Chinese or Japanese characters c
 
 def judge(prompt: str, spans: Sequence[range], is_video: bool) -> Iterator[Reason | None]:
     """Why each quote is left out, if it is. A span covers a quote with its marks."""
-    reason = None
+    reason, lead = None, ""
     ends = [0, *(span.stop for span in spans)]
     starts = [*(span.start for span in spans[1:]), len(prompt)]
     for span, previous_end, next_start in zip(spans, ends, starts, strict=False):
         before = prompt[max(previous_end, span.start - _WINDOW) : span.start]
         after = prompt[span.stop : min(next_start, span.stop + _WINDOW)]
-        cue = _first_cue(before, prompt[span.start + 1 : span.stop - 1], after, is_video)
         # In avoid 'banding' and 'halos', the second shares the first one's cue.
         is_listed = _LISTED.fullmatch(before) and _LIST_GOES_ON.match(after)
-        if cue is not None or not (is_listed or _JOINED.fullmatch(before)):
+        goes_on = is_listed or _JOINED.fullmatch(before)
+        lead = lead if goes_on else before
+        meets_next = span.stop + len(after) == next_start < len(prompt)
+        text = prompt[span.start + 1 : span.stop - 1]
+        cue = _first_cue(lead, before, text, after + '"' * meets_next, is_video)
+        if cue is not None or not goes_on:
             reason = cue.reason if cue else None
         yield reason
 
@@ -63,15 +67,16 @@ def names_text(value: Value) -> bool:
     return False
 
 
-def _first_cue(before: str, text: str, after: str, is_video: bool) -> cues.Cue | None:
-    sentence = _SENTENCE_END.split(before)[-1]
+def _first_cue(lead: str, before: str, text: str, after: str, is_video: bool) -> cues.Cue | None:
+    """`lead` is what stands before the first quote of the list that this one is in."""
+    opening, sentence = (_SENTENCE_END.split(each)[-1] for each in (lead, before))
     for cue in cues.CUES:
         if (
             (is_video or cue.reason is not Reason.SPEECH)
             and (not cue.after or _compiled(cue.after).match(after))
             and (not cue.before or _finds(f"(?:{cue.before})$", sentence))
             and _finds(cue.text, text[-_WINDOW:])
-            and not (cue.unless and _finds(cue.unless, sentence))
+            and not (cue.unless and _finds(cue.unless, opening))
         ):
             return cue
     return None

@@ -8,15 +8,16 @@ from .quote import Quote, Reading
 
 
 def match_quotes(prompt: str, patterns: QuotePatterns) -> Reading:
-    lettering: list[str] = []
+    spans: list[range] = []
     unpaired: list[int] = []
     for pairs in patterns.passes:
         for start, end in _spans(prompt, {pair[0]: pair[1] for pair in pairs}):
             if end is None:
                 unpaired.append(start)
             else:
-                lettering.append(prompt[start + 1 : end])
-    return Reading([Quote(text) for text in lettering], sorted(unpaired))
+                spans.append(range(start, end + 1))
+    quotes = [Quote(prompt[span.start + 1 : span.stop - 1]) for span in spans]
+    return Reading(quotes, sorted(unpaired), spans)
 
 
 def _spans(prompt: str, closers: dict[str, str]) -> Iterator[tuple[int, int | None]]:

@@ -26,6 +26,8 @@ class Reading(NamedTuple):
     quotes: list[Quote]
     unpaired: list[int]
     """The positions of quotation marks that have no partner."""
+    spans: list[range]
+    """Where each quote lies in the prompt, with its marks. The lines of one share a span."""
 
     @property
     def lettering(self) -> list[str]:

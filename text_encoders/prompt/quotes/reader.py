@@ -28,17 +28,24 @@ def read_quotes(prompt: str, is_video: bool = False) -> Reading:
         if stretches:
             pairs = []
         elif meaning.is_sentence(text := _text_of(pairs[0], prompt)):
-            return Reading(_lines(text, Reason.PASTED), unpaired)
+            return _reading([(range(len(prompt)), _lines(text, Reason.PASTED))], unpaired)
 
     found = list(_judged(pairs, prompt, is_video))
     # JSON or HTML between quotation marks is text to draw, like anything else there.
     found += [
-        (stretch.start, [quote for value in stretch.values for quote in _in_value(value, is_video)])
+        (
+            range(stretch.start, stretch.end),
+            [quote for value in stretch.values for quote in _in_value(value, is_video)],
+        )
         for stretch in stretches
         if not _overlaps(pairs, stretch.start, stretch.end)
     ]
-    found.sort(key=lambda each: each[0])
-    return Reading([quote for _, quotes in found for quote in quotes], unpaired)
+    return _reading(sorted(found, key=lambda each: each[0].start), unpaired)
+
+
+def _reading(found: list[tuple[range, list[Quote]]], unpaired: list[int]) -> Reading:
+    spans = [span for span, quotes in found for _ in quotes]
+    return Reading([quote for _, quotes in found for quote in quotes], unpaired, spans)
 
 
 def _find_pairs(prose: str) -> tuple[list[Pair], list[int]]:
@@ -65,21 +72,18 @@ def _find_pairs(prose: str) -> tuple[list[Pair], list[int]]:
     ]
 
 
-def _judged(pairs: list[Pair], text: str, is_video: bool) -> Iterator[tuple[int, list[Quote]]]:
-    """Where each pair starts, and its lines."""
+def _judged(pairs: list[Pair], text: str, is_video: bool) -> Iterator[tuple[range, list[Quote]]]:
+    """Where each pair lies, and its lines."""
     spans = [range(pair.opener.start, pair.closer.end) for pair in pairs]
     reasons = list(zip(pairs, meaning.judge(text, spans, is_video), strict=True))
     # People also write ASCII single quotes for emphasis and irony.
     has_others = any(not reason and not _is_single(pair.opener) for pair, reason in reasons)
-    for pair, reason in reasons:
+    for span, (pair, reason) in zip(spans, reasons, strict=True):
         quoted = _text_of(pair, text)
         if _SENTENCE_GOES_ON.match(text, pair.closer.end):
             quoted = _COMMA.sub("", quoted)
         is_emphasis = has_others and _is_single(pair.opener)
-        yield (
-            pair.opener.start,
-            _lines(quoted, reason or (Reason.EMPHASIS if is_emphasis else None)),
-        )
+        yield span, _lines(quoted, reason or (Reason.EMPHASIS if is_emphasis else None))
 
 
 def _in_value(value: Value, is_video: bool) -> list[Quote]:
