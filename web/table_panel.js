@@ -5,7 +5,10 @@ import { lastRun } from "./runs.js";
 import { say } from "./words.js";
 
 const PASTED = "(pasted text)";
-const INPUTS = "file text template column lettering_column name_column quoting sheet encoding region".split(" ");
+const INPUTS = [
+  ...["file", "text", "template", "column", "lettering_column", "name_column"],
+  ...["quoting", "sheet", "encoding", "region"],
+];
 
 let visits = 0; // Someone who comes back from Excel may have changed the file.
 addEventListener("focus", () => visits++);

@@ -48,7 +48,8 @@ function sheetIn({ dataTransfer }) {
 /** The node whose text box or panel an element is in. The canvas never hears of a drop on those. */
 function tableAround(element) {
   const id = element.closest?.(".lg-node")?.dataset.nodeId;
-  const holds = (node) => String(node.id) === id || node.widgets.some((each) => each.element?.contains(element));
+  const isAround = (widget) => widget.element?.contains(element);
+  const holds = (node) => String(node.id) === id || node.widgets.some(isAround);
   return app.canvas.graph?.nodes.find((node) => node.comfyClass === NODE && holds(node));
 }
 
