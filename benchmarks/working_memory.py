@@ -36,7 +36,7 @@ def rows(files: Files, runs: int) -> Iterator[Row]:
 
 def _peak(path: Path, length: int) -> int:
     decoder = Decoder(open_encoders([path], "qwen_image")[0])
-    engine = DecoderEngine(decoder, "balanced", None, path.parent)
+    engine = DecoderEngine(decoder, "balanced", path.parent)
     encode = partial(
         engine.encode,
         taps=Taps((_SIZE.blocks,)),

@@ -56,7 +56,7 @@ def qwen_errors(gpu: torch.device | None = None) -> dict[str, float]:
     found, requests = {}, [Request(ids) for ids in sequences]
     for precision in ("balanced",) if gpu else PRECISIONS:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            engine = DecoderEngine(model, precision, None, Path(folder))
+            engine = DecoderEngine(model, precision, Path(folder))
             found[precision] = [
                 each.rows[:, 0] for each in engine.encode(requests, taps, _host(gpu))
             ]
@@ -76,7 +76,7 @@ def byt5_errors() -> dict[str, float]:
     narrow = _as_bf16(reference)
     weights = _weights(GLYPH_BYT5, reference.state_dict())
     engine, whole = (
-        T5Engine(T5(weights), "exact", None, Path()),
+        T5Engine(T5(weights), "exact", Path()),
         Taps((weights.size["blocks"],), normed=True),
     )
     outputs = engine.encode([T5Request(ids) for ids in sequences], whole, _host(None))

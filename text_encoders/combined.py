@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from .cache.store import DiskStore
+from .cache.results import ResultCache
 from .encoding import Encoding
+from .engine.caching import encode_cached
 from .engine.decoder import DecoderEngine
 from .engine.host import Host
 from .engine.request import Request
@@ -33,16 +34,17 @@ class CombinedEncoder:
         text: EncoderWeights,
         glyphs: EncoderWeights | None,
         options: Options,
-        store: DiskStore | None,
+        cache: ResultCache | None,
         prepared_folder: Path,
     ) -> None:
         target = get_target(options.target)
         self.options, self.taps = options, fitted(target.taps, text)
         # As ComfyUI does, klein reads a Qwen3-VL as if it were the Qwen3 that it was trained with.
         text = replace(text, family=replace(text.family, rope=target.family.rope))
-        self.text = DecoderEngine(Decoder(text), options.precision, store, prepared_folder)
+        self.text = DecoderEngine(Decoder(text), options.precision, prepared_folder)
         # Always in fp32: it is small, and loses much in bf16.
-        self.glyphs = T5Engine(T5(glyphs), "exact", store, prepared_folder) if glyphs else None
+        self.glyphs = T5Engine(T5(glyphs), "exact", prepared_folder) if glyphs else None
+        self.cache = cache  # keeps the two apart, so that a reworded scene finds its lettering
 
     def encode(
         self, prompts: Sequence[Tokens], host: Host, taps: Taps | None = None
@@ -51,14 +53,15 @@ class CombinedEncoder:
         prompts = prompts if self.glyphs else [without_byt5(each) for each in prompts]
         for tokens in prompts:
             _check_ids(tokens.qwen_ids, self.text.weights)
-        texts = host.submit(self.text, [_request(each) for each in prompts], taps or self.taps)
+        requests = [_request(each) for each in prompts]
+        texts = encode_cached(self.text, requests, taps or self.taps, host, self.cache)
         lettered = [T5Request(each.byt5_ids) for each in prompts if each.byt5_ids]
         spelled = []
         if self.glyphs and lettered:
             for ids in filter(None, (each.byt5_ids for each in prompts)):
                 _check_ids(ids, self.glyphs.weights)
             whole = Taps((self.glyphs.weights.size["blocks"],), normed=True)
-            spelled = host.submit(self.glyphs, lettered, whole)
+            spelled = encode_cached(self.glyphs, lettered, whole, host, self.cache)
         encodings, pending = [], iter(spelled)
         for tokens, text in zip(prompts, texts, strict=True):
             glyphs = next(pending) if tokens.byt5_ids else None

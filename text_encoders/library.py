@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from .cache.location import standalone_cache_folder
+from .cache.results import ResultCache, finish_writing
 from .cache.store import DiskStore
 from .combined import CombinedEncoder, open_pair
 from .encoding import Encoding
@@ -31,8 +32,8 @@ class TextEncoder:
         paths = [Path(file) for file in files if file is not None]
         self.qwen_weights, self.byt5_weights = pair = open_pair(paths, options, Host)
         folder = standalone_cache_folder() if cache_dir is None else Path(cache_dir)
-        store = None if cache_dir is None else DiskStore(folder)
-        self.combined = CombinedEncoder(*pair, options, store, folder / "prepared")
+        cache = None if cache_dir is None else ResultCache(DiskStore(folder))
+        self.combined = CombinedEncoder(*pair, options, cache, folder / "prepared")
         self.target, self.rules, self.device = options.target, options.rules, options.device_option
 
     @classmethod
@@ -66,4 +67,7 @@ class TextEncoder:
                 )
         has_gpu = self.device != "cpu" and torch.cuda.is_available()
         gpu = torch.device("cuda", torch.cuda.current_device()) if has_gpu else None
-        return self.combined.encode(prompts, Host(self.combined.options, gpu))
+        try:
+            return self.combined.encode(prompts, Host(self.combined.options, gpu, len(prompts) > 1))
+        finally:
+            finish_writing()  # a program may well hand the folder to another one next

@@ -2,12 +2,12 @@
 
 import contextlib
 import functools
+import inspect
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import comfy.model_management as management
 import comfy.sd
@@ -20,8 +20,10 @@ from ...text_encoders.engine.status import Status
 from ...text_encoders.files.identity import unchanged
 from ...text_encoders.prompt import TARGETS
 from ...text_encoders.weights import StoredTensor, saved_entries
-from . import builtin
-from .devices.host import ComfyHost, Deferred
+from . import builtin, gathering
+from .ahead.choice import waiting_prompts
+from .caching import CachedCalls
+from .devices.host import ComfyHost
 from .encoder import Call, LoadedEncoder
 from .forward.combined import CombinedModel
 from .forward.comfyui import check_finite
@@ -37,7 +39,17 @@ Builtin = comfy.sd.CLIP
 Encode = Callable[[Any, TokenPairs], Conditioning]  # one of ComfyUI's methods, on this CLIP
 
 
+class _Tokenized(NamedTuple):
+    """The last prompt, until it is encoded."""
+
+    tokens: Any
+    text: str
+    again: Callable[["GlyphCLIP", str], Any]  # tokenizes another text with the same pictures
+
+
 class GlyphCLIP(Builtin):  # type: ignore[misc, valid-type]
+    _tokenized: _Tokenized | None = None
+
     @classmethod
     def around(cls, model: Any, tokenizer: object, encoder: LoadedEncoder) -> "GlyphCLIP":
         vars(model).update(glyph=encoder, dtypes=getattr(model, "dtypes", set()))
@@ -73,9 +85,14 @@ class GlyphCLIP(Builtin):  # type: ignore[misc, valid-type]
         return clone
 
     def tokenize(self, text: str, return_word_ids: bool = False, **given: Any) -> Any:
+        again = functools.partial(GlyphCLIP._tokenize, word_ids=return_word_ids, given=given)
+        self._tokenized = _Tokenized(again(self, text), text, again)
+        return self._tokenized.tokens
+
+    def _tokenize(self, text: str, word_ids: bool, given: dict[str, Any]) -> Any:
         if not self.encoder.has_rules or isinstance(self.patcher.model, CombinedModel):
-            return super().tokenize(text, return_word_ids, **given)
-        return rules.tokenize(super().tokenize, text, return_word_ids, self.encoder.options, given)
+            return super().tokenize(text, word_ids, **given)
+        return rules.tokenize(super().tokenize, text, word_ids, self.encoder.options, given)
 
     def clip_layer(self, layer_idx: int | None) -> None:
         """-1 means "skip nothing", yet ComfyUI then drops the final norm that Qwen-Image needs."""
@@ -119,30 +136,42 @@ class GlyphCLIP(Builtin):  # type: ignore[misc, valid-type]
     def encode_together(
         self, prompts: Sequence[TokenPairs], encode: Encode = Builtin.encode_from_tokens_scheduled
     ) -> list[Report]:
-        """Each prompt runs until it needs an engine, and again once all that wait are computed."""
+        calls, started = CachedCalls(self), time.perf_counter()
+        each = [functools.partial(self._encode, calls, encode, tokens) for tokens in prompts]
         has_keyframes = self.patcher.forced_hooks is not None and self.use_clip_schedule
-        ready: dict[Any, Any] | None = {} if len(prompts) > 1 and not has_keyframes else None
-        done: dict[int, Report] = {}
-        while len(done) < len(prompts):
-            waiting: dict[tuple[Any, Any], list[Any]] = defaultdict(list)
-            for number, tokens in enumerate(prompts):
-                try:
-                    call = Call(self.encoder, ready)
-                    done[number] = done.get(number) or self._encode(tokens, encode, call)
-                except Deferred as deferred:
-                    waiting[deferred.engine, deferred.taps] += deferred.inputs
-            for (engine, taps), inputs in waiting.items():
-                assert ready is not None
-                outputs = engine.encode(inputs, taps, ComfyHost(self.encoder))
-                ready |= {(engine, taps, i.key): o for i, o in zip(inputs, outputs, strict=True)}
-        made = [done[number] for number in range(len(prompts))]
+        self.patcher.make_current()
+        if len(prompts) > 1 and not has_keyframes:
+            made = gathering.encode_batch(self.encoder, each)
+        elif len(prompts) == 1 and (waiting := self._waiting(calls, encode, prompts[0])):
+            own, count = gathering.encode_with_waiting(self.encoder, each[0], _is_miss, waiting)
+            seconds = time.perf_counter() - started
+            made = [
+                replace(
+                    own, status=own.status and replace(own.status, ahead=count, seconds=seconds)
+                )
+            ]
+        else:
+            made = [one(Call(self.encoder)) for one in each]
         reports.log(made)
         status.record(made, self.encoder.options.target)
         return made
 
-    def _encode(self, tokens: TokenPairs, encode: Encode, call: Call) -> Report:
+    def _waiting(
+        self, calls: CachedCalls, encode: Encode, tokens: TokenPairs
+    ) -> Iterator[gathering.Waiting] | None:
+        """What the queue will ask of this CLIP, if it pays to encode that now."""
+        last, self._tokenized = self._tokenized, None
+        if last is None or last.tokens is not tokens:
+            return None
+
+        def encoded(text: str, call: Call) -> bool:
+            return _is_miss(self._encode(calls, encode, last.again(self, text), call))
+
+        return waiting_prompts(calls, self.encoder, last.text, tokens, encoded)
+
+    def _encode(self, calls: CachedCalls, encode: Encode, tokens: TokenPairs, call: Call) -> Report:
         started = time.perf_counter()
-        with self._calling(call), self._cropping(tokens):
+        with self._calling(call), calls.encoding(call), self._cropping(tokens):
             conditioning = encode(self, tokens)
         read, state = rules.tokens_of(tokens), self._status_of(call, started)
         if call.encodings:  # with scheduled hooks ComfyUI's method drops the lettering
@@ -166,21 +195,33 @@ class GlyphCLIP(Builtin):  # type: ignore[misc, valid-type]
         *arguments: Any,
         **options: Any,
     ) -> Any:
-        def write(clip: Any) -> Any:
-            return Builtin.generate(clip, tokens, do_sample, max_length, *arguments, **options)
+        def write(clip: Any, checked: TokenPairs) -> Any:
+            return Builtin.generate(clip, checked, do_sample, max_length, *arguments, **options)
 
-        model, encoder, started = self.patcher.model, self.encoder, time.perf_counter()
-        check_can_write(model, encoder)
-        if encoder.generator is not None:
-            tokens = encoder.generator.checked(tokens, max_length)
+        encoder, started, self._tokenized = self.encoder, time.perf_counter(), None
+        check_can_write(self.patcher.model, encoder)
         self.patcher.make_current()
-        is_assembled = not isinstance(model, CombinedModel)
-        if not is_assembled or builtin.generates_better(self, ComfyHost(encoder).gpu):
-            return write(builtin.clone_of(self))
-        with self._calling(Call(encoder)) as call:
-            ids = write(self)
-        reports.log_notices(self._status_of(call, started).notices)
+        call, given = Call(encoder), (tokens, do_sample, max_length, arguments, options)
+        generate = functools.partial(self._generate, write, tokens, max_length, call)
+        is_random = do_sample and _seed_of(arguments, options) is None
+        ids = generate() if is_random else CachedCalls(self).generated(call, given, generate)
+        state = self._status_of(call, started)
+        reports.log_notices(state.notices)
+        if state.hits or not state.cached:  # ComfyUI's own copy has no status
+            status.record([Report([], None, state, state.notices)], encoder.options.target)
         return ids
+
+    def _generate(
+        self, write: Callable[[Any, TokenPairs], Any], tokens: TokenPairs, most: int, call: Call
+    ) -> Any:
+        encoder = self.encoder
+        if encoder.generator is not None:
+            tokens = encoder.generator.checked(tokens, most)
+        is_assembled = not isinstance(self.patcher.model, CombinedModel)
+        if not is_assembled or builtin.generates_better(self, ComfyHost(encoder).gpu):
+            return write(builtin.clone_of(self), tokens)
+        with self._calling(call):
+            return write(self, tokens)
 
     @contextlib.contextmanager
     def _calling(self, call: Call) -> Iterator[Call]:
@@ -197,7 +238,9 @@ class GlyphCLIP(Builtin):  # type: ignore[misc, valid-type]
 
     def _status_of(self, call: Call, started: float) -> Status:
         state = Status.of_all([*call.statuses, Status(notices=tuple(self.encoder.notices))])
-        return replace(state, seconds=max(state.seconds, time.perf_counter() - started))
+        module = "" if self.encoder.has_rules else type(self.patcher.model).__module__
+        seconds = max(state.seconds, time.perf_counter() - started)
+        return replace(state, seconds=seconds, built_for=module.rpartition(".")[2])
 
     def state_dict_for_saving(self) -> dict[str, Tensor]:
         """Every tensor of the source files, built or not, with patches merged."""
@@ -212,6 +255,16 @@ class GlyphCLIP(Builtin):  # type: ignore[misc, valid-type]
         return state
 
     get_sd = state_dict_for_saving
+
+
+def _is_miss(report: Report) -> bool:
+    return report.status is not None and not report.status.cached
+
+
+def _seed_of(arguments: Sequence[Any], options: dict[str, Any]) -> object:
+    """Of a call of `generate` with these after its first three arguments."""
+    names = [*inspect.signature(Builtin.generate).parameters][4:]
+    return (dict(zip(names, arguments, strict=False)) | options).get("seed")
 
 
 def _merged_dtype(stored: StoredTensor) -> torch.dtype:

@@ -12,12 +12,13 @@ from typing import Any, TypeVar
 import torch
 
 from ...text_encoders.buffers import CPU
-from ...text_encoders.cache.store import DiskStore
+from ...text_encoders.cache.results import ResultCache
 from ...text_encoders.encoding import Encoding
-from ...text_encoders.engine.engine import Engine
+from ...text_encoders.engine.engine import Engine, Input
 from ...text_encoders.engine.host import Output
 from ...text_encoders.engine.status import Status
 from ...text_encoders.errors import GlyphEncoderError
+from ...text_encoders.families import Taps
 from ...text_encoders.files.identity import Stamp
 from ...text_encoders.gpu.runner import GpuRunner
 from ...text_encoders.models.runner import Runner
@@ -37,7 +38,7 @@ class LoadedEncoder:
 
     files: Sequence[EncoderFile]
     options: Options  # for Load CLIP (Glyph) and its like, the target is their `type`
-    store: DiskStore | None
+    cache: ResultCache | None
     prepared_folder: Path
     reload: Callable[[Options, bool], Any]  # makes the CLIP anew, with or without the cache
     load_builtin: Callable[[], Any]  # makes the one that Load CLIP would give
@@ -48,13 +49,15 @@ class LoadedEncoder:
     aliases: dict[str, str] = field(default_factory=dict)  # other keys, for more LoRAs to find
     prefixes: dict[EncoderWeights, str] = field(default_factory=dict)  # of the models that we know
     engines: list[Engine[Any]] = field(default_factory=list)
+    towers: list[Any] = field(default_factory=list)  # each has an `identity()` and `modules()`
     generator: Any = None  # for Generate Text, if the decoder is one that we know
     projector: Any = None  # for towers that ComfyUI runs, and that their file lacks
     builtin: Any = None  # ComfyUI's own CLIP, once it has generated
     notices: list[str] = field(default_factory=list)  # from loading, for every status
     # The clone that ComfyUI has loaded. It frees a model when its patchers are gone.
     loaded_patcher: weakref.ref[Any] | None = None
-    patch_keys: dict[tuple[uuid.UUID, Weights], str | None] = field(default_factory=dict)
+    patch_keys: dict[tuple[uuid.UUID, Weights | None], str | None] = field(default_factory=dict)
+    guessed: dict[str, set[str]] = field(default_factory=dict)  # the queue's nodes, by their jobs
 
     def add(self, engine: AnEngine) -> AnEngine:
         self.engines.append(engine)
@@ -88,6 +91,27 @@ class LoadedEncoder:
         return [engine.gpu for engine in self.engines if engine.gpu]
 
 
+class Deferred(BaseException):
+    """Leaves a prompt until others have asked too. Other packs' handlers let it pass."""
+
+    def __init__(self, engine: Engine[Any], inputs: Sequence[Input], taps: Taps) -> None:
+        self.engine, self.inputs, self.taps = engine, inputs, taps
+
+    @property
+    def rows(self) -> int:
+        return sum(each.length for each in self.inputs)
+
+    @property
+    def row_bytes(self) -> int:
+        """Of a row's input and result, as fp32."""
+        return 4 * self.engine.weights.size["width"] * (1 + len(self.taps.blocks))
+
+    @property
+    def held_bytes(self) -> int:
+        """Of the inputs, which with a picture include its features."""
+        return sum(getattr(each, "nbytes", 0) for each in self.inputs)
+
+
 @dataclass(frozen=True)
 class Call:
     """One prompt's way through a CLIP.
@@ -97,7 +121,9 @@ class Call:
     """
 
     encoder: LoadedEncoder
-    ready: dict[tuple[object, ...], Output] | None = None  # in a batch, by engine, taps and input
+    ready: dict[tuple[object, ...], Output] | None = None  # by engine, taps and input
+    is_batch: bool = False
+    is_ahead: bool = False  # whether the prompt is a waiting job's
     statuses: list[Status] = field(default_factory=list)
     encodings: list[Encoding] = field(default_factory=list)  # of the combined encoder
     modules: list[str] = field(default_factory=list)  # the prefixes of those that ComfyUI ran
@@ -110,6 +136,18 @@ class Call:
         """None if another pack calls the model itself."""
         call = _call.get()
         return call if call is not None and call.encoder is encoder else None
+
+    def is_ready(self, engine: object, inputs: Sequence[Input], taps: Taps) -> bool:
+        ready = self.ready or {}
+        return bool(ready) and all((engine, taps, each.key) in ready for each in inputs)
+
+    def gathered(self, engine: Any, inputs: Sequence[Input], taps: Taps) -> list[Output]:
+        """For a prompt that shares its passes with others."""
+        if self.ready is None or not self.is_ready(engine, inputs, taps):
+            raise Deferred(engine, inputs, taps)
+        outputs = (self.ready[engine, taps, each.key] for each in inputs)
+        # ComfyUI may write into them, and then run again. LTX's stay on the GPU, and are only read.
+        return [Output(rows.clone() if rows.is_cpu else rows, status) for rows, status in outputs]
 
     @contextlib.contextmanager
     def entered(self) -> Iterator["Call"]:

@@ -11,8 +11,10 @@ from glyph_encoder.devtools import standins, trained
 from glyph_encoder.devtools.oracles import relative_error
 from glyph_encoder.devtools.overwriting import start_overwriting
 from glyph_encoder.text_encoders.cache import keys
+from glyph_encoder.text_encoders.cache.results import ResultCache
 from glyph_encoder.text_encoders.cache.store import DiskStore
 from glyph_encoder.text_encoders.cpu import compiled
+from glyph_encoder.text_encoders.engine.caching import encode_cached
 from glyph_encoder.text_encoders.engine.decoder import DecoderEngine
 from glyph_encoder.text_encoders.engine.request import Request
 from glyph_encoder.text_encoders.models.decoder import Decoder
@@ -48,11 +50,11 @@ def test_a_hit_has_the_bits_of_the_miss_and_runs_nothing(encode, int8, passes, p
     assert {name: len(rows) for name, rows in passes.items()} == before
 
 
-def test_rewording_reuses_byt5_and_the_template_after_a_restart(encode, load, passes):
+def test_rewording_reuses_byt5_after_a_restart(encode, load, passes):
     encode()
     passes["qwen"].clear()
     reworded = encode('A neon "OPEN" at night')
-    assert passes == {"qwen": [reworded.text.shape[1]], "byt5": [14]}
+    assert passes == {"qwen": [len(reworded.tokens.qwen_ids)], "byt5": [14]}
     assert not reworded.cached
     assert "hit for ByT5 only" in reworded.report()
     assert torch.equal(reworded.text, load().encode(['A neon "OPEN" at night'])[0].text)
@@ -82,11 +84,13 @@ def test_the_same_file_with_another_rope_or_epsilon_misses(qwen_in, cache):
 
     def encoded(**settings):
         model = Decoder(replace(weights, family=replace(family, **settings)))
-        engine = DecoderEngine(model, "exact", DiskStore(cache), cache)
-        return engine.encode(
+        engine = DecoderEngine(model, "exact", cache)
+        return encode_cached(
+            engine,
             [Request(rows.cumsum(1).cumsum(0).sin())],
             get_target("qwen_image").taps,
             trained._host(None),
+            ResultCache(DiskStore(cache)),
         )[0]
 
     first = encoded()
@@ -149,25 +153,26 @@ def test_damaged_entries_are_recomputed(encode, cache):
     assert encode().cached
 
 
-def test_the_cache_holds_only_activations_and_digests(encode, cache):
-    """Neither the text nor its token ids."""
-    encode()
+def test_the_cache_holds_only_the_conditioning_and_only_its_owner_reads_it(encode, cache):
+    """Neither the prompt nor its token ids."""
+    result = encode()
     assert sorted(path for path in cache.rglob("*") if path.is_file()) == sorted(files(cache))
-    names = []
+    sizes = []
     for path in files(cache):
         with safetensors.safe_open(path, "pt") as entry:
             assert entry.metadata().keys() == {"format", "version", "key", "sha256"}
             assert entry.metadata()["key"] == path.stem and len(bytes.fromhex(path.stem)) == 32
-            names.append(sorted(entry.keys()))
-            assert {entry.get_tensor(name).dtype for name in names[-1]} == {torch.float32}
-    assert sorted(names) == [["cache", "hidden"], ["result"], ["result"]]
+            sizes.append(entry.get_tensor("0.text").nbytes)
+        assert path.stat().st_size < sizes[-1] + 1000
+        assert os.name == "nt" or not (path.stat().st_mode | path.parent.stat().st_mode) & 0o077
+    assert sorted(sizes) == sorted([result.text.nbytes, result.glyphs.nbytes])
 
 
 @pytest.mark.skipif(os.name == "nt", reason="writes into a mapped file")
 @pytest.mark.parametrize("precision", ["balanced", "fast"])
 @pytest.mark.parametrize(
     ("model", "number", "kept"),
-    [(Decoder, 1, 0), (T5, 1, 2)],
+    [(Decoder, 1, 0), (T5, 1, 1)],
     ids=["prompt", "lettering"],
 )
 def test_weights_overwritten_in_mid_pass_give_an_error_and_nothing_is_kept(

@@ -7,7 +7,9 @@ import torch
 
 from glyph_encoder.devtools import standins
 from glyph_encoder.devtools.oracles import reference_qwen, relative_error
+from glyph_encoder.text_encoders.cache.results import ResultCache
 from glyph_encoder.text_encoders.cache.store import DiskStore
+from glyph_encoder.text_encoders.engine.caching import encode_cached
 from glyph_encoder.text_encoders.engine.decoder import DecoderEngine
 from glyph_encoder.text_encoders.engine.host import Host
 from glyph_encoder.text_encoders.engine.request import Request
@@ -36,9 +38,9 @@ def call(weights, tmp_path):
     """Each engine is new, unless one is given. They share a cache on disk if asked to."""
 
     def call(request, engine=None, cached=False):
-        store = DiskStore(tmp_path) if cached else None
-        engine = engine or DecoderEngine(Decoder(weights), "exact", store, tmp_path)
-        return engine.encode([request], TAPS, HOST)[0]
+        cache = ResultCache(DiskStore(tmp_path)) if cached else None
+        engine = engine or DecoderEngine(Decoder(weights), "exact", tmp_path)
+        return encode_cached(engine, [request], TAPS, HOST, cache)[0]
 
     return call
 
@@ -88,7 +90,7 @@ def test_rows_that_nobody_reads_or_looks_at_are_not_computed(call, passes):
 
 
 def test_a_picture_is_known_by_its_positions_and_computed_once(call, weights, passes, tmp_path):
-    engine = DecoderEngine(Decoder(weights), "exact", None, tmp_path)
+    engine = DecoderEngine(Decoder(weights), "exact", tmp_path)
     call(with_a_picture(), engine)
     again = call(with_a_picture(text=1), engine)
     assert passes["qwen"] == [ROWS, ROWS - 44]

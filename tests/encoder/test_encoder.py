@@ -109,7 +109,7 @@ def test_a_nan_in_qwen_names_the_file_and_is_not_cached(load, int8, tmp_path, pr
     for _ in range(2):
         with pytest.raises(ge.GlyphEncoderError, match=r"broken\.safetensors gave NaN"):
             encoder.encode([PROMPT])
-    assert encoder.combined.text.store.info().entries == 0
+    assert encoder.combined.cache.store.info().entries == 0
 
 
 def test_a_nan_in_byt5_names_the_file(load, tmp_path):

@@ -213,7 +213,7 @@ def test_other_precisions_compute_the_whole_edit_in_plain_torch(load, passes, ke
 
 def test_prefixes_are_bounded_and_keep_contexts_apart():
     kept, made = (
-        PrefixCache(None),
+        PrefixCache(),
         [Prefix(torch.full((3, 1), n), torch.empty(0)) for n in range(3)],
     )
     kept.recent.limit_bytes = 2 * made[0].size

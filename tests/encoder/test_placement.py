@@ -179,7 +179,7 @@ def test_nothing_comes_back_to_the_host_between_blocks(load, card):
     for block in encoder.combined.text.model.blocks:
         block.register_forward_hook(lambda *_: counts.append(card.blocking_copies))
     encoder.encode([PROMPT])
-    assert counts == [0, 0] and card.blocking_copies == 1
+    assert counts == [0, 0] and card.blocking_copies == 2  # the check's verdict, and the result
 
 
 def test_a_model_that_runs_out_takes_its_siblings_vram_before_the_cpu(load, card, monkeypatch):

@@ -34,7 +34,7 @@ def trained():
 @pytest.mark.parametrize("precision", ["exact", "balanced", "fast"])
 def test_it_stays_near_transformers(trained, precision, tmp_path):
     weights, sequences, expected = trained
-    engine = T5Engine(T5(weights), precision, None, tmp_path)
+    engine = T5Engine(T5(weights), precision, tmp_path)
     requests, whole = list(map(T5Request, sequences)), Taps((8,), normed=True)
     found = engine.encode(requests, whole, Host(Options("", "", precision, "cpu"), None))
     error = relative_error(torch.cat([each.rows for each in found]), expected)

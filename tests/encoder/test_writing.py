@@ -33,7 +33,7 @@ def test_greedy_text_equals_that_of_transformers():
     rope = Rope(settings.head_dim, settings.rope_parameters["rope_theta"], (settings.head_dim,))
     family = replace(QWEN25_VL, rope=rope, epsilon=settings.rms_norm_eps)
     model = Decoder(trained._weights(family, reference.state_dict()))
-    engine = WritingEngine(DecoderEngine(model, "exact", None, Path()), model.embed_tokens.stored)
+    engine = WritingEngine(DecoderEngine(model, "exact", Path()), model.embed_tokens.stored)
 
     def embedded(ids):
         return model.embed_tokens(torch.tensor(ids), Overlay())

@@ -4,17 +4,17 @@ A key of None means that something cannot be described, so nothing that depends 
 """
 
 import hashlib
-from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import torch
+from blake3 import blake3
 from torch import Tensor
 
 from ..families import Taps
 from ..weights import Weights
 
 # Raise this with any change to the models or kernels that changes the bits of a result.
-ARITHMETIC_VERSION = 8
+ARITHMETIC_VERSION = 9
 
 
 class Route(NamedTuple):
@@ -23,6 +23,7 @@ class Route(NamedTuple):
     device_option: str
     on_gpu: bool
     int8: bool
+    packed: bool  # whether other prompts shared its matmuls, and changed the rounding
 
 
 def of_model(weights: Weights, patches: str | None, precision: str, taps: Taps) -> str | None:
@@ -33,32 +34,29 @@ def of_model(weights: Weights, patches: str | None, precision: str, taps: Taps) 
 
 
 def of_tensor(tensor: Tensor) -> str:
-    return digest(str(tensor.dtype), tuple(tensor.shape), hashlib.sha256(_bytes(tensor)).digest())
+    return digest(str(tensor.dtype), tuple(tensor.shape), blake3(_bytes(tensor)).digest())
 
 
 def of_rows(tensor: Tensor) -> list[bytes]:
     data = _bytes(tensor)
     size = len(data) // len(tensor)
-    return [hashlib.sha256(data[at : at + size]).digest() for at in range(0, len(data), size)]
+    return [blake3(data[at : at + size]).digest() for at in range(0, len(data), size)]
 
 
-def of_result(model: str, input_: str, route: Route, packed: bool) -> str:
-    """It leaves out how this machine rounds, so that a picture can be repeated after an update.
+def of_result(key: str, route: Route) -> str:
+    """It leaves out how this machine rounds, so that a new CPU or torch still finds it.
 
     For the same reason `auto` takes a result from any placement. A GPU option never takes one of
-    the CPU's. `packed` says that other inputs shared the pass, and changed the rounding.
+    the CPU's.
     """
-    place = route.device_option if route.on_gpu or route.device_option == "auto" else "cpu"
-    return digest("result", model, input_, place, route.int8, packed)
+    return digest(
+        "result", key, route._replace(on_gpu=route.on_gpu and route.device_option != "auto")
+    )
 
 
 def of_context(model: str | None, dtype: torch.dtype, rounding_traits: str) -> str | None:
     """All but the rows that shapes a prefix. Later rows build on its very bits."""
     return model and digest("context", model, str(dtype), rounding_traits, torch.__version__)
-
-
-def of_prefix(context: str, rows: Sequence[Hashable]) -> str:
-    return digest("prefix", context, tuple(rows))
 
 
 def of_prepared(weights: Weights) -> str:

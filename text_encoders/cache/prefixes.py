@@ -6,9 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ..prompt.boundary import shared_length
-from . import keys
 from .memory import MemoryCache
-from .store import DiskStore
 
 Rows = tuple[Hashable, ...]  # each names all that enters a decoder at that row
 
@@ -16,7 +14,7 @@ Rows = tuple[Hashable, ...]  # each names all that enters a decoder at that row
 _COMMON_BYTES = 64_000_000
 _RECENT_BYTES = 256_000_000
 _PICTURE_BYTES = 1_400_000_000  # three pictures of 1,024 tokens, for any model
-_WRITTEN_FROM_BYTES = 400_000_000  # a system prompt of 1,350 tokens, for Qwen3
+_WRITTEN_FROM_BYTES = 1_000_000_000  # the official enhancers' system prompts take up to 790 MB
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,29 +39,17 @@ Shelf = MemoryCache[tuple[str, Rows], Prefix]
 class PrefixCache:
     """A `context` is a key of all but the rows that shaped a prefix."""
 
-    def __init__(self, store: DiskStore | None) -> None:
-        self._store = store
-        self.common = Shelf(_COMMON_BYTES)  # such as a system prompt. They go to disk too
+    def __init__(self) -> None:
+        self.common = Shelf(_COMMON_BYTES)  # such as a system prompt
         self.recent = Shelf(_RECENT_BYTES)  # whole sequences
         self.pictures = Shelf(_PICTURE_BYTES)  # up to the end of the last picture
         self.written_from = Shelf(_WRITTEN_FROM_BYTES)  # the prompts of Generate Text
 
     def get(self, shelf: Shelf, context: str, rows: Rows) -> Prefix | None:
-        found = shelf.get((context, rows))
-        is_on_disk = found is None and shelf is self.common
-        if (
-            is_on_disk
-            and self._store
-            and (stored := self._store.get(keys.of_prefix(context, rows)))
-        ):
-            found = Prefix(**stored)
-            shelf.put((context, rows), found, found.size)
-        return found
+        return shelf.get((context, rows))
 
     def put(self, shelf: Shelf, context: str, rows: Rows, prefix: Prefix) -> None:
         shelf.put((context, rows), prefix, prefix.size)
-        if shelf is self.common and self._store:
-            self._store.put(keys.of_prefix(context, rows), vars(prefix))
 
     def longest(self, context: str, rows: Rows, only: Shelf | None = None) -> Prefix | None:
         """As many leading rows as any recent sequence or picture has in common with these."""

@@ -1,9 +1,10 @@
 """Tensors on disk by key, within a byte limit, shared between processes.
 
-    entries/ab/ab12….safetensors   one entry; its modification time is its last use
+    entries/a/ab12….safetensors    one entry; its modification time is its last use
     prepared/*.safetensors         prepared weights, which have their own limit
 
 Nobody takes a lock, since an entry appears whole and has a checksum. The files are the only record.
+Entries can hold text, so only their owner may read them.
 """
 
 import contextlib
@@ -92,17 +93,30 @@ class DiskStore:
         self._mark_used(path)
         return tensors
 
+    def has(self, key: str) -> bool:
+        try:
+            return self._path(key).is_file()
+        except OSError:
+            return False
+
+    @property
+    def takes_entries(self) -> bool:
+        """As far as is known."""
+        return self.limit_bytes > 0 and self.folder not in _warned_folders
+
     def put(self, key: str, tensors: Mapping[str, torch.Tensor]) -> None:
         """Store the tensors if the disk and the limit allow, evicting the least recently used."""
         path, content = self._path(key), _FORMAT.dumps(tensors, {"key": key})
         if len(content) > self.limit_bytes:
             return
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
+            path.parent.mkdir(0o700, parents=True, exist_ok=True)  # Windows heeds this one mode
             if len(content) > self._room:
                 self._room = self._make_room(len(content), path)
             if len(content) <= self._room:
                 with writing(path, durable=False) as stream:
+                    with contextlib.suppress(OSError):  # exFAT has no permissions
+                        Path(stream.name).chmod(0o600)
                     stream.write(content)
                 self._room -= len(content)
                 self._mark_used(path)
@@ -151,14 +165,14 @@ class DiskStore:
                     _delete(path)
 
     def _scan(self) -> Iterator[_Found]:
-        for path, status in files_in(self._entries, "??/*.safetensors"):
-            if _KEY.fullmatch(path.stem) and path.parent.name == path.stem[:2]:
+        for path, status in files_in(self._entries, "*/*.safetensors"):
+            if _KEY.fullmatch(path.stem) and path.stem.startswith(path.parent.name):
                 yield path, status
 
     def _path(self, key: str) -> Path:
         if not _KEY.fullmatch(key):
             raise ValueError(f"A cache key is 2 to 128 lower-case hex digits, not {key!r}.")
-        return self._entries / key[:2] / f"{key}.safetensors"
+        return self._entries / key[0] / f"{key}.safetensors"
 
     def _warn_once(self, reason: str) -> None:
         if self.folder not in _warned_folders:

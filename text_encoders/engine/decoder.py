@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ..buffers import CPU
 from ..cache import keys
 from ..cache.prefixes import Prefix, PrefixCache, Rows, Shelf
-from ..cache.store import DiskStore
 from ..families import Taps
 from ..models.decoder import Decoder
 from ..models.runner import Runner
@@ -25,22 +25,25 @@ class DecoderEngine(Engine[Request]):
     model: Decoder
     weights: EncoderWeights
 
-    def __init__(
-        self, model: Decoder, precision: str, store: DiskStore | None, prepared_folder: Path
-    ) -> None:
-        super().__init__(model, precision, store, prepared_folder)
-        self.prefixes = PrefixCache(store)
+    def __init__(self, model: Decoder, precision: str, prepared_folder: Path) -> None:
+        super().__init__(model, precision, prepared_folder)
+        self.prefixes = PrefixCache()
 
     def run(self, inputs: Sequence[Request], call: Call, runner: Runner) -> list[Tensor]:
         return _Prefill(self, call, runner, is_alone=len(inputs) == 1).run(inputs)
 
     def rows_of(self, input_: Request, runner: Runner) -> int:
-        return input_.length - _common_rows(input_, runner)
+        return input_.length - max(_common_rows(input_, runner), input_.pictures_end)
+
+    def rows_in(self, inputs: Sequence[Request], runner: Runner) -> int:
+        return super().rows_in(inputs, runner) + _picture_rows(inputs)
 
     def row_bytes(self, inputs: Sequence[Request], call: Call, runner: Runner) -> int:
-        is_kept = self.precision == "fast" or any(each.pictures_end for each in inputs)
-        limit = self.prefixes.pictures.limit_bytes // max(each.length for each in inputs)
-        kept = min(self.prefix_row_bytes(call.taps, runner), limit) if is_kept else 0
+        rows, is_edit = self.rows_in(inputs, runner), self.precision == "fast" and len(inputs) == 1
+        kept = (rows if is_edit else _picture_rows(inputs)) * self.prefix_row_bytes(
+            call.taps, runner
+        )
+        kept = min(kept, self.prefixes.pictures.limit_bytes) // max(rows, 1)
         return super().row_bytes(inputs, call, runner) + kept
 
     def prefix_row_bytes(self, taps: Taps, runner: Runner) -> int:
@@ -56,7 +59,7 @@ class _Prefill:
     def __init__(self, engine: DecoderEngine, call: Call, runner: Runner, is_alone: bool) -> None:
         self._engine, self._taps, self._runner, self._is_alone = engine, call.taps, runner, is_alone
         self._context = keys.of_context(call.key, runner.matmul_dtype, runner.rounding_traits)
-        self._is_repeatable = runner.is_repeatable
+        self._is_repeatable, self._is_batch = runner.is_repeatable, call.is_batch
         self._shared: dict[Rows, Span] = {}  # the prefixes that this pass has to compute
         self._before: dict[Span, Span | Prefix | None] = {}
         self._to_keep: dict[Span, tuple[Shelf, str, Rows]] = {}
@@ -66,19 +69,27 @@ class _Prefill:
         spans = [s for s in dict.fromkeys([*self._shared.values(), *ends]) if isinstance(s, Span)]
         computed = self._engine.model(spans, self._taps, self._runner) if spans else []
         self._engine.check(computed)
-        hidden: dict[Span | Prefix, Tensor] = {}
+        hidden = dict(zip(spans, computed, strict=True))
 
-        def whole(part: Span | Prefix) -> Tensor:
-            return hidden[part] if isinstance(part, Span) else part.hidden
-
-        for span, own in zip(spans, computed, strict=True):
-            before = self._before[span]
-            hidden[span] = torch.cat([whole(before), own]) if before else own
         for span, (shelf, context, rows) in self._to_keep.items():
-            # A copy, since a view would keep other rows alive, uncounted.
-            prefix = Prefix(hidden[span][: span.end].clone(), span.cache.cpu())
+            prefix = Prefix(_joined(self._parts(span, hidden), span.end, CPU), span.cache.cpu())
             self._engine.prefixes.put(shelf, context, rows, prefix)
-        return [whole(end)[each.layout.kept] for each, end in zip(requests, ends, strict=True)]
+        pairs = zip(requests, ends, strict=True)
+        return [self._result(each, self._parts(end, hidden)) for each, end in pairs]
+
+    def _parts(self, end: Span | Prefix | None, hidden: dict[Span, Tensor]) -> list[Tensor]:
+        """The states of a sequence, from its first row."""
+        if isinstance(end, Span):
+            return [*self._parts(self._before[end], hidden), hidden[end]]
+        return [end.hidden] if end else []
+
+    def _result(self, request: Request, parts: Sequence[Tensor]) -> Tensor:
+        picks, device = request.layout.picks, self._runner.device
+        if request.stays_on_device and len(parts) == 1 and parts[0].device == device != CPU:
+            return _picked(parts[0], picks)
+        whole = _joined(parts, request.length, device if request.stays_on_device else CPU)
+        # No view of a part of it, which would keep the other rows alive.
+        return whole if picks == list(range(len(whole))) else whole[picks]
 
     def _last_span(self, request: Request) -> Span | Prefix:
         rows, prefixes = request.layout.keyed, self._engine.prefixes
@@ -118,7 +129,7 @@ class _Prefill:
         is_kept = shelf is not None and self._context is not None and shelf.make_room(size)
         places = torch.tensor(layout.order[start:end])
         if isinstance(request.rows, Tensor):
-            embeddings = request.rows[places]
+            embeddings = _picked(request.rows, layout.order[start:end])
         else:
             embeddings = model.embed_tokens(torch.tensor(request.rows)[places], runner.overlay)
         span = Span(
@@ -129,12 +140,33 @@ class _Prefill:
             prefix=before.cache if before else None,
             padding=layout.padding if is_last else (),
             deepstack=within(request.deepstack, places),
-            apart=not (is_last or self._is_repeatable),
+            apart=not (self._is_repeatable or (is_last and self._is_batch)),
         )
         self._before[span] = before
         if is_kept and shelf is not None and self._context is not None:
             self._to_keep[span] = shelf, self._context, keyed
         return span
+
+
+def _joined(parts: Sequence[Tensor], count: int, device: torch.device) -> Tensor:
+    """Their first rows in one new tensor, each copied once, wherever it lies."""
+    joined, start = torch.empty(count, *parts[0].shape[1:], device=device), 0
+    for part in parts:
+        own = part[: count - start]
+        joined[start : start + len(own)].copy_(own)
+        start += len(own)
+    return joined
+
+
+def _picked(rows: Tensor, picks: list[int]) -> Tensor:
+    """A view, if they follow one another."""
+    run = range(picks[0], picks[0] + len(picks))
+    return rows[run.start : run.stop] if picks == list(run) else rows[picks]
+
+
+def _picture_rows(requests: Sequence[Request]) -> int:
+    """Up to the end of the last picture, and once for all requests that share them."""
+    return sum(map(len, {each.layout.keyed[: each.pictures_end] for each in requests}))
 
 
 def _common_rows(request: Request, runner: Runner) -> int:
@@ -147,5 +179,5 @@ def within(deepstack: DeepStack | None, places: Tensor) -> DeepStack | None:
         return None
     numbers = torch.zeros(int(places.max()) + 1, dtype=torch.int64)
     numbers[places] = torch.arange(len(places))
-    features = deepstack.features if inside.all() else deepstack.features[:, inside]
+    features = deepstack.features if inside.all() else [it[inside] for it in deepstack.features]
     return DeepStack(numbers[deepstack.rows[inside]], features)

@@ -1,9 +1,9 @@
-"""The four steps that every model takes, whoever asks."""
+"""The steps that every model takes, whoever asks: place it, and run its passes."""
 
 import contextlib
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -11,13 +11,11 @@ import torch
 from torch import Tensor
 
 from ..cache import keys
-from ..cache.keys import Route
-from ..cache.memory import MemoryCache
-from ..cache.store import DiskStore
 from ..cpu.int8_weights import PreparedFileChanged, ran_as_balanced
 from ..cpu.runner import CpuRunner
 from ..errors import WeightFileError
 from ..families import Taps
+from ..files.residency import is_in_memory
 from ..gpu.runner import GpuRunner
 from ..models.layers import Model
 from ..models.runner import Overlay, Runner
@@ -35,6 +33,9 @@ _DTYPE_NAMES = {
 }
 _CHECK_SECONDS = 0.5  # so long may a program that wants to rewrite the file wait for us to let go
 _INT8_IS_FOR_CPUS = Notice("int8_on_gpu", "its int8 kernels are for the CPU")
+# What may join a pass for waiting jobs. So many rows take about as long as a slow disk or bus.
+_AHEAD_ROWS_ON_CPU, _AHEAD_ROWS_ON_GPU = 1024, 8192
+_AHEAD_BYTES = 1_000_000_000
 
 Item = TypeVar("Item")
 
@@ -48,9 +49,6 @@ class Input(Protocol):
     def length(self) -> int:
         """In rows."""
 
-    def answer(self, result: Tensor) -> Tensor:
-        """What the caller gets of a stored result: a copy, into which it may write."""
-
 
 AnInput = TypeVar("AnInput", bound=Input)
 
@@ -62,9 +60,8 @@ class Call:
     taps: Taps
     overlay: Overlay
     key: str | None  # of all that its inputs have in common
-    is_batch: bool = False
-    results: dict[str, Tensor] = field(default_factory=dict)  # by their inputs' keys
-    computed: dict[str, Status] = field(default_factory=dict)
+    is_batch: bool = False  # if not, each input must get the bits that it would get alone
+    outputs: dict[str, Output] = field(default_factory=dict)  # by their inputs' keys
     notices: list[str] = field(default_factory=list)
     failures: int = 0  # of the prepared int8 weights
 
@@ -73,48 +70,52 @@ class Engine(Generic[AnInput]):
     """Each kind of model says how it runs a pass."""
 
     title: str  # what the status calls the model
-    memory_bytes = 0  # how much of its results to keep in memory too
     also_reads: Sequence[StoredTensor] = ()  # matrices beside the blocks'
 
-    def __init__(
-        self, model: Model[Any], precision: str, store: DiskStore | None, prepared_folder: Path
-    ) -> None:
-        self.model = model
+    def __init__(self, model: Model[Any], precision: str, prepared_folder: Path) -> None:
+        self.model, self.precision = model, precision
         self.weights: Weights = model.weights
-        self.precision, self.store = precision, store
         self.cpu = CpuRunner(model.weights, precision, prepared_folder)
         self.gpu: GpuRunner | None = None
-        self.memory = MemoryCache[tuple[str, str, Route], Tensor](self.memory_bytes)
+        self._depth = 0  # of the last pass
+        self._int8_notices: list[str] = []  # for the next call
 
     def encode(self, inputs: Sequence[AnInput], taps: Taps, host: Host) -> list[Output]:
-        """Look up, place, run, store."""
+        """Each output's rows are the caller's own, to write into."""
+        outputs, given = self.encode_with(inputs, (), taps, host), set[str]()
+        found = []
+        for each in inputs:
+            rows, status = outputs[each.key]
+            found.append(Output(rows.clone() if each.key in given else rows, status))
+            given.add(each.key)
+        return found
+
+    def encode_with(
+        self, inputs: Sequence[AnInput], ahead: Sequence[AnInput], taps: Taps, host: Host
+    ) -> dict[str, Output]:
+        """The outputs by their inputs' keys, also for those of `ahead` that could share a pass."""
         started, overlay = time.perf_counter(), host.overlay(self.weights)
         self.weights.check_unchanged()
         key = keys.of_model(self.weights, overlay.key, self.precision, taps)
-        call = Call(taps, overlay, key, is_batch=len(inputs) > 1)
-        missing = self._look_up(call, inputs, self._likely_routes(host))
-        placement = None
-        while missing:
-            runner, placement, working = self._place(call, missing, host, failed=placement)
-            route = Route(host.device_option, runner is self.gpu, runner.matmul_dtype == torch.int8)
+        call = Call(taps, overlay, key, host.is_batch)
+        missing, placement = _distinct(inputs), None
+        if ahead:
+            self._try_ahead(call, missing, _distinct([*inputs, *ahead])[len(missing) :], host)
+        while missing := [each for each in missing if each.key not in call.outputs]:
+            runner, placement, working = self._place(call, missing, (), host, failed=placement)
             try:
-                if missing := self._look_up(call, missing, [route]):  # it may be an unlikely one
-                    self._run_and_store(call, missing, host, runner, placement, working, route)
+                self._run(call, missing, (), host, runner, placement, working)
             except PreparedFileChanged:
                 call.failures += 1
             except Exception as error:
                 if not (isinstance(runner, GpuRunner) and runner.is_out_of_memory(error)):
                     raise
-            missing = [each for each in missing if each.key not in call.results]
-        common = Status(time.perf_counter() - started, notices=tuple(dict.fromkeys(call.notices)))
-        hit = Status(hits=(self.title,))
-        return [
-            Output(
-                each.answer(call.results[each.key]),
-                Status.of_all([call.computed.get(each.key, hit), common]),
-            )
-            for each in inputs
-        ]
+        seconds, self._int8_notices = time.perf_counter() - started, []
+        common = Status(seconds, notices=tuple(dict.fromkeys(call.notices)))
+        return {
+            name: Output(rows, Status.of_all([status, common]))
+            for name, (rows, status) in call.outputs.items()
+        }
 
     def run(self, inputs: Sequence[AnInput], call: Call, runner: Runner) -> list[Tensor]:
         """One pass. It must `check` whatever it gives back or keeps."""
@@ -124,6 +125,10 @@ class Engine(Generic[AnInput]):
         """How many it adds to a pass."""
         return input_.length
 
+    def rows_in(self, inputs: Sequence[AnInput], runner: Runner) -> int:
+        """How many a pass has."""
+        return sum(self.rows_of(each, runner) for each in inputs)
+
     def row_bytes(self, inputs: Sequence[AnInput], call: Call, runner: Runner) -> int:
         """The memory that each row takes throughout a pass."""
         return 4 * self.weights.size["width"] * (4 + len(call.taps.blocks))
@@ -132,36 +137,51 @@ class Engine(Generic[AnInput]):
         self.weights.check_unchanged()
         if self.cpu.int8:
             self.cpu.int8.check_unchanged()
-        if not all(result.isfinite().all() for result in results):
+        if not all(map(is_finite, results)):
             raise not_finite(self.weights.name)
 
-    def _likely_routes(self, host: Host) -> list[Route]:
-        """As far as that is known without touching anything. The likeliest is first."""
-        option, int8, routes = host.device_option, self.cpu.int8, []
-        if host.gpu is not None and option != "cpu":
-            routes.append(Route(option, True, False))
-        if not routes or option == "auto":
-            routes.append(Route(option, False, int8 is not None and int8.obstacle() is None))
-        return routes
+    def is_at_hand(self, host: Host) -> bool:
+        """Whether a pass would fetch no weights, from the disk or over the bus."""
+        if host.gpu is not None and host.device_option != "cpu":
+            return self.gpu is not None and not self.gpu.missing_bytes()
+        int8 = self.cpu.int8.matrices if self.cpu.int8 else {}
+        read = self.weights.read_up_to(self._depth) if self._depth else ()
+        return bool(read) and is_in_memory(
+            [int8[each].values if each in int8 else each.data for each in read]
+        )
 
-    def _look_up(
-        self, call: Call, inputs: Sequence[AnInput], routes: Sequence[Route]
-    ) -> list[AnInput]:
-        """Returns each distinct input that still has no result."""
-        distinct = {each.key: each for each in inputs}
-        packings = (True, False) if call.is_batch else (False,)
-        for key in distinct if call.key else ():
-            assert call.key is not None
-            if (found := self.memory.get((call.key, key, routes[0]))) is not None:
-                call.results[key] = found
-            elif self.store is not None:
-                names = (keys.of_result(call.key, key, r, p) for r in routes for p in packings)
-                if entry := next(filter(None, map(self.store.get, dict.fromkeys(names))), None):
-                    call.results[key] = entry["result"]
-        return [each for key, each in distinct.items() if key not in call.results]
+    def prepare_int8(self, host: Host, failures: int = 0) -> bool:
+        """Returns whether the CPU will multiply in int8."""
+        if self.cpu.int8:
+            self._int8_notices += self.cpu.int8.open(host.progress, failures)
+        return self.cpu.matmul_dtype == torch.int8
+
+    def _try_ahead(
+        self, call: Call, inputs: Sequence[AnInput], ahead: Sequence[AnInput], host: Host
+    ) -> None:
+        """Once, and only where `inputs` would run alone, so that no result depends on `ahead`."""
+        runner, _, _ = self._place(call, inputs or ahead[:1], (), host, failed=None)
+        rows = _AHEAD_ROWS_ON_CPU if runner is self.cpu else _AHEAD_ROWS_ON_GPU
+        rows = min(rows, _AHEAD_BYTES // Engine.row_bytes(self, inputs, call, runner))
+        taken = []
+        for each in ahead:
+            if (own := self.rows_of(each, runner)) <= rows:
+                taken.append(each)
+                rows -= own
+        if not taken:
+            return
+        place = self._place(call, inputs, taken, host, failed=None)
+        if place[0] is runner:
+            with contextlib.suppress(Exception):  # it will recur in the job that it belongs to
+                self._run(call, inputs, taken, host, *place)
 
     def _place(
-        self, call: Call, inputs: Sequence[AnInput], host: Host, failed: Placement | None
+        self,
+        call: Call,
+        inputs: Sequence[AnInput],
+        ahead: Sequence[AnInput],
+        host: Host,
+        failed: Placement | None,
     ) -> tuple[Runner, Placement, Working]:
         """The first place for these inputs, or the one to follow a placement that `failed`."""
         option, working = host.device_option, Working(0, 0)
@@ -171,11 +191,10 @@ class Engine(Generic[AnInput]):
         if host.gpu is not None and option != "cpu" and not (failed and failed.mode == "cpu"):
             gpu = self.gpu = host.gpu_runner(self.model, self.precision, self.gpu)
             gpu.want(call.taps.blocks[-1], self.also_reads)
-            rows = max(
-                sum(self.rows_of(each, gpu) for each in some)
-                for some in self._passes(inputs, host, gpu)
+            working = max(
+                gpu.working_bytes(self.rows_in(some, gpu), self.row_bytes(some, call, gpu))
+                for some in self._passes(inputs, ahead, host, gpu)
             )
-            working = gpu.working_bytes(rows, self.row_bytes(inputs, call, gpu))
             if failed:
                 gpu.release()
                 placement = step_down(failed, not failed.keeps and gpu.evict_others() > 0)
@@ -185,21 +204,21 @@ class Engine(Generic[AnInput]):
                 placement = choose(option, gpu.vram(working))
             if placement.mode != "cpu":
                 return gpu, placement, working
-        if self.cpu.int8:
-            call.notices += self.cpu.int8.open(host.progress, call.failures)
+        self.prepare_int8(host, call.failures)
+        call.notices += self._int8_notices
         return self.cpu, placement, working
 
-    def _run_and_store(
+    def _run(
         self,
         call: Call,
         inputs: Sequence[AnInput],
+        ahead: Sequence[AnInput],
         host: Host,
         runner: Runner,
         placement: Placement,
         working: Working,
-        route: Route,
     ) -> None:
-        passes = self._passes(inputs, host, runner)
+        passes, self._depth = self._passes(inputs, ahead, host, runner), call.taps.blocks[-1]
         with contextlib.ExitStack() as stack:
             stack.enter_context(self.weights.reading())
             if isinstance(runner, GpuRunner):
@@ -219,17 +238,16 @@ class Engine(Generic[AnInput]):
             stack.enter_context(runner.running(call.overlay, after))
             status = self._status(runner, placement)
             for some in passes:
-                is_packed = len(some) > 1 and not runner.is_repeatable
-                for each, result in zip(some, self.run(some, call, runner), strict=True):
-                    call.results[each.key], call.computed[each.key] = result, status
-                    if call.key and not is_packed:
-                        self.memory.put((call.key, each.key, route), result, result.nbytes)
-                    if call.key and self.store is not None:
-                        name = keys.of_result(call.key, each.key, route, is_packed)
-                        self.store.put(name, {"result": result.contiguous()})
+                is_packed = call.is_batch and len(some) > 1 and not runner.is_repeatable
+                for each, rows in zip(some, self.run(some, call, runner), strict=True):
+                    call.outputs[each.key] = Output(rows, replace(status, is_packed=is_packed))
 
-    def _passes(self, inputs: Sequence[AnInput], host: Host, runner: Runner) -> list[list[AnInput]]:
-        return list(pack(inputs, lambda each: self.rows_of(each, runner), host.batch_rows))
+    def _passes(
+        self, inputs: Sequence[AnInput], ahead: Sequence[AnInput], host: Host, runner: Runner
+    ) -> list[list[AnInput]]:
+        passes = list(pack(inputs, lambda each: self.rows_of(each, runner), host.batch_rows))
+        *others, last = passes or [[]]
+        return [*others, [*last, *ahead]]
 
     def _status(self, runner: Runner, placement: Placement) -> Status:
         kind, is_fast = _DTYPE_NAMES[runner.matmul_dtype], self.precision == "fast"
@@ -237,7 +255,17 @@ class Engine(Generic[AnInput]):
         text = "{precision} ({kind} products)"
         arithmetic = Notice("arithmetic", text, precision=precision, kind=kind)
         notices = (ran_as_balanced(_INT8_IS_FOR_CPUS),) if is_fast and runner is self.gpu else ()
-        return Status(0, placement, arithmetic, runner.kernels, (), notices, kind == "fp32")
+        status = Status(0, placement, arithmetic, runner.kernels, (), notices, kind == "fp32")
+        return replace(status, is_int8=kind == "int8")
+
+
+def _distinct(inputs: Sequence[AnInput]) -> list[AnInput]:
+    return list({each.key: each for each in inputs}.values())
+
+
+def is_finite(tensor: Tensor) -> bool:
+    """A sum needs no memory, and no sound model's values come near an overflow."""
+    return bool(tensor.sum(dtype=torch.float32).isfinite())
 
 
 def not_finite(name: str) -> WeightFileError:

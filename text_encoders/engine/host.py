@@ -32,9 +32,10 @@ class Encodes(Protocol):
 class Host:
     """Lasts for one call."""
 
-    def __init__(self, options: Options, gpu: torch.device | None) -> None:
+    def __init__(self, options: Options, gpu: torch.device | None, is_batch: bool = False) -> None:
         self.device_option, self.batch_rows = options.device_option, options.batch_tokens
         self.gpu = gpu
+        self.is_batch = is_batch  # whether prompts may share matmuls, where that moves their bits
 
     @staticmethod
     def obstacle(weight: StoredTensor) -> str | None:
@@ -45,6 +46,13 @@ class Host:
     def submit(self, engine: Encodes, inputs: Sequence[Any], taps: Taps) -> list[Output]:
         """How a caller's inputs reach an engine. A host may gather several callers' first."""
         return engine.encode(inputs, taps, self)
+
+    def is_ready(self, engine: Encodes, inputs: Sequence[Any], taps: Taps) -> bool:
+        """Whether it has gathered them, and already holds what `submit` will give."""
+        return False
+
+    def record(self, status: Status) -> None:
+        """Is told of each model's part in a prompt."""
 
     def overlay(self, weights: Weights) -> Overlay:
         return Overlay()

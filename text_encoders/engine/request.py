@@ -20,8 +20,7 @@ class Layout(NamedTuple):
     order: list[int]  # their places in the request
     keyed: Rows  # names those that have keys
     padding: list[int]  # how many keys each of the others sees
-    kept: list[int]  # which of them are read, by their places in `order`
-    picks: list[int]  # for each row that is read, its place in `kept`
+    picks: list[int]  # for each row that is read, its place in `order`
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +33,7 @@ class Request:
     deepstack: DeepStack | None = None
     read: Sequence[int] | None = None  # the rows that will be read, if not all
     common_rows: int = 0  # how many of the first rows other requests are likely to start with
+    stays_on_device: bool = False  # whether the result is wanted there, and not on the CPU
 
     @cached_property
     def all_positions(self) -> Tensor:
@@ -57,19 +57,23 @@ class Request:
                 padded[names[row], seen[row]] = len(order)
                 order.append(row)
             places.append(seen[row] - 1 if mask[row] else padded[names[row], seen[row]])
-        kept = {place: number for number, place in enumerate(dict.fromkeys(places))}
         own, padding = tuple(names[r] for r in order[:keyed]), [seen[r] for r in order[keyed:]]
-        return Layout(order, own, padding, list(kept), [kept[place] for place in places])
+        return Layout(order, own, padding, places)
 
     @cached_property
     def key(self) -> str:
-        order, keyed, padding, kept, _ = self.layout
+        order, keyed, padding, picks = self.layout
         padded = [self._names[row] for row in order[len(keyed) :]]
-        return keys.digest(keyed, padded, padding, kept, self.common_rows)
+        return keys.digest(keyed, padded, padding, picks, self.common_rows)
 
     @property
     def length(self) -> int:
         return len(self.layout.order)
+
+    @property
+    def nbytes(self) -> int:
+        held = [self.rows, *(self.deepstack.features if self.deepstack else ())]
+        return sum(each.nbytes for each in held if isinstance(each, Tensor))
 
     @cached_property
     def pictures_end(self) -> int:
@@ -77,9 +81,6 @@ class Request:
         axes = self.all_positions[:, self.layout.order[: len(self.layout.keyed)]]
         in_picture = (axes != axes[0]).any(dim=0).nonzero()
         return int(in_picture[-1]) + 1 if len(in_picture) else 0
-
-    def answer(self, result: Tensor) -> Tensor:
-        return result[self.layout.picks]
 
     @cached_property
     def _names(self) -> list[Hashable]:

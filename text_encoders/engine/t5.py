@@ -7,6 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from ..buffers import CPU
 from ..cache import keys
 from ..models.runner import Runner
 from ..models.t5 import T5
@@ -30,8 +31,9 @@ class T5Request:
     def length(self) -> int:
         return len(self.rows)
 
-    def answer(self, result: Tensor) -> Tensor:
-        return result.clone()
+    @property
+    def nbytes(self) -> int:
+        return self.rows.nbytes if isinstance(self.rows, Tensor) else 0
 
 
 class T5Engine(Engine[T5Request]):
@@ -49,6 +51,7 @@ class T5Engine(Engine[T5Request]):
             for rows in (each.rows for each in inputs)
         ]
         keyed = [each.length - each.padding for each in inputs]
-        results: list[Tensor] = self.model(sequences, keyed, call.taps, runner)
+        apart = not (call.is_batch or runner.is_repeatable)
+        results: list[Tensor] = self.model(sequences, keyed, call.taps, runner, apart)
         self.check(results)
-        return results
+        return [each.to(CPU, copy=True) for each in results]

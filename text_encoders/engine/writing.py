@@ -38,9 +38,6 @@ class Job:
     def length(self) -> int:
         return self.prompt_rows + min(self.most_tokens, _SPARE_ROWS)
 
-    def answer(self, result: Tensor) -> Tensor:
-        return result
-
 
 class WritingEngine(Engine[Job]):
     """It borrows the model and the runners of an encoder, and stores no result."""
@@ -49,7 +46,7 @@ class WritingEngine(Engine[Job]):
 
     def __init__(self, encoder: DecoderEngine, head: StoredTensor) -> None:
         self.encoder, self.head, gpu = encoder, head, encoder.gpu
-        super().__init__(encoder.model, encoder.precision, None, Path())
+        super().__init__(encoder.model, encoder.precision, Path())
         self.cpu, self.gpu, self.also_reads = encoder.cpu, gpu, (head,)
         self.taps = Taps((self.weights.size["blocks"],), normed=True)
         self._stepper = StepRunner(self.cpu)

@@ -34,7 +34,7 @@ class Decoder(Model[EncoderWeights]):
         return torch.empty(blocks, 2, heads, rows, size, dtype=runner.dtype, device=runner.device)
 
     def forward(self, spans: Sequence[Span], taps: Taps, runner: Runner) -> list[Tensor]:
-        """Each span's [rows, taps, width], on the CPU.
+        """Each span's [rows, taps, width], on the runner's device.
 
         All spans go through a block before any enters the next, so a GPU fetches each weight once.
         """
@@ -53,8 +53,10 @@ class Decoder(Model[EncoderWeights]):
                 if span.deepstack and depth < len(span.deepstack.features):
                     places, features = span.deepstack.rows, span.deepstack.features[depth]
                     rows.index_add_(0, runner.upload(places), runner.upload(features))
-        tapped[:, -1] = self.norm(x, runner) if taps.normed and self.norm else x
-        return list(torch.split(tapped.cpu(), lengths))
+        sizes = [len(chunk.x) for chunk in chunks]  # a norm's bits too can depend on its neighbours
+        for chunk, last in zip(chunks, torch.split(tapped[:, -1], sizes), strict=True):
+            last.copy_(self.norm(chunk.x, runner) if taps.normed and self.norm else chunk.x)
+        return list(torch.split(tapped, lengths))
 
 
 class Block(nn.Module):

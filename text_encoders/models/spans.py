@@ -14,7 +14,7 @@ class DeepStack(NamedTuple):
     """What is added to some rows after each of the first blocks."""
 
     rows: Tensor  # int64 [m]
-    features: Tensor  # [blocks, m, width]
+    features: Sequence[Tensor] | Tensor  # for each of those blocks, [m, width]
 
 
 @dataclass(frozen=True, eq=False)

@@ -23,6 +23,16 @@ class _Segment(NamedTuple):
     bias: Tensor  # [heads, rows, keys]
 
 
+class _Group(NamedTuple):
+    """Sequences that share their matmuls."""
+
+    x: Tensor
+    lengths: list[int]
+    keyed: Sequence[int]
+    biases: Tensor
+    kept: list[_Segment] | None
+
+
 class T5(Model[EncoderWeights]):
     def __init__(self, weights: EncoderWeights) -> None:
         super().__init__(weights)
@@ -38,19 +48,40 @@ class T5(Model[EncoderWeights]):
         return list(self.get_submodule("encoder.block").children())
 
     def forward(
-        self, sequences: Sequence[Tensor], keyed: Sequence[int], taps: Taps, runner: Runner
+        self,
+        sequences: Sequence[Tensor],
+        keyed: Sequence[int],
+        taps: Taps,
+        runner: Runner,
+        apart: bool = False,
     ) -> list[Tensor]:
-        """[n, width] -> the same, on the CPU. So many of each one's first rows have keys."""
-        lengths, blocks = [len(each) for each in sequences], self.blocks[: taps.blocks[-1]]
+        """[n, width] -> the same, on the runner's device. So many of each one's rows have keys.
+
+        With `apart`, each has matmuls of its own, so that no other moves its bits.
+        """
+        places = [slice(at, at + 1) for at in range(len(sequences))] if apart else [slice(None)]
+        most = MOST_SCORES // len(places)
+        groups = [self._group(sequences[each], keyed[each], most, runner) for each in places]
+        for number, block in enumerate(self.blocks[: taps.blocks[-1]]):
+            with runner.block(block):
+                for x, lengths, keys, biases, kept in groups:
+                    block(x, kept or _segments(biases[number % len(biases)], lengths, keys), runner)
+        norm = self.get_submodule("encoder.final_layer_norm")
+        return [
+            rows
+            for x, lengths, *_ in groups
+            for rows in torch.split(norm(x, runner) if taps.normed else x, lengths)
+        ]
+
+    def _group(
+        self, sequences: Sequence[Tensor], keyed: Sequence[int], most: int, runner: Runner
+    ) -> _Group:
+        lengths = [len(each) for each in sequences]
         x, biases = runner.upload(torch.cat([*sequences])), self._biases(max(lengths), runner)
         # Short texts keep a bias that all blocks share; a long one's would fill memory.
-        is_kept = len(biases) == 1 and biases.shape[1] * len(x) ** 2 <= MOST_SCORES
+        is_kept = len(biases) == 1 and biases.shape[1] * len(x) ** 2 <= most
         kept = list(_segments(biases[0], lengths, keyed)) if is_kept else None
-        for number, block in enumerate(blocks):
-            with runner.block(block):
-                block(x, kept or _segments(biases[number % len(biases)], lengths, keyed), runner)
-        x = self.get_submodule("encoder.final_layer_norm")(x, runner) if taps.normed else x
-        return list(torch.split(x.cpu(), lengths))
+        return _Group(x, lengths, keyed, biases, kept)
 
     def _biases(self, length: int, runner: Runner) -> Tensor:
         """[blocks that have their own, heads, 2 * length - 1], by key's position minus query's."""

@@ -30,13 +30,6 @@ from .gpu import ComfyGpuRunner, can_read, let_go_of
 _log = logging.getLogger(__name__)
 
 
-class Deferred(BaseException):
-    """Leaves one prompt of a batch until all have asked. Other packs' handlers let it pass."""
-
-    def __init__(self, engine: Encodes, inputs: Sequence[Input], taps: Taps) -> None:
-        self.engine, self.inputs, self.taps = engine, inputs, taps
-
-
 class ComfyHost(Host):
     """Lasts for one call, on the current clone."""
 
@@ -49,7 +42,8 @@ class ComfyHost(Host):
         if device != encoder.loader_device:  # SelectCLIPDevice overruled the loader
             on_gpu = "auto" if options.device_option == "cpu" else options.device_option
             options = replace(options, device_option="cpu" if device == CPU else on_gpu)
-        super().__init__(options, None if device == CPU else device)
+        call = Call.on(encoder)
+        super().__init__(options, None if device == CPU else device, bool(call and call.is_batch))
 
     def overlay(self, weights: Weights) -> Overlay:
         return self._patcher.overlay(weights)
@@ -97,18 +91,19 @@ class ComfyHost(Host):
         yield advance
 
     def submit(self, engine: Encodes, inputs: Sequence[Input], taps: Taps) -> list[Output]:
-        """Encode now, or in a batch together with what the other prompts ask of this engine."""
+        """Encode now, or together with what other prompts ask of this engine."""
         call = Call.on(self._encoder)
         if call is None or call.ready is None:
             outputs = engine.encode(inputs, taps, self)
         else:
-            if any((engine, taps, each.key) not in call.ready for each in inputs):
-                raise Deferred(engine, inputs, taps)
-            ready = (call.ready[engine, taps, each.key] for each in inputs)
-            outputs = [Output(rows.clone(), status) for rows, status in ready]
+            outputs = call.gathered(engine, inputs, taps)
         if outputs:
             self.record(next((o for o in outputs if not o.status.cached), outputs[0]).status)
         return outputs
+
+    def is_ready(self, engine: Encodes, inputs: Sequence[Input], taps: Taps) -> bool:
+        call = Call.on(self._encoder)
+        return call is not None and call.is_ready(engine, inputs, taps)
 
     def record(self, status: Status) -> None:
         if call := Call.on(self._encoder):

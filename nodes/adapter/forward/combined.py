@@ -42,7 +42,7 @@ class CombinedModel(nn.Module):
         # A second encoder stops ComfyUI from mapping kohya's keys, so an idle one is not shown.
         glyphs = glyphs if self.tokenizer.target.reads_lettering else None
         self.encoder = CombinedEncoder(
-            text, glyphs, loaded.options, loaded.store, loaded.prepared_folder
+            text, glyphs, loaded.options, loaded.cache, loaded.prepared_folder
         )
         self._taps: Taps | None = None
         loaded.keep(text.family.prefix, loaded.add(self.encoder.text).weights)

@@ -248,9 +248,6 @@ class _Work:
         tokens = sum(isinstance(each, int) for each in tree_leaves(self.arguments))
         return max([1, tokens, *counts])
 
-    def answer(self, result: Any) -> Any:
-        return result
-
     def run(self, runner: Runner, row_runner: Runner) -> Any:
         # Lists and dictionaries are copied too: ComfyUI empties some, and this may run again.
         move = runner.upload if self.tensors else lambda tensor: tensor
@@ -292,7 +289,7 @@ class _ModuleEngine(engine.Engine[_Work]):
         is_small = sum(map(math.prod, shapes)) < SMALL_MODEL
         # Only our own models have int8 matrices.
         precision = "exact" if is_small or encoder.options.precision == "exact" else "balanced"
-        super().__init__(Model(weights), precision, None, encoder.prepared_folder)
+        super().__init__(Model(weights), precision, encoder.prepared_folder)
         self._stepper = StepRunner(self.cpu)
 
     def run(self, inputs: Sequence[_Work], call: engine.Call, runner: Runner) -> list[Any]:

@@ -49,14 +49,18 @@ class DecoderForward:
         positions = self._positions(position_ids, rows.shape[1])
         masks = [None] * len(rows) if attention_mask is None else attention_mask.bool().tolist()
         added = _deepstacks(deepstack_embeds, visual_pos_masks, len(rows))
+        shared = needs.common_rows, needs.stays_on_device
         requests = [
-            self._request(Request(own, positions, mask, deepstack, None, needs.common_rows), needs)
+            self._request(Request(own, positions, mask, deepstack, None, *shared), needs)
             for own, mask, deepstack in zip(rows.float().cpu(), masks, added, strict=True)
         ]
 
         def states(taps: Taps) -> Tensor:
             """[batch, taps, rows, width]"""
             results = self._compute(requests, self._checked(taps))
+            if len(results) == 1 and len(results[0]) == rows.shape[1]:  # then nothing is copied
+                out = results[0].transpose(0, 1)[None]
+                return out if needs.stays_on_device else out.to(rows)
             out = results[0].new_zeros(len(rows), len(taps.blocks), *rows.shape[1:])
             for own, mask, result in zip(out, masks, results, strict=True):
                 is_whole = mask is None or needs.padding or not any(mask)
@@ -128,8 +132,9 @@ def _deepstacks(
     """ComfyUI lists the features of all sequences' pictures end to end."""
     if not features or places is None:
         return [None] * batch
-    places, stacked = places.cpu(), torch.stack(list(features)).float().cpu()
-    each = torch.split(stacked, places.sum(dim=1).tolist(), dim=1)
+    places = places.cpu()
+    counts = places.sum(dim=1).tolist()
+    each = zip(*(torch.split(it.float().cpu(), counts) for it in features), strict=True)
     return [
         DeepStack(own.nonzero()[:, 0], added) if own.any() else None
         for own, added in zip(places, each, strict=True)

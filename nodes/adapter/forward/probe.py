@@ -75,7 +75,7 @@ def check_decoder(original: nn.Module, weights: EncoderWeights) -> None:
         missing, unexpected = theirs.load_state_dict(own, strict=False, assign=True)
     if strangers := [*missing, *(key for key in unexpected if key != "norm.weight")]:
         raise NotUnderstood(f"its decoder differs from the file in {strangers[0]}")
-    engine = DecoderEngine(Decoder(tiny), "exact", None, Path())
+    engine = DecoderEngine(Decoder(tiny), "exact", Path())
     ours = DecoderForward(config, engine.model, _plainly(engine))
     _compare("decoder", ours, theirs, _trials(bool(config.rope_dims), bool(windows), random))
 
@@ -96,7 +96,7 @@ def check_t5(original: Any, weights: EncoderWeights) -> None:
         if key.startswith("encoder."):
             layer = stack.get_submodule(key.removeprefix("encoder.").removesuffix(".weight"))
             layer.weight = nn.Parameter(each.data.clone(), requires_grad=False)
-    engine = T5Engine(T5(tiny), "exact", None, Path())
+    engine = T5Engine(T5(tiny), "exact", Path())
     trial = {
         "x": torch.randn(1, _T5_ROWS, _WIDTH, generator=random) / 100,  # so that epsilon shows
         "attention_mask": (torch.arange(_T5_ROWS) < _T5_ROWS - 2).long()[None],
@@ -122,8 +122,7 @@ def _plainly(engine: Engine[Any]) -> Compute:
     """In plain torch, so that nothing has to be compiled or sent to a GPU."""
 
     def compute(requests: Sequence[Any], taps: Taps) -> list[Tensor]:
-        results = engine.run(requests, Call(taps, Overlay(), None), Runner())
-        return [each.answer(result) for each, result in zip(requests, results, strict=True)]
+        return engine.run(requests, Call(taps, Overlay(), None), Runner())
 
     return compute
 

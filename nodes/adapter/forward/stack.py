@@ -20,6 +20,7 @@ from .pictures import with_checked_pictures
 
 Compute = Callable[[Sequence[Any], Taps], list[Tensor]]
 _READ_NO_STATE = ("shared", "visual", "vision_model", "multi_modal_projector")
+STAYS_ON_DEVICE = "glyph_stays_on_device"  # set on a wrapper by a caller of ours
 States = tuple[Tensor | None, Tensor | None]  # the last and the intermediate, where they are read
 
 
@@ -31,6 +32,7 @@ class Needs:
     intermediate: bool = True
     padding: bool = True
     common_rows: int = 0  # those of its template
+    stays_on_device: bool = False  # whether it takes the states wherever they were computed
 
 
 def runs_comfyuis_forward(reason: object) -> str:
@@ -107,7 +109,8 @@ class QuickForward:
         common = len(start) * is_usual
         if dict(wrapper.transformer.named_children()).keys() - {self._name, *_READ_NO_STATE}:
             return Needs(common_rows=common)  # a module beside the blocks may read anything
-        return Needs(is_last, not is_last, not wrapper.zero_out_masked, common)
+        stays = vars(wrapper).get(STAYS_ON_DEVICE, False) and not wrapper.zero_out_masked
+        return Needs(is_last, not is_last, not wrapper.zero_out_masked, common, stays)
 
     def _stack_forward(self, needs: Needs, stack: nn.Module, /, *given: Any, **named: Any) -> Any:
         reader, prefix, theirs = self._reader, self._prefix, original(stack, "forward")

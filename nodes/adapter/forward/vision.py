@@ -1,7 +1,7 @@
 """Qwen's vision tower: ComfyUI's forward, with a cache of its results for each picture."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -12,19 +12,27 @@ from comfy.text_encoders.qwen3vl import QWEN3VL_VISION_COMMON
 from torch import Tensor, nn
 
 from ....text_encoders.cache import keys
+from ....text_encoders.cache.keys import Route
+from ....text_encoders.cache.memory import MemoryCache
 from ....text_encoders.engine import engine
+from ....text_encoders.engine.caching import likely_routes, route_taken
+from ....text_encoders.engine.status import Status
 from ....text_encoders.errors import WeightFileError
 from ....text_encoders.families import Taps
 from ....text_encoders.gpu.attention import may_fuse
 from ....text_encoders.models.layers import Model
 from ....text_encoders.models.runner import Runner, most_queries
 from ....text_encoders.weights import EncoderWeights, open_tower, tower_identity
+from .. import fingerprint
 from ..devices.host import ComfyHost
 from ..encoder import Call
 from ..weights.binding import Recording, bind, by_name
 from ..weights.operations import Operations
 from .comfyui import RunnerReader
 from .methods import original, take_over
+
+_KEPT_BYTES = 400_000_000  # of the tower's output, which takes up to 80 kB a token
+_WHOLE = Taps((1,))
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,33 +48,59 @@ class Picture:
     def length(self) -> int:
         return len(self.patches)
 
-    def answer(self, result: Tensor) -> Tensor:
-        return result.clone()
-
 
 class TowerEngine(engine.Engine[Picture]):
     """A result is [1 + DeepStack features, tokens, width]."""
 
     title = "the vision tower"
-    memory_bytes = 400_000_000  # its output takes up to 80 kB a token
     weights: EncoderWeights
 
     def __init__(self, weights: EncoderWeights, tower: nn.Module, reader: RunnerReader) -> None:
         encoder = reader.encoder
         # Only the text model has int8 matrices.
         precision = "exact" if encoder.options.precision == "exact" else "balanced"
-        super().__init__(Model(weights), precision, encoder.store, encoder.prepared_folder)
+        super().__init__(Model(weights), precision, encoder.prepared_folder)
         self._tower, self._reader = weakref.ref(tower), reader
+        self.memory = MemoryCache[tuple[str, Route], Tensor](_KEPT_BYTES)
+
+    def read(self, picture: Picture, host: ComfyHost) -> Tensor:
+        """It waits for no other prompt: those that share a pass have the same pictures."""
+        self.weights.check_unchanged()
+        key, cache = self._key(picture, host), self._reader.encoder.cache
+        routes, status = [*likely_routes(host, [self])], Status(hits=(self.title,))
+        kept = (self.memory.get((key, each)) for each in routes if key)
+        found = next((each for each in kept if each is not None), None)
+        if key and found is None and cache and (stored := cache.get(key, routes)):
+            [[found, _]], route = stored
+            self.memory.put((key, route), found, found.nbytes)
+        if found is None:
+            [(found, status)] = self.encode([picture], _WHOLE, host)
+            route = route_taken(host, [status])
+            if key:
+                self.memory.put((key, route), found, found.nbytes)
+            if key and cache:
+                cache.put(key, route, [[found, {}]], copy=False)
+        host.record(status)
+        return found.clone()  # ComfyUI and other packs may write into it
 
     def run(self, inputs: Sequence[Picture], call: engine.Call, runner: Runner) -> list[Tensor]:
-        encoder, forward, results = self._reader.encoder, original(self._tower(), "forward"), []
+        [picture], encoder = inputs, self._reader.encoder
         with replace(Call.on(encoder) or Call(encoder), runner=runner, row_runner=runner).entered():
-            for each in inputs:
-                output = forward(runner.upload(each.patches), each.grid)
-                merged, deepstack = (output, []) if isinstance(output, Tensor) else output
-                results.append(torch.stack([merged, *deepstack]).cpu())
-        self.check(results)
-        return results
+            output = original(self._tower(), "forward")(
+                runner.upload(picture.patches), picture.grid
+            )
+        merged, deepstack = (output, []) if isinstance(output, Tensor) else output
+        self.check([result := torch.stack([merged, *deepstack])])
+        return [result.cpu()]
+
+    def _key(self, picture: Picture, host: ComfyHost) -> str | None:
+        model = keys.of_model(self.weights, host.overlay(self.weights).key, self.precision, _WHOLE)
+        if model is None or (tower := self._tower()) is None:
+            return None
+        try:
+            return keys.digest(model, picture.key, fingerprint.of_modules(tower.modules()))
+        except fingerprint.ForeignCode:
+            return None
 
 
 class TowerForward:
@@ -78,14 +112,28 @@ class TowerForward:
 
     def install(self, tower: nn.Module) -> None:
         take_over(tower, "forward", self._forward)
+        self._tower = weakref.ref(tower)
+        self._reader.encoder.towers.append(self)
+
+    def identity(self) -> str | None:
+        """It opens the tower, whose modules may then change."""
+        return self._opened(self._module).weights.identity
+
+    def modules(self) -> Iterator[nn.Module]:
+        return self._module.modules()
+
+    @property
+    def _module(self) -> nn.Module:
+        tower = self._tower()
+        assert tower is not None
+        return tower
 
     def _forward(self, tower: nn.Module, patches: Tensor, grid: Tensor) -> Any:
         opened = self._opened(tower)
         if self._reader.runner is not None:
             return original(tower, "forward")(patches, grid)
-        picture, whole = Picture(patches.float().cpu(), grid.cpu()), Taps((1,))
-        [output] = ComfyHost(self._reader.encoder).submit(opened, [picture], whole)
-        merged, *deepstack = output.rows.to(patches)
+        picture = Picture(patches.float().cpu(), grid.cpu())
+        merged, *deepstack = opened.read(picture, ComfyHost(self._reader.encoder)).to(patches)
         return (merged, deepstack) if deepstack else merged
 
     def _opened(self, tower: Any) -> TowerEngine:

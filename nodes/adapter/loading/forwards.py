@@ -7,6 +7,7 @@ from typing import Any
 import comfy.sd1_clip
 from torch import Tensor, nn
 
+from ....text_encoders.engine.caching import encode_cached
 from ....text_encoders.engine.decoder import DecoderEngine
 from ....text_encoders.engine.engine import Engine
 from ....text_encoders.engine.t5 import T5Engine
@@ -88,7 +89,7 @@ def _install_decoder(
     encoder, decoder = reader.encoder, wrapper.transformer.model
     probe.check_decoder(decoder, weights)
     model = Decoder(probe.configured(weights, decoder.config))
-    engine = DecoderEngine(model, encoder.options.precision, encoder.store, encoder.prepared_folder)
+    engine = DecoderEngine(model, encoder.options.precision, encoder.prepared_folder)
     engine.title = engine.title if weights.family.has_target else weights.family.title
     encoder.keep(prefix, encoder.add(engine).weights)
     forward = DecoderForward(decoder.config, model, functools.partial(_compute, reader, engine))
@@ -105,7 +106,7 @@ def _install_t5(
     probe.check_t5(stack, weights)
     is_byt5 = weights.family == GLYPH_BYT5  # which is small, and loses much in bf16
     precision = "exact" if is_byt5 else encoder.options.precision
-    engine = T5Engine(model := T5(weights), precision, encoder.store, encoder.prepared_folder)
+    engine = T5Engine(model := T5(weights), precision, encoder.prepared_folder)
     engine.title = engine.title if is_byt5 else weights.family.title
     encoder.keep(prefix, encoder.add(engine).weights)
     forward = T5Forward(model, functools.partial(_compute, reader, engine))
@@ -127,7 +128,10 @@ def _enter_the_rest(
 def _compute(
     reader: RunnerReader, engine: Engine[Any], requests: Sequence[Any], taps: Taps
 ) -> list[Tensor]:
-    return [each.rows for each in ComfyHost(reader.encoder).submit(engine, requests, taps)]
+    # Lettering is also cached by itself, for a scene that is reworded around it.
+    is_lettering = isinstance(engine, T5Engine) and engine.weights.family == GLYPH_BYT5
+    cache, host = reader.encoder.cache if is_lettering else None, ComfyHost(reader.encoder)
+    return [each.rows for each in encode_cached(engine, requests, taps, host, cache)]
 
 
 def _template_of(tokenizer: Any, name: str) -> list[Any]:

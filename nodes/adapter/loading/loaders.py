@@ -18,6 +18,7 @@ from comfy.cli_args import args as flags
 from torch import nn
 
 from ....text_encoders.cache.location import cache_folder
+from ....text_encoders.cache.results import ResultCache
 from ....text_encoders.cache.store import DiskStore
 from ....text_encoders.combined import fitted, open_pair
 from ....text_encoders.families import GLYPH_BYT5
@@ -142,7 +143,7 @@ def _new_encoder(
     return LoadedEncoder(
         files,
         options,
-        store if cache else None,
+        ResultCache(store) if cache else None,
         store.prepared_folder,
         reload=functools.partial(loader, paths),
         load_builtin=functools.partial(builtin.load, files, kind, options.device_option),
@@ -161,7 +162,7 @@ def _clip(
         encoder.loader_device = torch.device(gpu)
     add_aliases(model, encoder)
     clip = GlyphCLIP.around(model, tokenizer, encoder)
-    again = encoder.reload, encoder.options, bool(encoder.store)
+    again = encoder.reload, encoder.options, bool(encoder.cache)
     clip.patcher.cached_patcher_init = _patcher, again
     return clip
 

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import comfy.model_patcher
@@ -134,16 +134,25 @@ class GlyphPatcher(comfy.model_patcher.ModelPatcher):
         prefix = self.encoder.prefixes[weights]
         own = {*weights.tensors.values(), weights.unbuilt.get("lm_head.weight")}
         patches = {weight: each for weight, each in patches.items() if weight in own}
+        return Overlay(patches, self._key(weights, prefix, patches.values), dequantize)
+
+    def key(self) -> str | None:
+        """Of all patches, to whichever model."""
+        return self._key(None, "", lambda: self.all_patches().values())
+
+    def _key(
+        self, weights: Weights | None, prefix: str, patches: Callable[[], Iterable[Patch]]
+    ) -> str | None:
         is_hooked = self.forced_hooks is not None
         is_inside = any(key.startswith(prefix) for key in self.object_patches)
         if is_hooked or is_inside or self.injections or self.weight_wrapper_patches:
-            return Overlay(patches, None, dequantize)  # no key can cover foreign code
+            return None  # no key can cover foreign code
         known, name = self.encoder.patch_keys, (self.patches_uuid, weights)
         if name not in known:
             if len(known) >= _REMEMBERED_KEYS:
                 known.clear()
-            known[name] = patches_key({patch.key: patch.records for patch in patches.values()})
-        return Overlay(patches, known[name], dequantize)
+            known[name] = patches_key({patch.key: patch.records for patch in patches()})
+        return known[name]
 
     @contextlib.contextmanager
     def injected(self) -> Iterator[None]:

@@ -238,14 +238,14 @@ def ltx(file_of, base_dir):
 @pytest.fixture
 def rows(monkeypatch):
     """How many each call asks an engine for."""
-    seen, encode = [], Engine.encode
+    seen, encode = [], Engine.encode_with
 
     def counting(self, inputs, *others):
         if self.weights.identity:  # one of our own models
             seen.append(sum(each.length for each in inputs))
         return encode(self, inputs, *others)
 
-    monkeypatch.setattr(Engine, "encode", counting)
+    monkeypatch.setattr(Engine, "encode_with", counting)
     return seen
 
 

@@ -69,7 +69,7 @@ def test_negpip_zimage_patches_the_wrapper_and_its_extras_survive(pair, assert_s
 
     clip, stock = pair("QWEN3_4B", "lumina2", "z_image")
     assert_same(patched(clip), patched(stock))
-    assert "negative_rows" in patched(clip)[0][1] and reports[-1].status.cached
+    assert "negative_rows" in patched(clip)[0][1] and not reports[-1].status.cached
     assert_same(conditioning(clip), conditioning(stock))
 
 

@@ -6,6 +6,7 @@ import torch
 
 import glyph_encoder as ge
 from glyph_encoder.devtools.oracles import relative_error
+from glyph_encoder.nodes.adapter.forward import vision
 from glyph_encoder.nodes.adapter.forward.pictures import with_checked_pictures
 from glyph_encoder.nodes.adapter.forward.vision import TowerEngine
 from glyph_encoder.text_encoders.cache import prefixes
@@ -97,7 +98,7 @@ def test_pictures_past_the_byte_limit_give_the_same_bits_without_being_kept(
     expected = edit(ours(**EDIT), "Make it snow", picture(1))
     for limit in ("_PICTURE_BYTES", "_RECENT_BYTES"):
         monkeypatch.setattr(prefixes, limit, 10_000)
-    monkeypatch.setattr(TowerEngine, "memory_bytes", 10_000)
+    monkeypatch.setattr(vision, "_KEPT_BYTES", 10_000)
     clip = ours(**EDIT)
     edit(clip, "Make it rain", picture(1))
     work()

@@ -1,0 +1,1 @@
+"""Which prompts of ComfyUI's queue are encoded with the running one, into the cache."""
