@@ -21,6 +21,9 @@ from ..text_encoders.prompt.text import clean
 MAX_ROWS = 10_000
 _MESSAGES_SHOWN = 10
 _PROMPTS_SHOWN, _CHARACTERS_SHOWN = 3, 300
+_PASTED_UNUSED = (
+    "The pasted text is not used while a file is chosen. To use it, set `file` to (pasted text)."
+)
 # The reader's advice names the command's flags.
 _INPUTS_FOR_FLAGS = {
     "with --column": "in `column`",
@@ -63,8 +66,7 @@ def read_table(file: Path | None, text: str, inputs: Mapping[str, str]) -> Table
         options = SourceOptions(**given)
         events = read_source(file, options) if file else read_pasted(text, options)
         if file and text.strip():
-            message = "The pasted text is not used while a file is chosen. To use it, set `file` "
-            events = chain([Notice(file.name, f"{message}to (pasted text).")], events)
+            events = chain([Notice(file.name, _PASTED_UNUSED)], events)
         return _collect(events)
     except SourceError as error:
         error.args = (_in_node_terms(str(error)),)

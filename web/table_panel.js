@@ -1,7 +1,8 @@
 // What the panel of Glyph Prompts From Table shows, as blocks for `rows.js`.
 
 import { app } from "../../scripts/app.js";
-import { lastRun } from "./runs.js";
+import { errorOf, lastRun } from "./runs.js";
+import { ask } from "./server.js";
 import { say } from "./words.js";
 
 const PASTED = "(pasted text)";
@@ -13,8 +14,7 @@ const INPUTS = [
 let visits = 0; // Someone who comes back from Excel may have changed the file.
 addEventListener("focus", () => visits++);
 
-/** `ask` and `errorOf` are those of `contents.js`. */
-export function tableBlocks(place, ask, errorOf) {
+export function tableBlocks(place) {
   const request = Object.fromEntries(INPUTS.map((name) => [name, place.value(name)]));
   if (Object.values(request).includes(undefined)) {
     const table = lastRun().outputs[place.id]?.glyph_table?.at(-1);
