@@ -52,6 +52,8 @@ class CachedCalls:
         self._model_keys: dict[bool, str | None] = {}  # with and without pictures
         self._route: Route | None = None  # of the running job's own prompt
         self._notices: tuple[str, ...] = ()
+        if self._encoder.cache and self._patcher.object_patches:
+            self._refuse(next(iter(self._patcher.object_patches)))
 
     @property
     def is_on(self) -> bool:
@@ -63,7 +65,9 @@ class CachedCalls:
     @contextlib.contextmanager
     def encoding(self, call: Call) -> Iterator[None]:
         """Below ComfyUI's `CLIP`, so the model has its options, and hooks are added as usual."""
-        if not self.is_on or isinstance(self._model, CombinedModel):  # which caches its two parts
+        is_combined = isinstance(self._model, CombinedModel)  # which caches its two parts itself
+        if is_combined or not self.is_on:
+            call.statuses.append(Status(notices=() if is_combined else self._notices))
             yield
             return
         cached = functools.partial(self._encoded, call, getattr(self._model, _METHOD))
@@ -120,12 +124,15 @@ class CachedCalls:
                 self._model_keys[sees] = None
                 self._model_keys[sees] = self._model_key(sees, code)
         except fingerprint.ForeignCode as name:
-            self._notices = (Notice("not_cached", _NOT_CACHED, name=str(name)),)
+            self._refuse(str(name))
             return None
         except (_Opaque, WeightFileError):  # the call itself will say what is wrong with a file
             return None
         model = self._model_keys[sees]
         return model and keys.digest(model, described, [*map(keys.of_tensor, tensors)])
+
+    def _refuse(self, name: str) -> None:
+        self._notices = (Notice("not_cached", _NOT_CACHED, name=name),)
 
     def _model_key(self, sees: bool, code: tuple[object, ...]) -> str:
         """The towers count only for a prompt with a picture or a sound, at which they are opened."""

@@ -103,11 +103,13 @@ def encode_with_waiting(
         for each in served:
             if each in answered:
                 each.advance()
-            else:  # a later job may take it along, unless it may be what failed
+            elif has_failed:  # it may be the cause
                 each.deferred = None
-                if not has_failed:
-                    each.waiting.put_back()
-        pending = [each for each in pending if each.deferred]
+        # One that did not fit stays deferred, for a later job to take along.
+        pending = [it for it in pending if it.deferred and (it in answered or it not in served)]
+    for each in others:
+        if each.deferred is None:
+            each.waiting.settle()
     return own.result, sum(each.is_encoded for each in others)
 
 
@@ -115,7 +117,7 @@ class Waiting(NamedTuple):
     """A prompt that a job of the queue is expected to ask for."""
 
     encode: Callable[[Call], bool]  # into the cache. It returns whether anything was computed
-    put_back: Callable[[], object]  # if it did not fit into this pass
+    settle: Callable[[], object]  # says that no later job need try it
 
 
 class _Other(Prompt[bool]):

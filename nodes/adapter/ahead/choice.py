@@ -37,9 +37,8 @@ def _each_once(
 ) -> Iterator[Waiting]:
     """So a prompt that fails, or that the cache loses, is not paid for by every job before it."""
     for job, node, text in found if calls.is_on else ():  # the running prompt has shown by now
-        nodes = tried.setdefault(job, set())
-        nodes.add(node)
-        yield Waiting(functools.partial(encode, text), functools.partial(nodes.discard, node))
+        settle = functools.partial(tried.setdefault(job, set()).add, node)
+        yield Waiting(functools.partial(encode, text), settle)
 
 
 def _is_at_hand(encoder: LoadedEncoder) -> bool:
