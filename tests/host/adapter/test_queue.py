@@ -143,14 +143,20 @@ def test_a_picture_that_stays_is_read_once_for_the_whole_queue(
     monkeypatch.setattr("comfy.utils.common_upscale", lambda samples, *_: samples)  # to 1 MP
     towers, run = [], TowerEngine.run
     monkeypatch.setattr(TowerEngine, "run", lambda *given: towers.append(1) or run(*given))
-    queue.given |= {"clip": load(True), "a": torch.rand(1, 64, 96, 3), "b": torch.rand(1, 64, 96, 3)}
+    queue.given |= {
+        "clip": load(True),
+        "a": torch.rand(1, 64, 96, 3),
+        "b": torch.rand(1, 64, 96, 3),
+    }
     graphs = [graph("snow", "a"), graph("fog", "b"), graph("", "a"), graph("a red sky", "a")]
     found = queue.run(*graphs)
     assert (passes, len(towers)) == ([3, 1], 2)
     assert_equal(found, each_alone(queue, lambda: load(False), graphs))
 
 
-def test_it_finds_the_prompt_behind_the_labels_of_edit_plus(queue, ours, evicted, passes, monkeypatch):
+def test_it_finds_the_prompt_behind_the_labels_of_edit_plus(
+    queue, ours, evicted, passes, monkeypatch
+):
     monkeypatch.setattr("comfy.utils.common_upscale", lambda samples, *_: samples)
     queue.given["clip"] = ours(target="qwen_image", byt5=None, cache=True)
     queue.given["a"], more = torch.rand(1, 56, 56, 3), {"picture": node("Given", name="a")}
@@ -168,7 +174,9 @@ def test_it_follows_text_through_comfyuis_own_nodes_and_runs_no_others(queue, on
             "7:4": node("RegexReplace", string=["7:3", 0], regex_pattern="X$", replace="at dusk"),
             "wild": node("Wildcard", seed=len(subject)),
             "on": node("PrimitiveBoolean", value=is_wild),
-            "if": node("ComfySwitchNode", switch=["on", 0], on_false=["7:4", 0], on_true=["wild", 0]),
+            "if": node(
+                "ComfySwitchNode", switch=["on", 0], on_false=["7:4", 0], on_true=["wild", 0]
+            ),
             "shown": node("PreviewAny", source=["if", 0]),
         }
         return job(["shown", 0], more=more)
@@ -192,7 +200,9 @@ def test_the_negative_shares_the_pass_but_no_node_that_will_not_run(queue, on_cp
 
 def test_a_job_with_another_clip_is_left_alone(queue, on_cpu, passes):
     layer = {"last": node("CLIPSetLastLayer", clip=CLIP, stop_at_clip_layer=-3)}
-    other = job("an owl", more=layer) | {"encode": node("CLIPTextEncode", clip=["last", 0], text="x")}
+    other = job("an owl", more=layer) | {
+        "encode": node("CLIPTextEncode", clip=["last", 0], text="x")
+    }
     queue.run(job("a fox"), other, job("a hare"))
     assert passes == [2, 1]
 
@@ -209,7 +219,9 @@ def test_a_wrong_guess_changes_no_result(queue, on_cpu, streamed, monkeypatch):
 def test_a_bad_prompt_fails_only_its_own_job(queue, ours, evicted, passes, qwen_in, tmp_path):
     """One that is refused, one whose text cannot be made, and one that spoils the whole pass."""
     state = safetensors.torch.load_file(qwen_in("fp32"))
-    state["model.embed_tokens.weight"][ours(byt5=None).tokenize("§")["qwen25_7b"][0][-2][0]] = torch.nan
+    state["model.embed_tokens.weight"][ours(byt5=None).tokenize("§")["qwen25_7b"][0][-2][0]] = (
+        torch.nan
+    )
     safetensors.torch.save_file(state, damaged := qwen_in("fp32").with_name("damaged.safetensors"))
     queue.given["clip"] = ours(qwen=damaged, cache=True)
     regex = {"bad": node("RegexReplace", string="a", regex_pattern="(", replace="")}
@@ -246,9 +258,7 @@ def test_a_thousand_waiting_jobs_make_one_bounded_pass_at_a_time(queue, on_cpu, 
     assert len(on_cpu.encoder.guessed) <= 65
 
 
-def test_nothing_is_encoded_ahead_without_need_or_without_a_cache(
-    queue, streamed, card, passes
-):
+def test_nothing_is_encoded_ahead_without_need_or_without_a_cache(queue, streamed, card, passes):
     queue.given["clip"] = streamed(device="gpu")
     queue.run(job("it is now in VRAM"))
     queue.run(job("a fox"), job("an owl"))

@@ -20,7 +20,6 @@ from glyph_encoder.nodes.adapter.weights.mapped import MappedWeight
 from glyph_encoder.nodes.encode import GlyphTextEncodeBatch
 from glyph_encoder.nodes.twin_loaders import (
     GlyphDualLoadCLIP,
-    GlyphLoadCLIP,
     GlyphLTXTextEncoderLoader,
 )
 from glyph_encoder.text_encoders import families
