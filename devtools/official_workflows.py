@@ -1,7 +1,7 @@
-"""Switch each of Comfy Org's workflows that loads a text encoder, in the real page, and check it.
+"""Check the setting and the switch on each of Comfy Org's workflows that loads a text encoder.
 
-`python devtools/run.py workflows` takes several minutes. No model is needed or run: the page goes
-by the files' names, and ComfyUI validates against empty files of those names.
+`python devtools/run.py workflows` takes several minutes. No model is needed: the real page goes by
+the files' names, and ComfyUI validates and runs the loaders with empty files of those names.
 """
 
 import asyncio
@@ -20,9 +20,10 @@ from playwright.sync_api import Page
 from tqdm import tqdm
 
 from . import browser
+from .graphs import node as graph_node
 from .host import import_comfyui
 from .links import link_pack
-from .server import Graph, start_server
+from .server import Graph, Server, start_server
 
 STOCK_LOADERS = ("CLIPLoader", "DualCLIPLoader", "LTXAVTextEncoderLoader")
 LEAST_SHARE = 0.96  # of the use, in which we compute every encoder
@@ -34,12 +35,18 @@ _THERE_AND_BACK = """async (workflow) => {
     toast.add = ({ summary, detail }) => told.push([summary, ...detail.split("\\n\\n")]);
     const graph = async () => (await app.graphToPrompt()).output;
     await app.loadGraphData(workflow, true, false, app.extensionManager.workflow.activeWorkflow);
-    const before = await graph();
+    const layout = () => {
+        const workflow = app.rootGraph.serialize();
+        return [workflow, ...(workflow.definitions?.subgraphs ?? [])]
+            .flatMap(({ nodes, groups }) => [...nodes.sort((a, b) => a.id - b.id), ...groups])
+            .map(({ pos, size, bounding }) => [...(bounding ?? [...pos, ...size])].map(Math.round));
+    };
+    const [before, placed] = [await graph(), layout()];
     await command.execute("GlyphEncoder.SwitchToGlyph");
     const after = await graph();
     await command.execute("GlyphEncoder.SwitchToStock");
     toast.add = add;
-    return { before, after, back: await graph(), told: told[0] };
+    return { before, after, back: await graph(), told: told[0], layouts: [placed, layout()] };
 }"""
 
 
@@ -81,6 +88,8 @@ def switch(page: Page, workflow: Mapping[str, Any]) -> dict[str, Any]:
 def faults_of(result: Mapping[str, Any]) -> list[str]:
     before, after = _inputs(result["before"]), _inputs(result["after"])
     faults = [] if _inputs(result["back"]) == before else ["the reverse differs"]
+    if result["layouts"][0] != result["layouts"][1]:
+        faults.append("the reverse has another layout")
     for id_ in before.keys() | after.keys():
         (old_type, old), (new_type, new) = before.get(id_, (None, {})), after.get(id_, (None, {}))
         if old_type in STOCK_LOADERS and new_type == "GlyphCLIPLoader":
@@ -101,11 +110,41 @@ def _inputs(graph: Graph) -> dict[str, tuple[str | None, dict[str, Any]]]:
     return {id_: (node.get("class_type"), node["inputs"]) for id_, node in graph.items()}
 
 
-async def _validity(base_dir: Path, results: Mapping[str, Any]) -> dict[str, str]:
+def _loaders_in(graph: Graph) -> dict[str, Graph]:
+    """For each stock loader, a graph that runs it and what it needs, and nothing else."""
+
+    def with_sources(id_: str) -> dict[str, Any]:
+        links = (value for value in graph[id_]["inputs"].values() if isinstance(value, list))
+        sources = (with_sources(source) for source, _ in links)
+        return {id_: graph[id_]} | {key: each for found in sources for key, each in found.items()}
+
+    return {
+        id_: with_sources(id_) | {"read": graph_node("PreviewAny", source=[id_, 0])}
+        for id_, each in graph.items()
+        if each.get("class_type") in STOCK_LOADERS
+    }
+
+
+def _under_the_setting(server: Server, graph: Graph) -> str:
+    """Only our loader says of an empty file that it is one, and it must do so as the stock node."""
+    outcome = "runs through ours"
+    for id_, part in _loaders_in(graph).items():
+        error = server.run(part).error or ""
+        if '"input_name": "type"' in error:
+            outcome = "has a type that this ComfyUI lacks"
+        elif not re.match(rf"{graph[id_]['class_type']}: .* is empty", error):
+            return f"FAULT: {id_} gave {error[:200]!r}"
+    return outcome
+
+
+async def _validity(base_dir: Path, results: Mapping[str, Any]) -> dict[str, list[str]]:
+    """Of each workflow when it is switched, and under the setting."""
     import execution
     import folder_paths
 
     import nodes
+
+    from ..nodes.stock_loaders import route
 
     graphs = [result["before"] for result in results.values()]
     values = (
@@ -136,14 +175,18 @@ async def _validity(base_dir: Path, results: Mapping[str, Any]) -> dict[str, str
             return "validates"
         if await is_valid(before):
             return "FAULT: no longer validates"
-        for id_ in (id_ for id_ in before if before[id_].get("class_type") in STOCK_LOADERS):
-            reader = {"class_type": "PreviewAny", "inputs": {"source": [id_, 0]}}
-            was, is_now = [await is_valid({id_: g[id_], "read": reader}) for g in (before, after)]
-            if was and not is_now:
+        for id_, part in _loaders_in(before).items():
+            if await is_valid(part) and not await is_valid({**part, id_: after[id_]}):
                 return "FAULT: its loader does not validate"
         return "this ComfyUI refuses the original too"
 
-    return {name: await outcome(each["before"], each["after"]) for name, each in results.items()}
+    outcomes = {}
+    for name, each in results.items():
+        route(routed := copy.deepcopy(each["before"]))
+        outcomes[name] = [await outcome(each["before"], it) for it in (each["after"], routed)]
+        if json.dumps(routed) != json.dumps(each["before"]):
+            outcomes[name][1] = "FAULT: another graph would be saved"
+    return outcomes
 
 
 def main() -> int:
@@ -157,19 +200,26 @@ def main() -> int:
             page.evaluate("html => document.head.insertAdjacentHTML('beforeend', html)", style)
             page.evaluate("app.canvas.pause_rendering = true")
             results = {name: switch(page, each) for name, each in tqdm(workflows.items())}
-        import_comfyui(base_dir / "validation")
-        validity = asyncio.run(_validity(base_dir / "validation", results))
+        import_comfyui(base_dir / "empty")
+        validity = asyncio.run(_validity(base_dir / "empty", results))
+        with start_server(base_dir / "empty") as server:
+            server.post("/settings/GlyphEncoder.StockLoaders", True)
+            runs = {name: _under_the_setting(server, it["before"]) for name, it in results.items()}
 
     totals: Counter[str] = Counter()
-    gains: dict[str, list[bool]] = {}  # for each loader of each workflow
+    gains: dict[str, list[bool]] = {}  # for each loader of each workflow, checkpoints included
     for name, result in results.items():
-        summary, *lines = result["told"]
-        gains[name] = [" is now " in line for line in lines]
-        outcome = f"switched, {validity[name]}" if any(lines) else "has no loader with a twin"
-        outcome += "".join(f", FAULT: {fault}" for fault in faults_of(result))
-        totals[outcome] += 1
-        print(f"{name}: {outcome}", summary, *lines, sep="\n    ")
-    print(*(f"{count:4} {outcome}" for outcome, count in totals.most_common()), sep="\n")
+        (summary, *lines), (switched, routed) = result["told"], validity[name]
+        faults = "".join(f", FAULT: {fault}" for fault in faults_of(result))
+        outcomes = [f"switched: {switched}{faults}", f"setting: {runs[name]}, {routed}"]
+        outcomes = outcomes if any(lines) else [f"has none of these loaders{faults}"]
+        is_sound = "FAULT" not in str(outcomes)
+        gains[name] = [
+            is_sound and it["type"] in STOCK_LOADERS for it in loaders_of(workflows[name])
+        ]
+        totals.update(outcomes)
+        print(name, *outcomes, summary, *lines, sep="\n    ")
+    print(*(f"{count:4} {outcome}" for outcome, count in sorted(totals.items())), sep="\n")
     some, every = ([name for name in gains if test(gains[name])] for test in (any, all))
     share = share_of(some, workflows)
     print(f"We compute an encoder in {len(some)} of {len(workflows)}: {share:.1%} of their use.")

@@ -148,7 +148,8 @@ def _stock_options(stock: Any, name: str) -> list[str]:
 
 
 def _fingerprints(**files: str | None) -> list[object]:
-    return [_loaded[folder_of(input_)].fingerprint(name) for input_, name in files.items()]
+    marks = [_loaded[folder_of(input_)].fingerprint(name) for input_, name in files.items()]
+    return [*marks, stock_loaders.running_as()]  # which may give another CLIP for the same files
 
 
 def _load(files: Mapping[str, str], choices: Mapping[str, Any]) -> io.NodeOutput:

@@ -132,3 +132,35 @@ def test_cues_see_a_bounded_window_however_long_the_prompt(monkeypatch):
     monkeypatch.setattr(meaning, "_first_cue", measuring)
     assert read_quotes(("fox " * 5000 + 'a sign "A" ') * 3, True).lettering == ["A"] * 3
     assert max(lengths) == 100
+
+
+@pytest.mark.parametrize(
+    ("prompt", "lettering"),
+    [
+        ('A sign "ONE" and "TWO", the guard shouts "Stop!"', ["ONE", "TWO"]),
+        ('A sign "ONE", "TWO" and "THREE", the guard shouts.', ["ONE", "TWO", "THREE"]),
+        ('A wall with "ONE", the guard shouts, "Stop!"', ["ONE"]),
+        ('"Stop", the guard shouts. A sign "ONE"', ["ONE"]),
+        ('"Wait," the guard shouts, "stop!"', []),
+        ('He shouts "Go" and "Run", the guard shouts "Stop!"', []),
+    ],
+)
+def test_a_speaker_takes_only_the_quotes_that_are_spoken(prompt, lettering):
+    assert read_quotes(prompt, is_video=True).lettering == lettering
+
+
+@pytest.mark.parametrize("rules", ["standard", "vendor"])
+@pytest.mark.parametrize(
+    ("prompt", "choices", "sent"),
+    [
+        ('"A" Left: "A". Right: "A"', "2/2[Right|]-A", [True, True, False]),
+        ('"A" top, "A" left, "A" right', "1/2[|left]-A", [True, False, True]),
+        ("“A”左边“A”右边“A”", "2/2[右 边|]-A", [True, True, False]),
+        ('West: "A". East: "A"', "2/2[Right|]-A", [True, False]),
+        ('Right: "A"', "1/2[Left|Right]-A", [True]),
+        ('"A" Left: "A". Right: "A"', "2-A", [True, False, True]),
+    ],
+)
+def test_a_choice_finds_its_entry_by_the_words_beside_it(prompt, choices, sent, rules):
+    quotes = tokenize(prompt, rules=rules, choices=choices).quotes
+    assert [not quote.left_out for quote in quotes] == sent
