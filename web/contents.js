@@ -23,7 +23,7 @@ export const KINDS = {
   GlyphDualLoadCLIP: LOADER,
   GlyphLTXTextEncoderLoader: LOADER,
   GlyphSelfCheck: { height: 140, blocks: (place) => resultBlocks(place, true) },
-  GlyphPromptsFromTable: { height: 140, blocks: (place) => tableBlocks(place, ask, errorOf) },
+  GlyphPromptsFromTable: { height: 140, blocks: tableBlocks },
   GlyphLoadConditioning: { height: 70, blocks: resultBlocks },
   GlyphSaveConditioning: { height: 50, blocks: resultBlocks },
 };

@@ -26,7 +26,7 @@ app.registerExtension({
   settings: [
     {
       id: ID,
-      category: ["Glyph Encoder", "Loaders", "StockLoaders"],
+      category: ["Glyph Encoder", "Glyph Encoder", "StockLoaders"],
       name: "Use Glyph Encoder for ComfyUI's loaders",
       tooltip:
         "Load CLIP, DualCLIPLoader, LTX's loader and the GGUF CLIP loaders then use Glyph Encoder, from " +

@@ -1,26 +1,34 @@
-// The page's own phrases, and the server's notices, in the language that ComfyUI is set to.
+// The page's own phrases, and the server's messages, in the language that ComfyUI is set to.
 
 import { app } from "../../scripts/app.js";
+import { Catalogue } from "./messages.js";
 
 const load = async (name) => (await fetch(new URL(`words/${name}.json`, import.meta.url))).json();
-const [en, zh] = await Promise.all(["en", "zh"].map(load));
+const [en, zh, zhMessages] = await Promise.all(["en", "zh", "zh-messages"].map(load));
+zh.catalogue = new Catalogue(zhMessages);
+
+const MESSAGES = ["reason", "error", "kernels"]; // Other values may be the user's own text.
 
 export function words() {
   return app.extensionManager.setting.get("Comfy.Locale") === "zh" ? zh : en;
 }
 
 export function say(key, values = {}) {
-  return fill(words().phrases[key], values);
+  return fill(words().phrases[key], values, (text) => text);
 }
 
-/** A notice comes in English, with its code and values if it has any. */
-export function worded(notice) {
-  if (typeof notice === "number") return notice.toLocaleString("en");
-  if (!notice?.code) return String(notice);
-  const template = words().notices[notice.code];
-  return template ? fill(template, notice.values) : notice.text;
+/** A message comes in English: as plain text, or as a notice with its code and values. */
+export function worded(message) {
+  const { catalogue, notices } = words();
+  if (!message?.code) return catalogue?.translate(String(message)) ?? String(message);
+  const template = notices[message.code];
+  return template ? fill(template, message.values, (word) => catalogue.translateWord(word)) : message.text;
 }
 
-function fill(template, values) {
-  return template.replace(/\{(\w+)\}/g, (_, name) => worded(values[name]));
+function fill(template, values, ofText) {
+  return template.replace(/\{(\w+)\}/g, (_, name) => {
+    const value = values[name];
+    if (typeof value === "number") return value.toLocaleString("en");
+    return value?.code || MESSAGES.includes(name) ? worded(value) : ofText(String(value));
+  });
 }

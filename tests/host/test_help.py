@@ -6,6 +6,7 @@ import re
 
 import pytest
 
+from glyph_encoder.devtools import messages
 from glyph_encoder.devtools.labels import copies, labels_of
 from glyph_encoder.devtools.links import ROOT
 from glyph_encoder.text_encoders.prompt import TARGETS
@@ -101,6 +102,10 @@ def test_every_notice_and_phrase_of_the_page_has_chinese():
     assert chinese["phrases"].keys() == english.keys()
     assert all(fields(chinese["phrases"][key]) == fields(text) for key, text in english.items())
     assert {f"left_out_{reason.name.lower()}" for reason in Reason} <= english.keys()
+
+
+def test_every_error_and_reason_has_chinese():
+    assert messages.differences() == ({}, []), "Run `python devtools/run.py messages`."
 
 
 def test_the_manual_names_every_node_and_input(labels):
