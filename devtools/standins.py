@@ -264,6 +264,8 @@ def _write_gguf(
     writer.add_feed_forward_length(size.feed_forward)
     writer.add_head_count(size.heads)
     writer.add_head_count_kv(size.kv_heads)
+    writer.add_key_length(HEAD_SIZE)
+    writer.add_value_length(HEAD_SIZE)
     writer.add_rope_freq_base(family.rope.base)
     writer.add_rope_dimension_sections([*family.rope.sections, 0])
     writer.add_layer_norm_rms_eps(1e-6)
