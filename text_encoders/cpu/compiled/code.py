@@ -79,10 +79,15 @@ class Value:
     def store(self, value: "Value") -> None:
         self.code.emit("store", value, self._pointer(value.type), align=1)
 
-    def prefetch(self) -> None:
+    def opaque(self) -> "Value":
+        """The same address. Otherwise LLVM gives each offset from it a counter of its own."""
+        return self.code.instruction("# $0", "=r,0", I64, self)
+
+    def prefetch(self, offset: int = 0) -> None:
         """Never faults, whatever the address."""
         signature = ir.FunctionType(ir.VoidType(), [I64])
-        self.code.emit("asm", signature, "prefetcht1 ($0)", "r", [self.ir], side_effect=True)
+        text = f"prefetcht1 {offset}($0)"
+        self.code.emit("asm", signature, text, "r", [self.ir], side_effect=True)
 
     def _pointer(self, type_: Any) -> "Value":
         return self.code.emit("inttoptr", self, type_.as_pointer())

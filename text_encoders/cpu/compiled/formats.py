@@ -144,13 +144,13 @@ def _q8_0(block: Value, whole: Any) -> Levels:
 
 
 def _q4_or_q5_k(block: Value, whole: Any, fifth_bit: bool) -> Levels:
-    packed = [(block + 4 + at).load(vector(I8, 4)).cast("zext", I32) for at in (0, 4, 8)]
-    scaled = []  # the eight steps, then the eight floors
+    # Its 6-bit numbers are unpacked in plain registers, since the vector units have enough to do.
+    packed = [(block + 4 + at).load(I32).cast("zext", I64) for at in (0, 4, 8)]
+    units, scaled = _from_fp16(block.load(vector(I16, 2))), []  # eight steps, then eight floors
     for kind in (0, 1):
-        first, last = packed[kind] & 63, packed[2] >> 4 * kind & 15 | packed[kind] >> 6 << 4
-        scaled.append(
-            first.shuffle(last, range(8)).cast("sitofp", F32) * _half(block + 2 * kind, 8)
-        )
+        last = packed[2] >> 4 * kind & 0x0F0F0F0F | packed[kind] >> 2 & 0x30303030
+        numbers = block.code.emit("bitcast", packed[kind] & 0x3F3F3F3F | last << 32, vector(I8, 8))
+        scaled.append(numbers.cast("uitofp", F32) * units.shuffle(units, [kind] * 8))
     runs, low = [], block + (48 if fifth_bit else 16)
     for group in range(8):
         for at in (0, RUN):
@@ -164,11 +164,14 @@ def _q4_or_q5_k(block: Value, whole: Any, fifth_bit: bool) -> Levels:
 def _q6_k(block: Value, whole: Any) -> Levels:
     steps = (block + 192).load(vector(I8, RUN)).cast("sitofp", F32) * _half(block + 208, RUN)
     runs = []
-    for run in range(16):
-        half, at = divmod(run * RUN, 128)
-        low = _field(block + half * 64 + at % 64, at // 64, 4, whole)
-        high = _field(block + 128 + half * 32 + at % 32, at // 32, 2, whole)
-        runs.append((low | high << 4) - 32)
+    for first in range(0, 256, 2 * RUN):  # two runs at once, while they are bytes
+        half, at = divmod(first, 128)
+        low, high = (
+            (block + start).load(vector(I8, 2 * RUN))
+            for start in (half * 64 + at % 64, 128 + half * 32)
+        )
+        both = (low >> at // 64 * 4 & 15 | (high >> at // 16 & 3) << 4) - 32
+        runs += [both.shuffle(both, range(n, n + RUN)).cast("sext", whole) for n in (0, RUN)]
     return Levels(runs, steps)
 
 

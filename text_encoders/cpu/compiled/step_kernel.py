@@ -3,6 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable
+from typing import NamedTuple
 
 from .code import F32, I16, I32, I64, Code, Value, vector
 from .formats import LEVELS, RUN
@@ -10,48 +11,72 @@ from .layout import WORD, Arithmetic, StepJob
 from .stored_rows import LINE, StoredRows
 from .vectors import folded, rounded
 
-_AHEAD = 2048  # bytes. The CPU's own prefetching stops at the end of each page
-_SUMS = 4  # so that no addition waits for the one before
+# Rows that are read at once, from far apart. Memory serves four streams faster than one.
+_STREAMS = 4
+_AHEAD = 512  # bytes. The CPU's own prefetching stops at the end of each page
 _LANES = RUN // 2  # of the sums of int16 products
 _FLOOR_GROUP = 32  # values that share a floor
 _LEAST_PEAK = 0x0DA24260  # 1e-30, which spares a token of zeros a division
+
+
+class _Dot(NamedTuple):
+    """The product of one row with the token."""
+
+    zero: Value
+    # For a row, what takes the sums so far and a block's index, and adds that block.
+    adder: Callable[[Value], Callable[[Value, Value], Value]]
+    scale: Value | float = 1
 
 
 def write_step(code: Code, arithmetic: Arithmetic, element: str, may_round: bool) -> None:
     """Each step of the range is a worker.
 
     Widening GGUF's levels to fp32 takes longer than fetching them. If the token `may_round` to
-    int16, they are multiplied as they are, and only their sums are scaled.
+    int16, they are multiplied as they are, and only their sums are scaled. Each worker rounds
+    the token for itself, which is quicker than waiting for another.
     """
     job = code.job(StepJob)
     rows = StoredRows(job, arithmetic, element)
-    is_rounded = may_round and element in LEVELS
-    dot = _in_int16(job, rows, element, arithmetic.lanes) if is_rounded else _in_fp32(job, rows)
+    if may_round and element in LEVELS:
+        dot = _in_int16(job, rows, element, arithmetic.lanes)
+    else:
+        dot = _in_fp32(job, rows)
+    (values, size, _), left = rows.format, code.value(0)
     with code.each_unclaimed(job.row_tasks) as task:
         start, stop = ((job.bounds + task * 8 + at).load(I64) for at in (0, 8))
-        with code.loop(start, stop) as row:
-            (job.out + row * WORD).store(dot(row) * (job.row_scales + row * WORD).load(F32))
+        apart = (stop - start) // _STREAMS
+        with code.loop(start, start + apart) as first:
+            streams = [first + apart * at for at in range(_STREAMS)]
+            parts = [(rows.address(row, left), dot.adder(row)) for row in streams]
+            sums = [dot.zero] * _STREAMS
+            with code.loop(0, job.columns // values, carried=sums) as index:
+                for at, (source, add) in enumerate(parts):
+                    for line in range(0, size, LINE):
+                        (source + index * size).prefetch(_AHEAD + line)
+                    sums[at] = add(sums[at], index)
+            for row, total in zip(streams, sums, strict=True):
+                scale = (job.row_scales + row * WORD).load(F32) * dot.scale
+                (job.out + row * WORD).store(_total([total]) * scale)
 
 
-def _in_fp32(job: StepJob[Value], rows: StoredRows) -> Callable[[Value], Value]:
-    code, floats, (values, size, _) = job.token.code, vector(F32, RUN), rows.format
+def _in_fp32(job: StepJob[Value], rows: StoredRows) -> _Dot:
+    code, floats, values = job.token.code, vector(F32, RUN), rows.format.values
 
-    def dot(row: Value) -> Value:
-        sums, start = [code.value(0, floats)] * _SUMS, rows.address(row, code.value(0))
-        with rows.blocks(row, code.value(0), job.columns, sums) as (index, runs):
-            _prefetch(start + index * size, size)
-            for at, run in enumerate(runs):
-                token = (job.token + index * (values * WORD) + at * RUN * WORD).load(floats)
-                sums.append(code.fused_multiply_add(run, token, sums.pop(0)))
-        return _total(sums)
+    def adder(row: Value) -> Callable[[Value, Value], Value]:
+        read = rows.reader(row, code.value(0))
 
-    return dot
+        def add(total: Value, index: Value) -> Value:
+            token = (job.token + index * (values * WORD)).opaque()
+            for at, run in enumerate(read(index)):
+                total = code.fused_multiply_add(run, (token + at * RUN * WORD).load(floats), total)
+            return total
+
+        return add
+
+    return _Dot(code.value(0, floats), adder)
 
 
-def _in_int16(
-    job: StepJob[Value], rows: StoredRows, element: str, lanes: int
-) -> Callable[[Value], Value]:
-    """Each worker rounds the token for itself, which is quicker than waiting for another."""
+def _in_int16(job: StepJob[Value], rows: StoredRows, element: str, lanes: int) -> _Dot:
     code, floats, (values, size, _) = job.token.code, vector(F32, _LANES), rows.format
     steps = job.scratch + code.begin * (job.columns * WORD + LINE)  # of the block at hand
     token = steps + LINE  # int16 [columns]
@@ -63,32 +88,43 @@ def _in_int16(
     is_wide = lanes == RUN and step_values > RUN
     wide = vector(F32, RUN if is_wide else _LANES)
 
-    def products(levels: Value, address: Value) -> Value:
-        operands = levels, address.load(levels.type)
-        return code.instruction("vpmaddwd $2, $1, $0", "=v,v,v", vector(I32, wide.count), *operands)
-
-    def dot(row: Value) -> Value:
-        sums, start = [code.value(0, wide)] * _SUMS, rows.address(row, code.value(0))
-        sums.append(code.value(0, floats))  # of the floors
-        with code.loop(0, job.columns // values, carried=sums) as index:
-            _prefetch(block := start + index * size, size)
-            levels, own = read(block, I16), token + index * (values * 2)
+    def add(source: Value, total: Value, index: Value) -> Value:
+        levels, own = read((source + index * size).opaque(), I16), token + index * (values * 2)
+        if levels.steps.type.count > 1:
             steps.store(levels.steps)  # a load repeats a number more cheaply than a shuffle does
-            runs = levels.runs
-            if is_wide:
-                pairs = zip(runs[::2], runs[1::2], strict=True)
-                runs = [low.shuffle(high, range(2 * RUN)) for low, high in pairs]
-            share = len(runs) // levels.steps.type.count
-            parts = (products(run, own + at * run.type.count * 2) for at, run in enumerate(runs))
-            for at, group in enumerate(zip(*[parts] * share, strict=True)):
-                whole = functools.reduce(operator.add, group).cast("sitofp", F32)
+        runs = levels.runs
+        if is_wide:
+            pairs = zip(runs[::2], runs[1::2], strict=True)
+            runs = [low.shuffle(high, range(2 * RUN)) for low, high in pairs]
+        share = len(runs) // levels.steps.type.count
+        parts = (_products(run, own, at) for at, run in enumerate(runs))
+        for at, group in enumerate(zip(*[parts] * share, strict=True)):
+            whole = functools.reduce(operator.add, group).cast("sitofp", F32)
+            if levels.steps.type.count > 1:
                 step = code.value((steps + at * WORD).load(F32), wide)
-                sums.insert(_SUMS - 1, code.fused_multiply_add(whole, step, sums.pop(0)))
-            if levels.floors:
-                sums[-1] += levels.floors * (group_sums + index * (_LANES * WORD)).load(floats)
-        return (_total(sums[:-1]) - _total(sums[-1:])) * token_step
+            else:
+                step = levels.steps.shuffle(levels.steps, [0] * wide.count)
+            total = code.fused_multiply_add(whole, step, total)
+        if levels.floors:
+            floors = levels.floors * (group_sums + index * (_LANES * WORD)).load(floats)
+            total -= floors.shuffle(code.value(0, floats), range(wide.count))
+        return total
 
-    return dot
+    def adder(row: Value) -> Callable[[Value, Value], Value]:
+        return functools.partial(add, rows.address(row, code.value(0)))
+
+    return _Dot(code.value(0, wide), adder, token_step)
+
+
+def _products(levels: Value, token: Value, number: int) -> Value:
+    """With the `number`th vector of the token. Each two neighbours are added."""
+    code, count = levels.code, levels.type.count
+    words, offset = vector(I32, count // 2), number * count * 2
+    if count > RUN:
+        own = (token + offset).load(levels.type)
+        return code.instruction("vpmaddwd $2, $1, $0", "=v,v,v", words, levels, own)
+    # AVX2 has no register to spare for the token.
+    return code.instruction(f"vpmaddwd {offset}($2), $1, $0", "=v,v,r", words, levels, token)
 
 
 def _round(job: StepJob[Value], levels: Value, group_sums: Value) -> Value:
@@ -108,11 +144,6 @@ def _round(job: StepJob[Value], levels: Value, group_sums: Value) -> Value:
         place = group_sums + column // _FLOOR_GROUP * WORD
         place.store(folded(total, operator.add).cast("sitofp", F32))
     return step
-
-
-def _prefetch(block: Value, size: int) -> None:
-    for at in range(0, size, LINE):
-        (block + (_AHEAD + at)).prefetch()
 
 
 def _total(sums: list[Value]) -> Value:

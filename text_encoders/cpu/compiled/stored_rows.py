@@ -1,7 +1,7 @@
 """Code that finds stored weights and turns them into the words that a matmul multiplies."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -59,21 +59,28 @@ class StoredRows:
         self, row: Value, column: Value, columns: Value, carried: list[Value] | None = None
     ) -> Iterator[tuple[Value, list[Value]]]:
         """A loop over part of a row, which gives the index and the values of each block."""
+        read = self.reader(row, column)
+        with row.code.loop(0, columns // self.format.values, carried=carried) as index:
+            yield index, read(index)
+
+    def reader(self, row: Value, column: Value) -> Callable[[Value], list[Value]]:
+        """It gives the values of a block of the row, by its index from the column on."""
         values, size, read = self.format
         source = self.address(row, column)
         scales = []
         if self._element == "nvfp4":
             scales = [self._scales(row + down, column) for down in (0, nvfp4.TILE_ROWS)]
-        with row.code.loop(0, columns // values, carried=carried) as index:
-            block = source + index * size
+
+        def block(index: Value) -> list[Value]:
             if scales:
                 own, next_tile = (each + index * _TILE_BYTES for each in scales)
                 next_tile.prefetch()
-                yield index, read(block, own)
-            elif self._element in W4A8:
-                yield index, read(*self._w4a8_parts(row, column + index * values))
-            else:
-                yield index, read(block)
+                return read(source + index * size, own)
+            if self._element in W4A8:
+                return read(*self._w4a8_parts(row, column + index * values))
+            return read(source + index * size)
+
+        return block
 
     def _w4a8_parts(self, row: Value, column: Value) -> tuple[list[Value], Value, Value]:
         job, (bits, group) = self._job, W4A8[self._element]
