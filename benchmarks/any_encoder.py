@@ -44,7 +44,7 @@ _MODELS = {"QWEN35_4B": "Qwen3.5-4B", "GEMMA_4_E2B": "Gemma 4 E2B, to its first 
 
 class Side:
     def __init__(self, path: Path, kind: str, is_ours: bool) -> None:
-        self._base_dir = _start_comfyui()
+        self._base_dir = start_comfyui()
         import comfy.sd
 
         from ..nodes.adapter.loading.loaders import load_type
@@ -139,7 +139,7 @@ def _against_the_release(files: Files, runs: int) -> Iterator[Row]:
                     yield Row.below("LTX: private memory", memory, 0.5, "GB", against)
 
 
-def _start_comfyui() -> "tempfile.TemporaryDirectory[str]":
+def start_comfyui() -> "tempfile.TemporaryDirectory[str]":
     base_dir = tempfile.TemporaryDirectory(prefix="glyph-benchmark-")
     import_comfyui(Path(base_dir.name), ["--cpu"])
     logging.disable(logging.WARNING)
@@ -147,7 +147,7 @@ def _start_comfyui() -> "tempfile.TemporaryDirectory[str]":
 
 
 def _write(path: Path, kind: str) -> None:
-    with _start_comfyui(), comfy_standins.told(kind):
+    with start_comfyui(), comfy_standins.told(kind):
         tokens = {"tokenizer_json": comfy_standins.tokenizer_json()}
         model = comfy_standins.empty_model("stable_diffusion", 1, tokens)
         comfy_standins.write(path, comfy_standins.transformers_of(model)[0], "bf16", tokens)

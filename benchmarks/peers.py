@@ -1,17 +1,23 @@
-"""What else can run this Qwen on a CPU."""
+"""What else can run these models on a CPU."""
 
+import importlib.util
+import subprocess
+import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import safetensors.torch
 import torch
 
 from ..devtools.oracles import hidden_states, reference_qwen
 from ..devtools.standins import PUBLISHED_QWEN, QwenSize
-from ..text_encoders.architectures import HEAD_SIZE
 from ..text_encoders.prompt import tokenize
 from . import prompts
 from .measuring import seconds_of
+
+_LLAMA_CPP = "llama-cpp-python==0.3.38"
 
 
 class Transformers:
@@ -45,24 +51,40 @@ class LlamaCpp:
 
 
 class LlamaCppWriter:
-    """Tokens one at a time after a prompt, with the logits of each and without sampling."""
+    """With its program's defaults, and with the logits of each token but without sampling."""
 
-    def __init__(self, qwen3: Path, prompt: Sequence[int], tokens: int) -> None:
+    def __init__(self, path: Path, rows: int) -> None:
         import llama_cpp
 
-        self._prompt, self._tokens, threads = prompt, tokens, torch.get_num_threads()
-        # A stand-in's file does not say this, and Qwen3's differs from llama.cpp's guess.
-        sizes = {f"qwen3.attention.{each}_length": HEAD_SIZE for each in ("key", "value")}
-        self._model = llama_cpp.Llama(
-            str(qwen3),
-            n_threads=threads,
-            n_threads_batch=threads,
-            kv_overrides=sizes,
-            verbose=False,
-        )
-        self._model.eval(prompt)
+        threads = torch.get_num_threads()
+        options = {"n_threads": threads, "n_threads_batch": threads, "flash_attn": True}
+        self._model = llama_cpp.Llama(str(path), n_ctx=rows, verbose=False, **options)
+        self._model.eval([0])  # reads the file
 
-    def seconds(self) -> float:
-        """For each token."""
-        self._model.n_tokens, ids = len(self._prompt), self._prompt[: self._tokens]
+    def read(self, prompt: Sequence[int]) -> float:
+        """The seconds until the first token's logits."""
+        self._model.reset()
+        return seconds_of(lambda: self._model.eval(prompt))
+
+    def logits(self) -> Any:
+        import llama_cpp
+
+        found = llama_cpp.llama_get_logits_ith(self._model.ctx, -1)
+        return np.ctypeslib.as_array(found, (self._model.n_vocab(),)).copy()
+
+    def seconds(self, tokens: str) -> float:
+        """For each of so many more tokens."""
+        ids = range(300, 300 + int(tokens))
         return seconds_of(lambda: [self._model.eval([each]) for each in ids]) / len(ids)
+
+
+def install_llama_cpp(folder: Path) -> None:
+    """Beside the stand-ins, unless it is there. pip compiles it for this CPU, in some minutes.
+
+    conda-forge's build would flatter us: it uses no AVX2.
+    """
+    sys.path.append(str(target := folder / "llama-cpp-python"))  # which a `Remote` inherits
+    if importlib.util.find_spec("llama_cpp") is None:
+        install = [sys.executable, "-m", "pip", "install", "--quiet", "--target", str(target)]
+        subprocess.run([*install, "--no-deps", _LLAMA_CPP, "diskcache"], check=True)
+        importlib.invalidate_caches()

@@ -1,10 +1,7 @@
-"""Generate Text on a CPU, with a system prompt of 300 tokens."""
+"""Generate Text on a CPU, against llama.cpp and against ComfyUI's own encoder."""
 
-import importlib.util
 import itertools
-import logging
 import statistics
-import tempfile
 import time
 from collections.abc import Iterator
 from functools import partial
@@ -15,95 +12,152 @@ from unittest import mock
 import psutil
 import torch
 
-from ..devtools.host import import_comfyui
-from ..text_encoders.families import QWEN3_4B, QWEN3VL_4B
+from ..devtools import comfy_standins, gguf_standins, quantised_standins
+from ..devtools.oracles import relative_error
+from ..text_encoders.families import QWEN3_4B
 from ..text_encoders.options import Options
-from ..text_encoders.prompt import get_target, tokenize
-from . import peers, prompts
+from . import peers
+from .any_encoder import start_comfyui
 from .files import Files
-from .measuring import Peak, Remote, private_bytes, take_turns
+from .measuring import Peak, Remote, in_own_process, private_bytes, take_turns
 from .rows import Row
 
-_SYSTEM_TOKENS, _WRITTEN = 300, 128
-_CORE_WRITTEN = 3  # all of them would take the built-in encoder half an hour
-_STEPS = 16  # that are timed at once, beside llama.cpp
+# ComfyUI's names. The next sizes, 27B and 31B, do not fit into 23 GB beside llama.cpp's copy.
+_TITLES = {"QWEN3_4B": "Qwen3-4B", "QWEN35_9B": "Qwen3.5-9B", "GEMMA_4_12B": "Gemma 4 12B"}
+_PROMPT, _LONG_PROMPT, _SHORT_PROMPT = 280, 2000, 16  # tokens
+_STEPS = 16  # that are timed at once
+_QUESTION = 20  # tokens at the end of a prompt, in which the next one differs
 
 
 class Writer:
-    """Ours or core's, behind the stock node. Each wants a process of its own."""
+    """Ours or ComfyUI's, behind Generate Text's own call. Each wants a process of its own."""
 
-    def __init__(self, qwen: Path, target: str, is_ours: bool) -> None:
-        self._base_dir = tempfile.TemporaryDirectory(prefix="glyph-benchmark-")
-        import_comfyui(Path(self._base_dir.name), ["--cpu"])
+    def __init__(self, path: Path, kind: str, is_ours: bool) -> None:
+        self._base_dir = start_comfyui()
         import comfy.sd
-        from comfy_extras.nodes_textgen import TextGenerate
 
-        from ..nodes.adapter.loading.loaders import load_target
+        from ..nodes.adapter.loading.loaders import load_type
 
-        logging.disable(logging.WARNING)
-        self._node, process = TextGenerate, psutil.Process()
-        with Peak(lambda: private_bytes(process)) as self._memory, torch.inference_mode():
+        process, options = psutil.Process(), Options("lumina2", "comfyui", "balanced", "cpu")
+        self._memory = Peak(lambda: private_bytes(process))
+        with self._memory, torch.inference_mode(), comfy_standins.told(kind):
+            load = partial(load_type, [path], options, False)
+            self._clip: Any = load() if is_ours else comfy.sd.load_clip([str(path)])
             if is_ours:
-                self._clip = load_target(
-                    [qwen], Options(target, "standard", "balanced", "cpu"), False
-                )
-                self.write("Nothing of this is kept", 2)  # compiles, and reads the file
-            else:
-                kind = comfy.sd.CLIPType[get_target(target).loader_types[0].upper()]
-                self._clip = comfy.sd.load_clip([str(qwen)], clip_type=kind)
+                self.write(_prompt(_SHORT_PROMPT), 2)  # compiles, and reads the file
 
-    def write(self, prompt: str, tokens: int) -> list[float]:
-        """How long each token was waited for."""
-        from comfy.text_encoders.llama import BaseGenerate
+    def write(self, prompt: list[int], tokens: int) -> list[float]:
+        """How long each token was waited for. A stand-in's own choice might be a stop token."""
+        times, [name] = [time.perf_counter()], self._clip.tokenize("a")
 
-        sample, times = BaseGenerate.sample_token, [time.perf_counter()]
-
-        def timed(*arguments: Any, **options: Any) -> Any:
+        def choose(_: object, logits: torch.Tensor, *__: object, **___: object) -> torch.Tensor:
+            if len(times) == 1:
+                self._logits = logits[0].clone()
             times.append(time.perf_counter())
-            return sample(*arguments, **options)
+            return torch.tensor([[300 + len(times)]])
 
-        with mock.patch.object(BaseGenerate, "sample_token", timed), torch.inference_mode():
-            self._node.execute(self._clip, prompt, tokens, {"sampling_mode": "off"})
-        assert len(times) == tokens + 1, "The stand-in wrote a stop token."
+        sampling = mock.patch("comfy.text_encoders.llama.BaseGenerate.sample_token", choose)
+        with sampling, torch.inference_mode():
+            self._clip.generate({name: [[(each, 1.0) for each in prompt]]}, False, tokens)
         return [end - start for start, end in itertools.pairwise(times)]
 
-    def private_bytes(self, prompt: str) -> int:
+    def logits(self) -> Any:
+        """Of the first token."""
+        return self._logits.numpy()
+
+    def private_bytes(self) -> int:
         """The peak above an idle ComfyUI. Watching it takes time, so this run is not timed."""
         with self._memory:
-            self.write(prompt, _WRITTEN)
+            self.write(_prompt(_PROMPT), _STEPS)
         return self._memory.rise
 
-    def seconds(self, prompt: str) -> float:
+    def seconds(self, tokens: str) -> float:
         """For each token after the first."""
-        return statistics.mean(self.write(prompt, _STEPS + 1)[1:])
+        return statistics.mean(self.write(_prompt(_PROMPT), int(tokens) + 1)[1:])
 
 
 def rows(files: Files, runs: int) -> Iterator[Row]:
-    system = prompts.of_length(_SYSTEM_TOKENS, target="krea2")
-    first, second, third = (f"{system}\n\n{each}" for each in prompts.short_ones()[::4][:3])
-    fp8, case = files.qwen("fp8_scaled", QWEN3VL_4B), "Writing, Qwen3-VL-4B, fp8 file"
-    with Remote(partial(Writer, fp8, "krea2", True)) as ours:
-        waits, [again] = ours.call("write", first, _WRITTEN), ours.call("write", second, 1)
-        memory = ours.call("private_bytes", third)
-    with Remote(partial(Writer, fp8, "krea2", False)) as core:
-        prefill, *steps = core.call("write", first, _CORE_WRITTEN)
-    against = f"core, reckoned from its prefill and the quicker of {len(steps)} more tokens"
-    whole = prefill + min(steps) * (_WRITTEN - 1)
-    yield Row.faster(f"{case}: {_WRITTEN} tokens", sum(waits), against, whole, 4)
-    yield Row.faster(f"{case}: first token", waits[0], "core", prefill)
-    yield Row.faster(f"{case}: first token of a second run", again, "the first run", waits[0], 4)
-    yield Row.below(f"{case}: private memory", memory / 1e9, 1, "GB")
+    peers.install_llama_cpp(files.folder)
+    for storage in ("Q8_0", "Q4_K"):
+        yield from against_llama_cpp(files, runs, "QWEN3_4B", storage, 1)
+        yield from first_token(files, storage)
+    for kind in ("QWEN35_9B", "GEMMA_4_12B"):
+        yield from against_llama_cpp(files, runs, kind, "Q4_K", 0.8)
+        yield from against_load_clip(files, kind)
 
-    if importlib.util.find_spec("llama_cpp") is None:
-        yield Row("Writing, GGUF", "not measured: llama-cpp-python is not installed")
-        return
-    # It has the decoder of Qwen3-VL-4B, and older builds of llama.cpp know it too.
-    for storage in ("Q4_K", "Q8_0"):
-        path, ids = files.qwen(storage, QWEN3_4B), tokenize(first, "z_image").qwen_ids
-        with (
-            Remote(partial(Writer, path, "z_image", True)) as ours,
-            Remote(partial(peers.LlamaCppWriter, path, ids, _STEPS)) as peer,
-        ):
-            seconds, peer_time = take_turns(min(runs, 3), ours.timer(first), peer.timer())
-        case = f"Writing, Qwen3-4B, GGUF {storage}: {_STEPS} tokens after the first"
-        yield Row.faster(case, seconds * _STEPS, "llama.cpp", peer_time * _STEPS)
+
+def against_llama_cpp(
+    files: Files, runs: int, kind: str, storage: str, goal: float
+) -> Iterator[Row]:
+    path, prompt = _file(files, kind, storage), _prompt(_PROMPT)
+    with (
+        Remote(partial(Writer, path, kind, True)) as ours,
+        Remote(partial(peers.LlamaCppWriter, path, _PROMPT + runs * _STEPS)) as peer,
+    ):
+        memory, _ = ours.call("private_bytes"), peer.call("read", prompt)
+        found, expected = (torch.from_numpy(each.call("logits")) for each in (ours, peer))
+        seconds, peer_time = take_turns(runs, ours.timer(str(_STEPS)), peer.timer(str(_STEPS)))
+    case, is_allowed = f"{_TITLES[kind]}, GGUF {storage}", found > torch.finfo().min
+    yield _rate(f"{case}: tokens a second", seconds, "llama.cpp", peer_time, goal)
+    # llama.cpp rounds what it multiplies to 8 bits. A wrong tensor gives about 1.
+    distance = relative_error(found[is_allowed], expected[is_allowed])
+    yield Row.below(f"{case}: distance from llama.cpp's logits", distance, 0.1)
+    yield Row.below(f"{case}: private memory", memory / 1e9, 2, "GB")
+
+
+def first_token(files: Files, storage: str) -> Iterator[Row]:
+    path, prompt = _file(files, "QWEN3_4B", storage), _prompt(_LONG_PROMPT)
+    with (
+        Remote(partial(Writer, path, "QWEN3_4B", True)) as ours,
+        Remote(partial(peers.LlamaCppWriter, path, _LONG_PROMPT)) as peer,
+    ):
+        other = prompt[:-_QUESTION] + prompt[:_QUESTION]
+        [seconds] = take_turns(1, lambda: ours.call("write", prompt, 1)[0])
+        [again] = take_turns(1, lambda: ours.call("write", other, 1)[0])
+        [peer_time] = take_turns(1, lambda: peer.call("read", prompt))
+    case = f"Qwen3-4B, GGUF {storage}: first token after {_LONG_PROMPT:,}"
+    yield Row.faster(case, seconds, "llama.cpp", peer_time, 1.5)
+    yield Row.faster(f"{case}, with a new ending", again, "the first run", seconds, 4)
+
+
+def against_load_clip(files: Files, kind: str) -> Iterator[Row]:
+    """One after the other, for lack of memory. ComfyUI's own encoder is timed for one token."""
+
+    def seconds(is_ours: bool, tokens: int) -> float:
+        with Remote(partial(Writer, _file(files, kind, "int8_convrot"), kind, is_ours)) as side:
+            write = partial(side.call, "write", _prompt(_SHORT_PROMPT), 1 + tokens)
+            return take_turns(1, lambda: statistics.mean(write()[1:]))[0]
+
+    case = f"{_TITLES[kind]}, int8 file: tokens a second"
+    yield _rate(case, seconds(True, _STEPS), "Load CLIP", seconds(False, 1), 10)
+
+
+def _rate(case: str, ours: float, other: str, seconds: float, goal: float) -> Row:
+    """From the seconds for each token."""
+    ratio, against = seconds / ours, f"{other}, {1 / seconds:.3g}"
+    return Row(
+        case, f"{1 / ours:.3g}", against, f"{ratio:.2f}×", f"{goal:g}×", ratio >= goal, ratio
+    )
+
+
+def _prompt(tokens: int) -> list[int]:
+    return [1000 + number * 37 % 5000 for number in range(tokens)]
+
+
+def _file(files: Files, kind: str, storage: str) -> Path:
+    if kind == "QWEN3_4B":
+        return files.qwen(storage, QWEN3_4B)
+    name = f"{kind.lower()}_{storage}.{'gguf' if storage.isupper() else 'safetensors'}"
+    return files.kept(name, lambda path: in_own_process(partial(_write, path, kind, storage)))
+
+
+def _write(path: Path, kind: str, storage: str) -> None:
+    with start_comfyui(), comfy_standins.told(kind):
+        tokens = {"tokenizer_json": comfy_standins.tokenizer_json()}
+        model = comfy_standins.empty_model("stable_diffusion", 1, tokens)
+        [transformer] = comfy_standins.transformers_of(model)
+        if storage.isupper():
+            gguf_standins.write_decoder(path, transformer, storage)
+        else:
+            recipes = comfy_standins.recipes_for(transformer)
+            quantised_standins.write_quantised(path, recipes, storage, extras=tokens)

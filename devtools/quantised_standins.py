@@ -47,7 +47,7 @@ def quantised_state(
     entries: dict[str, Tensor] = {}
     for key, values in state.items():
         is_chosen = key.endswith("embed_tokens.weight") and tables
-        if is_chosen or (key.endswith("_proj.weight") and "visual." not in key):
+        if is_chosen or (re.search(r"_proj(_qkv|_z)?\.weight$", key) and "visual." not in key):
             layer = quantised_layer(values, storage)
             entries |= {key.removesuffix("weight") + suffix: each for suffix, each in layer.items()}
         else:
@@ -56,7 +56,12 @@ def quantised_state(
 
 
 def write_quantised(
-    path: Path, recipes: Iterable[Recipe], storage: str, seed: int = 0, tables: bool = False
+    path: Path,
+    recipes: Iterable[Recipe],
+    storage: str,
+    seed: int = 0,
+    tables: bool = False,
+    extras: Mapping[str, Tensor] | None = None,
 ) -> Path:
     """Stream `quantised_state` of the recipes to a file, holding one block at a time.
 
@@ -64,19 +69,21 @@ def write_quantised(
     """
     recipes = list(recipes)
     shapes = {recipe.key: torch.empty(recipe.shape, device="meta") for recipe in recipes}
-    outlines = quantised_state(shapes, storage, tables)
+    outlines = quantised_state(shapes, storage, tables) | dict(extras or {})
     header = header_for([(key, each.dtype, each.shape) for key, each in outlines.items()], {})
     with path.open("wb") as file:
         file.write(encode_header(header))
         first_block: dict[str, dict[str, Tensor]] = {}
         for recipe in recipes:
-            name, in_block = re.subn(r"layers\.[0-9]+", "", recipe.key)
+            name, in_block = re.subn(r"layers\.[0-9]+", "", f"{recipe.key} {recipe.shape}")
             entries = first_block.get(name)
             entries = entries or quantised_state({recipe.key: recipe.make(seed)}, storage, tables)
             if in_block:
                 first_block[name] = entries
             for each in entries.values():
                 file.write(each.reshape(-1).view(torch.uint8).numpy().data)
+        for each in (extras or {}).values():
+            file.write(each.numpy().data)
     return path
 
 
