@@ -20,7 +20,7 @@ from .tiled import TiledMatrix, matmul_dtype
 class CpuRunner(Runner):
     def __init__(self, weights: Weights, precision: str, prepared_folder: Path) -> None:
         super().__init__()
-        self._weights, self._precision = weights, precision
+        self._weights, self._precision, self._folder = weights, precision, prepared_folder
         self.int8 = Int8Weights(weights, prepared_folder) if precision == "fast" else None
         # Kept, since each scans its matrix once for int16 steps and odd fp8 codes.
         self._matrices: dict[tuple[StoredTensor, torch.dtype], TiledMatrix] = {}

@@ -5,7 +5,7 @@ It adds in another order than an encode does, so it must never compute a row of 
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from ..models.runner import Mask, Patch, Runner
 from ..weights import StoredTensor
 from . import compiled
+from .merged import merge_all
 from .runner import CpuRunner
 
 
@@ -44,6 +45,20 @@ class StepRunner(CpuRunner):
         finally:
             self._multipliers.clear()  # the prepared int8 weights may be replaced
             self._norms.clear()
+
+    @contextlib.contextmanager
+    def merging(self, weights: Iterable[StoredTensor]) -> Iterator[None]:
+        """While `following`: the prefill and every step read one merged copy of these weights."""
+        is_exact, weights = self._precision == "exact", dict.fromkeys(weights)
+        merged = merge_all(weights, self, is_exact, self._folder, lambda: self._advance(0))
+        self.merged = self._cpu.merged = merged
+        try:
+            yield
+        finally:
+            self.merged = self._cpu.merged = {}
+            copies = set(merged.values())
+            for key in [each for each in self._matrices if each[0] in copies]:
+                del self._matrices[key]
 
     def rms_norm(self, x: Tensor, weight: StoredTensor, epsilon: float) -> Tensor:
         if (norm := self._norms.get(weight)) is None:

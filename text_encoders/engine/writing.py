@@ -1,6 +1,8 @@
 """Writing text with a decoder: a prefill, then a token at a time. The caller chooses the tokens."""
 
+import contextlib
 import itertools
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +17,7 @@ from ..families import Taps
 from ..gpu.runner import GpuRunner
 from ..models.runner import Runner
 from ..models.spans import Span
+from ..prompt.notices import Notice
 from ..weights import StoredTensor
 from .decoder import DecoderEngine, within
 from .engine import Call, Engine
@@ -22,8 +25,33 @@ from .host import Host, Output
 from .request import Request
 
 # Where a row's bits depend on its neighbours, a prompt is always cut at multiples of this.
-_PIECE_ROWS = 256
+PIECE_ROWS = 256
 _SPARE_ROWS = 1024  # of the KV cache at first. Few texts come near the length that is allowed
+
+
+class Stopwatch:
+    """Tells how fast a text was generated. It starts before the prompt is read."""
+
+    def __init__(self, prompt_rows: int) -> None:
+        self._rows, self._reused = prompt_rows, 0
+        self._started = self._prompt_ended = time.perf_counter()
+
+    def end_prompt(self, reused: int) -> None:
+        self._prompt_ended, self._reused = time.perf_counter(), reused
+
+    def notice(self, tokens: int) -> str:
+        """The first token comes with the prompt."""
+        seconds, wait = time.perf_counter() - self._prompt_ended, self._prompt_ended - self._started
+        return Notice(
+            "generation",
+            "Generated: {tokens} tokens, {rate} tokens a second. The prompt took {seconds} s: "
+            "{reused} of its {prompt} tokens came from the cache.",
+            tokens=tokens,
+            rate=f"{(tokens - 1) / seconds if tokens > 1 else tokens / (seconds + wait):.1f}",
+            seconds=f"{wait:.1f}",
+            reused=self._reused,
+            prompt=self._rows,
+        )
 
 
 @dataclass(frozen=True)
@@ -66,7 +94,10 @@ class WritingEngine(Engine[Job]):
     def run(self, inputs: Sequence[Job], call: Call, runner: Runner) -> list[Tensor]:
         [job] = inputs
         context = keys.of_context(call.key, runner.matmul_dtype, runner.rounding_traits)
-        with self._stepper.following(runner) as stepper:
+        with contextlib.ExitStack() as stack:
+            stepper = stack.enter_context(self._stepper.following(runner))
+            if isinstance(stepper, StepRunner):
+                stack.enter_context(stepper.merging([*self.weights.tensors.values(), self.head]))
             text = Text(self, job.length, context, runner, stepper)
             return [torch.tensor(job.choose(text), dtype=torch.int64)]
 
@@ -82,9 +113,9 @@ class Text:
         self, engine: WritingEngine, room: int, context: str | None, runner: Runner, stepper: Runner
     ) -> None:
         self._engine, self._model, self._context = engine, engine.encoder.model, context
-        self._runner, self._stepper = runner, stepper
+        self._runner, self.stepper = runner, stepper
         self._cache = self._model.new_cache(engine.taps.blocks[-1], room, runner)
-        self.length = 0
+        self.length = self.reused = 0
 
     def prefill(self, prompt: Request) -> Tensor:
         """The state of the last row. What an earlier prompt also began with is not computed."""
@@ -93,9 +124,10 @@ class Text:
         prefixes, is_cut = self._engine.encoder.prefixes, not self._runner.is_repeatable
         shelf, start = prefixes.written_from, 0
         if self._context and (kept := prefixes.longest(self._context, names[:-1], shelf)):
-            start = kept.end - kept.end % _PIECE_ROWS * is_cut
+            start = kept.end - kept.end % PIECE_ROWS * is_cut
             self._copy_rows(kept.cache, start)
-        cuts = [*range(start, len(rows), _PIECE_ROWS if is_cut else len(rows)), len(rows)]
+        self.reused = start
+        cuts = [*range(start, len(rows), PIECE_ROWS if is_cut else len(rows)), len(rows)]
         spans = [
             Span(
                 rows[first:last],
@@ -111,7 +143,7 @@ class Text:
         self._engine.check([state])
         row_bytes = self._cache[..., 0, :].nbytes
         count = min(len(rows), shelf.limit_bytes // row_bytes)
-        count -= count % _PIECE_ROWS * is_cut
+        count -= count % PIECE_ROWS * is_cut
         if self._context and count > start and shelf.make_room(count * row_bytes):
             cache = self._cache[..., :count, :].to("cpu", copy=True)
             prefixes.put(shelf, self._context, names[:count], Prefix(torch.empty(count, 0), cache))
@@ -123,11 +155,11 @@ class Text:
             self._cache = self._model.new_cache(len(full), self.length * 3 // 2 + 1, self._runner)
             self._copy_rows(full, self.length)
         position = torch.full((3, 1), self.length) if position is None else position
-        return self._last_state([Span(row, position, self._cache, self.length)], self._stepper)
+        return self._last_state([Span(row, position, self._cache, self.length)], self.stepper)
 
     def logits(self, state: Tensor) -> Tensor:
         """fp32 [1, vocabulary], on the runner's device."""
-        runner = self._stepper
+        runner = self.stepper
         logits = runner.linear(runner.upload(state), self._engine.head, None).float()
         self._engine.check([logits])
         return logits

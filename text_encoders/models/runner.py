@@ -78,6 +78,7 @@ class Runner:
         self.overlay = Overlay()
         self._advance: Advance = lambda steps: None
         self.on_read: Callable[[Tensor], object] = id  # is told of each matrix, to read ahead of it
+        self.merged: Mapping[StoredTensor, StoredTensor] = {}  # patched copies, to read instead
         self._vectors: dict[StoredTensor, StoredTensor] = {}
         self._last_bias: dict[Hashable, Tensor] = {}
 
@@ -153,6 +154,7 @@ class Runner:
     def linear(self, x: Tensor, weight: StoredTensor, bias: StoredTensor | None) -> Tensor:
         """[rows, in] -> [rows, out]"""
         self._advance(0)  # a long prompt's block is slow
+        weight = self.merged.get(weight, weight)
         self.on_read(weight.data)
         patch = self.overlay.patches.get(weight)
         factors = patch.low_rank(weight.shape, self.fetch_patch) if patch else []

@@ -86,7 +86,8 @@ class RunnerReader(Reader):
         near = ids.cpu()
         check_vocabulary([int(near.min()), int(near.max())], len(table), self.encoder.name)
         with self._reading() as runner:
-            return runner.overlay.look_up(table.stored, near).to(ids.device)
+            stored = runner.merged.get(table.stored, table.stored)
+            return runner.overlay.look_up(stored, near).to(ids.device)
 
     def linear(self, x: Tensor, weight: MappedWeight, bias: Tensor | None) -> Tensor:
         call, stored = Call.on(self.encoder), weight.stored

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import inspect
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,17 +12,18 @@ from torch import Tensor, nn
 
 from ....text_encoders.engine.decoder import DecoderEngine
 from ....text_encoders.engine.request import Request
-from ....text_encoders.engine.writing import Job, Text, WritingEngine
+from ....text_encoders.engine.writing import Job, Stopwatch, Text, WritingEngine
 from ....text_encoders.errors import GlyphEncoderError, PromptError, WeightFileError
 from ....text_encoders.families import QWEN25_VL
 from ....text_encoders.models.runner import Advance
 from ....text_encoders.models.spans import DeepStack
 from ....text_encoders.prompt.limits import MAX_ROWS
 from ..devices.host import ComfyHost
-from ..encoder import LoadedEncoder, NotUnderstood
+from ..encoder import Call, LoadedEncoder, NotUnderstood
 from ..tokens.tokenizer import TokenPairs
 from .comfyui import RunnerReader
-from .methods import original, take_over
+from .comfyui_generation import ComfyGenerator
+from .methods import take_over
 from .pictures import with_checked_pictures
 from .stack import check_call, ours_or_comfyuis
 
@@ -60,6 +62,7 @@ class Generator:
             self.weights.unbuilt.get("lm_head.weight", head) if not self._config.lm_head else head
         )
         is_whole = self._config.final_norm and encoder.model.norm is not None
+        self._fallback = ComfyGenerator(reader, prefix)
         self._engine = WritingEngine(encoder, head) if head and is_whole else None
         if hasattr(transformer, "generate"):
             take_over(transformer, "generate", self._generate)
@@ -85,13 +88,12 @@ class Generator:
         return {k: list(map(checked, v)) if isinstance(v, list) else v for k, v in tokens.items()}
 
     def _generate(self, transformer: Any, /, *given: Any, **named: Any) -> Any:
-        reader, prefix, theirs = self._reader, self._prefix, original(transformer, "generate")
         return ours_or_comfyuis(
-            reader,
-            f"{prefix}model.",
+            self._reader,
+            f"{self._prefix}model.",
             transformer.model,
             lambda: self._write(copy.copy(transformer), *given, **named),
-            lambda: reader.run(prefix, transformer, theirs, *given, **named),
+            lambda: self._fallback.generate(transformer, *given, **named),
         )
 
     def _write(self, shell: Any, /, *arguments: Any, **options: Any) -> list[int]:
@@ -103,16 +105,19 @@ class Generator:
             raise NotUnderstood("its output head is of an unknown kind")
         rows, most_tokens = given["embeds"].shape[-2], given["max_length"]
         self._check_length(rows, most_tokens)
+        encoder, watch = self._reader.encoder, Stopwatch(rows)
 
         def choose(text: Text) -> list[int]:
-            steps = _Steps(decoder, text)
+            steps = _Steps(decoder, text, watch)
             vars(shell).update(model=steps, logits=steps.logits, init_kv_cache=lambda *_: [])
-            ids: list[int] = self._kind.generate(*call.args, **call.kwargs)
+            # The table of tokens is read through that runner too.
+            with replace(Call.on(encoder) or Call(encoder), runner=text.stepper).entered():
+                ids: list[int] = self._kind.generate(*call.args, **call.kwargs)
             return ids
 
-        host = _Host(self._reader.encoder)
+        host = _Host(encoder)
         ids, status = self._engine.write(Job(rows, max(most_tokens, 0), choose), host)
-        host.record(status)
+        host.record(replace(status, generation=watch.notice(len(ids))))
         return ids.tolist()
 
     def _check_length(self, rows: int, most_tokens: int) -> None:
@@ -129,8 +134,9 @@ class _Steps:
 
     graph_dynamic_vbar_blocks = False  # it has no layers to record in a CUDA graph
 
-    def __init__(self, decoder: Any, text: Text) -> None:
-        self.config, self.embed_tokens, self._text = decoder.config, decoder.embed_tokens, text
+    def __init__(self, decoder: Any, text: Text, watch: Stopwatch) -> None:
+        self.config, self.embed_tokens = decoder.config, decoder.embed_tokens
+        self._text, self._watch = text, watch
 
     def forward(
         self,
@@ -157,7 +163,9 @@ class _Steps:
         if deepstack_embeds and visual_pos_masks is not None:
             places = visual_pos_masks[0].cpu().nonzero()[:, 0]
             deepstack = DeepStack(places, torch.stack(list(deepstack_embeds)).float().cpu())
-        return text.prefill(Request(rows, positions, None, deepstack))[None], None, past_key_values
+        state = text.prefill(Request(rows, positions, None, deepstack))
+        self._watch.end_prompt(text.reused)
+        return state[None], None, past_key_values
 
     def logits(self, x: Tensor) -> Tensor:
         return self._text.logits(x[:, -1]).to(self._device)[None]

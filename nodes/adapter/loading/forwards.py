@@ -20,8 +20,10 @@ from ..devices.host import ComfyHost
 from ..encoder import NotUnderstood
 from ..forward import comfyui, ltx, probe, vision
 from ..forward.comfyui import RunnerReader
+from ..forward.comfyui_generation import ComfyGenerator
 from ..forward.decoder import DecoderForward
 from ..forward.generation import Generator
+from ..forward.methods import take_over
 from ..forward.projector import Projector, lacks_tower
 from ..forward.stack import QuickForward, runs_comfyuis_forward
 from ..forward.t5 import T5Forward
@@ -51,6 +53,8 @@ def install(model: nn.Module, tokenizer: Any, reader: RunnerReader) -> None:
         transformer = wrapper.transformer
         if hasattr(transformer, "logits"):
             comfyui.check_logits(transformer, reader)
+            if transformer.model not in quick:
+                take_over(transformer, "generate", ComfyGenerator(reader, prefix).generate)
         for name, tower in transformer.named_children():
             if name == "visual":
                 vision.bound_attention(tower)
