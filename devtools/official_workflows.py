@@ -35,10 +35,12 @@ _THERE_AND_BACK = """async (workflow) => {
     toast.add = ({ summary, detail }) => told.push([summary, ...detail.split("\\n\\n")]);
     const graph = async () => (await app.graphToPrompt()).output;
     await app.loadGraphData(workflow, true, false, app.extensionManager.workflow.activeWorkflow);
+    // A node with a growing list of inputs, named like "images.image1", resizes at every load.
     const layout = () => {
         const workflow = app.rootGraph.serialize();
         return [workflow, ...(workflow.definitions?.subgraphs ?? [])]
             .flatMap(({ nodes, groups }) => [...nodes.sort((a, b) => a.id - b.id), ...groups])
+            .filter(({ inputs }) => !inputs?.some(({ name }) => name.includes(".")))
             .map(({ pos, size, bounding }) => [...(bounding ?? [...pos, ...size])].map(Math.round));
     };
     const [before, placed] = [await graph(), layout()];
@@ -130,8 +132,8 @@ def _under_the_setting(server: Server, graph: Graph) -> str:
     outcome = "runs through ours"
     for id_, part in _loaders_in(graph).items():
         error = server.run(part).error or ""
-        if '"input_name": "type"' in error:
-            outcome = "has a type that this ComfyUI lacks"
+        if "value_not_in_list" in error:  # `_validity` compares this with the stock loader
+            outcome = "has a loader that needs a newer ComfyUI"
         elif not re.match(rf"{graph[id_]['class_type']}: .* is empty", error):
             return f"FAULT: {id_} gave {error[:200]!r}"
     return outcome

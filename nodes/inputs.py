@@ -82,7 +82,8 @@ def cache_input() -> Any:
         default=True,
         optional=True,
         advanced=True,
-        tooltip="Keep results on disk, so that a repeated prompt is not encoded again.",
+        tooltip="Keep results and generated text on disk, so that nothing is computed twice. "
+        "Queued prompts are then encoded together.",
     )
 
 

@@ -8,7 +8,7 @@ import { ask } from "./server.js";
 import { runsThroughOurs } from "./setting.js";
 import { tableBlocks } from "./table_panel.js";
 import { Place } from "./upstream.js";
-import { say } from "./words.js";
+import { say, worded } from "./words.js";
 
 const showsItself = (node) => node?.comfyClass in KINDS && node.graph === app.canvas.graph;
 const LOADER = { height: 120, blocks: (place) => loaderBlocks(place, showsItself) };
@@ -80,7 +80,11 @@ function promptBlocks(place) {
 
 function resultBlocks(place, copyable = false) {
   const [text, error] = [lastRun().outputs[place.id]?.text?.join("\n"), errorOf(place)];
-  return [text || error ? { text, error, copyable } : { hint: "no_result", idle: true }];
+  if (!text && !error) return [{ hint: "no_result", idle: true }];
+  if (!text || !copyable) return [{ text: text && worded(text), error }];
+  // A report to copy is for the developers, and stays in English. Its verdict is for the user.
+  const [verdict] = text.split("\n");
+  return [{ name: worded(verdict) !== verdict && worded(verdict), text, error, copyable }];
 }
 
 /** A reading with the choices as they are now: the server's may be older, or those of a run. */

@@ -52,3 +52,10 @@ def test_it_is_turned_on_in_the_settings_dialog(page, user, server):
     with page.expect_response(f"**/settings/{SETTING}"):
         dialog.get_by_role("switch").click()
     assert server.get(f"/settings/{SETTING}") is True
+
+
+def test_a_hunyuan_loader_says_that_lettering_needs_a_switch(page, user):
+    user.choose(SETTING, True)
+    user.build("DualCLIPLoader")
+    user.set("DualCLIPLoader", clip_name1="absent.safetensors", type="hunyuan_image")
+    expect(page.locator(".glyph-of-stock")).to_contain_text("rules need Glyph CLIP Loader")
