@@ -1,6 +1,6 @@
 """Finished results on disk, each in the form of a conditioning.
 
-One thread writes them, so that nobody waits for the disk. Python lets it finish at exit.
+One thread writes the large ones, so that nobody waits for the disk. Python lets it finish at exit.
 """
 
 import os
@@ -18,6 +18,7 @@ from .store import DiskStore
 
 _STRUCTURE = "structure"  # the tensor that holds the JSON
 _MOST_UNWRITTEN_BYTES = 256_000_000  # beyond this, an encode does wait
+_SMALL_BYTES = 1_000_000  # such as a text. It takes a millisecond, and then survives a crash
 
 
 class _Write(NamedTuple):
@@ -43,7 +44,10 @@ class _Writer:
         ):
             writes.popleft().future.result()
         size = sum(each.nbytes for each in tensors.values())
-        writes.append(_Write(name, size, self._thread.submit(store.put, name, tensors)))
+        if size < _SMALL_BYTES and not writes:
+            store.put(name, tensors)
+        else:
+            writes.append(_Write(name, size, self._thread.submit(store.put, name, tensors)))
 
     def wait(self, name: str | None = None) -> None:
         """For the entry of this name, or else for all."""
