@@ -41,11 +41,31 @@ def dequantize(blocks: Tensor, ggml_type: str, dtype: torch.dtype = torch.float3
     if ggml_type not in _FORMATS:
         return _through_gguf(blocks, ggml_type).to(blocks.device, dtype)
     levels, steps, floors = _FORMATS[ggml_type][2](blocks.reshape(-1, block_bytes))
+    if not blocks.is_cpu:  # one kernel, which computes in fp32. A CPU would make fp32 copies first
+        out = torch.empty(rows, columns, dtype=dtype, device=blocks.device)
+        _scale_into(out, _Groups(levels, steps, floors))
+        return out
     out = buffers.empty(rows, columns, device=blocks.device)
     values = out.view(levels.shape).copy_(levels).view(*steps.shape, -1).mul_(steps[..., None])
     if floors is not None:
         values.sub_(floors[..., None])
     return out.to(dtype)
+
+
+def _scale_into(out: Tensor, groups: _Groups) -> None:
+    """A level times its step is exact in fp32, so a fused multiply and add moves no bit."""
+    levels, steps, floors = groups
+    size = levels.numel() // steps.numel()
+    if size <= levels.shape[-1]:
+        levels = torch.unflatten(levels, -1, (-1, size))
+        shape = *levels.shape[:-1], 1
+    else:  # a group of IQ4 spans the last two dimensions
+        shape = *levels.shape[:-2], 1, 1
+    if floors is None:
+        torch.mul(levels, steps.view(shape), out=out.view(levels.shape))
+    else:
+        values = out.view(levels.shape)
+        torch.addcmul(floors.neg().view(shape), levels, steps.view(shape), out=values)
 
 
 @functools.cache
