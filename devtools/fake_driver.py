@@ -11,12 +11,14 @@ import math
 import weakref
 from array import array
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor
@@ -175,8 +177,43 @@ class _HostBuffer:
         self._card.pinned.pop(self._chunks.pop(size).data_ptr(), None)
         self.size = size
 
+    def get_raw_address(self) -> int:
+        return 0  # so that an offset is an address
+
+    def read_file_slice(
+        self, file: Path, start: int, size: int, *, offset: int, device_ptr: int, **named: Any
+    ) -> None:
+        target = _at(self._chunks.values(), offset, size) if not self._card.hollow else None
+        _read(self._card, file, start, size, target, device_ptr, named["device"] is not None)
+
     def __getitem__(self, part: slice) -> Tensor:
         return self._chunks[part.start]
+
+
+def _read(
+    card: FakeGpu, file: Path, start: int, size: int, pin: Tensor | None, address: int, sends: bool
+) -> None:
+    """comfy-aimdo's file reader: into pinned memory if there is any, and on to the card."""
+    card.read_by_threads += size
+    if card.hollow:
+        card.uploaded += size * sends
+        return
+    values = torch.from_numpy(np.fromfile(file, np.uint8, size, offset=start))
+    values = values if pin is None else pin.copy_(values)
+    if sends:
+        _at(card.address_ranges.values(), address, size).copy_(values, non_blocking=True)
+
+
+def _at(memories: Iterable[Tensor], address: int, size: int) -> Tensor:
+    [memory] = (each for each in memories if 0 <= address - each.data_ptr() < len(each))
+    return memory[address - memory.data_ptr() :][:size]
+
+
+class _File:
+    """`ModelMMAP`"""
+
+    def __init__(self, path: str) -> None:
+        self.get_file_handle = partial(Path, path)
 
 
 @contextlib.contextmanager
@@ -242,6 +279,10 @@ def _with_dynamic_vram(driver: Driver) -> dict[str, object]:
         "comfy_aimdo.model_vbar.ModelVBAR": partial(Pages, driver),
         "comfy_aimdo.vram_buffer.VRAMBuffer": partial(_VramBuffer, card),
         "comfy_aimdo.host_buffer.HostBuffer": partial(_HostBuffer, card),
+        "comfy_aimdo.host_buffer.read_file_to_device": lambda file, start, size, _, to, *a, **k: (
+            _read(card, file, start, size, None, to, sends=True)
+        ),
+        "comfy_aimdo.model_mmap.ModelMMAP": _File,
         "comfy_aimdo.torch.hostbuf_to_tensor": lambda buffer: buffer,
         "comfy_aimdo.torch.aimdo_to_tensor": lambda where, _: where[0].tensor(*where[1:]),
     }

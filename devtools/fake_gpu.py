@@ -15,23 +15,29 @@ from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from ..text_encoders.gpu.kitchen import tested_kernel
+from ..text_encoders.gpu.card import known_card
+from ..text_encoders.gpu.kitchen import kernel_for
 from ..text_encoders.weights.constants import constant
+from .fake_hollow import KEPT, hollow_call
 from .fake_streams import Clock, Event, Race, Stream
 
 GPU, SECOND_GPU = torch.device("cuda", 0), torch.device("cuda", 1)
 _CPU = torch.device("cpu")
 _MAY_MIX = ("to", "copy_", "__getitem__", "_has_compatible_shallow_copy_type", "__set__")
+_MAY_BE_VIEWS = ("to", "contiguous", "reshape")
 _UNINITIALISED = ("empty", "empty_like", "new_empty")
 # These neither launch a kernel nor make a storage.
 _QUERIES = {"__get__", "__hash__", "__len__", "device", "_parse_to", "data_ptr", "untyped_storage"}
 _QUERIES |= {"dim", "numel", "element_size", "view", "t", "transpose", "chunk", "split", "detach"}
+_REAL_ATTENTION = torch.ops.aten._efficient_attention_forward
+_make_wrapper: Callable[..., Tensor] = Tensor._make_wrapper_subclass
 
 
 @dataclass
@@ -46,8 +52,10 @@ class FakeGpu(TorchFunctionMode):
         self.size, self.hollow = size, hollow
         self.chip = SimpleNamespace(name="fake", major=8, minor=6, gcnArchName="")
         self.before_allocating: Callable[[int], object] = lambda size: None
-        self.used = self.peak = self.peak_pinned = self.uploaded = 0
+        self.used = self.peak = self.peak_pinned = self.uploaded = self.downloaded = 0
         self.blocking_copies = 0  # either way. One from memory that is not pinned always blocks
+        self.read_by_threads = 0  # bytes that ComfyUI's file reader was asked for
+        self.address_ranges = weakref.WeakValueDictionary[int, Tensor]()
         self.pinned: dict[int, int] = {}  # the size of each storage, by its address
         self._memory: dict[int, _Memory] = {}
         self._known_to_cpu: Clock = Counter()
@@ -91,6 +99,7 @@ class FakeGpu(TorchFunctionMode):
             forgetting(),
             mock.patch.multiple(torch.cuda, **answers),  # type: ignore[call-overload]
             mock.patch.multiple(torch.backends.cuda, **fused),  # type: ignore[call-overload]
+            mock.patch.object(Tensor, "_make_wrapper_subclass", _wrapper_on_the_cpu),
             self,
         ):
             yield self
@@ -128,6 +137,7 @@ class FakeGpu(TorchFunctionMode):
         with torch._C.DisableTorchFunction():
             tensor = torch.empty(size, dtype=torch.uint8, device="meta" if self.hollow else _CPU)
             self._list(tensor.untyped_storage(), device, 0)
+        self.address_ranges[id(tensor)] = tensor
         return tensor
 
     def __torch_function__(
@@ -137,13 +147,16 @@ class FakeGpu(TorchFunctionMode):
         if (stand_in := stand_in_among(types)) is not None:
             with self:
                 return stand_in.__torch_function__(func, types, args, kwargs)
+        if (own := _QUANTISED.get(name)) and any(_is_quantised(type(each)) for each in args):
+            with self:
+                return own(func, *args, **kwargs)
         if name == "__get__" and func.__self__ is Tensor.device:
             return self._place(args[0]) or func(*args)
         if name == "__get__" and func.__self__ in (Tensor.is_cpu, Tensor.is_cuda):
             return func.__self__ is Tensor.is_cuda if self._place(args[0]) else func(*args)
         if name in _QUERIES or (name == "__getitem__" and isinstance(args[1], int | slice)):
             return func(*args, **kwargs)
-        if name == "__set__" and self.hollow and getattr(args[1], "is_meta", False):
+        if name == "__set__" and getattr(args[1], "is_meta", args[0].is_meta) != args[0].is_meta:
             moved = torch.nn.Parameter(args[1], False)  # `.data` takes no tensor without values
             return torch.utils.swap_tensors(args[0], moved)  # type: ignore[no-untyped-call]
         if name == "copy_":
@@ -153,10 +166,12 @@ class FakeGpu(TorchFunctionMode):
         leaves = tree_leaves((args, kwargs))
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         device = next(filter(None, map(self._place, tensors)), None)
-        if device and name in ("numpy", "tolist", "item", "__bool__"):
+        if device and name in ("numpy", "tolist", "item", "__bool__", "__int__", "__float__"):
             if name == "numpy":
                 raise TypeError("A cuda tensor cannot become a numpy array.")
             self._block(device)
+            if args[0].is_meta:  # so that a check passes, and a chosen token is the first
+                return func(torch.full(args[0].shape, name == "__bool__").to(args[0].dtype))
         mixes = device and any(t.ndim and self._place(t) != device for t in tensors)
         if mixes and name not in _MAY_MIX:
             raise RuntimeError(f"{name} got tensors on two devices.")
@@ -169,7 +184,7 @@ class FakeGpu(TorchFunctionMode):
         if name in ("to", "cpu") and device != self._place(args[0]):
             dtypes = (leaf for leaf in leaves if isinstance(leaf, torch.dtype))
             dtype = next(dtypes, tensors[-1].dtype)
-            return self._copy(self._empty(args[0].shape, dtype, device), args[0])
+            return self._copy(self._empty(args[0].shape, dtype, device), args[0], is_new=True)
         if device is None:
             return func(*args, **kwargs)
         return self._compute(func, name, tree_map(self._backing, (args, kwargs)), tensors, device)
@@ -182,24 +197,31 @@ class FakeGpu(TorchFunctionMode):
         kernel = None if name in _UNINITIALISED else stream.launch()
         if name == "_efficient_attention_forward":
             func = _fused_attention
-        result = func(*args, **kwargs)
+        result = hollow_call(func, name, args, kwargs) if self.hollow else func(*args, **kwargs)
         made = [leaf.untyped_storage() for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
         for storage in made:
             if id(storage) not in self._memory:
                 self._list(storage, device, storage.nbytes())
                 if name in _UNINITIALISED and not self.hollow:
                     torch.empty(0, dtype=torch.uint8).set_(storage).fill_(0xFF)  # NaN in every type
-        for storage in read if kernel else ():
+        is_view = name in _MAY_BE_VIEWS and made[0] in read
+        for storage in read if kernel and not is_view else ():
             if memory := self._memory.get(id(storage)):
                 memory.last_kernel = kernel
         return result
 
-    def _copy(self, target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    def _copy(
+        self, target: Tensor, source: Tensor, non_blocking: bool = False, is_new: bool = False
+    ) -> Tensor:
         def copy() -> None:
             with torch._C.DisableTorchFunction():
-                if not self.hollow:
+                if not self.hollow or (
+                    target.dtype in KEPT and not (source.is_meta or target.is_meta)
+                ):
                     target.copy_(source)
-                elif not target.is_meta and target.untyped_storage().data_ptr() not in self.pinned:
+                elif target.is_meta or is_new or isinstance(target, torch.nn.Parameter):
+                    pass  # memory that is never touched takes no RAM
+                elif target.untyped_storage().data_ptr() not in self.pinned:
                     target.zero_() if source.is_meta else target.copy_(source)
 
         to, origin = self._place(target), self._place(source)
@@ -212,11 +234,12 @@ class FakeGpu(TorchFunctionMode):
                 self._current[to],
                 self._memory[id(target.untyped_storage())].last_kernel,
             )
-            if kernel and not stream.follows(kernel):
+            if kernel and not self.hollow and not stream.follows(kernel):
                 raise Race("A copy did not wait for the kernel that reads its target.")
             if non_blocking and source.untyped_storage().data_ptr() in self.pinned:
                 stream.put_off(copy)
                 return target
+        self.downloaded += source.nbytes if origin and not to else 0
         for device in filter(None, (to, origin)):
             self._block(device)
         copy()
@@ -227,7 +250,11 @@ class FakeGpu(TorchFunctionMode):
         self._current[device].synchronize()
 
     def _empty(self, shape: torch.Size, dtype: torch.dtype, device: torch.device | None) -> Tensor:
-        tensor = torch.empty(shape, dtype=dtype, device=self._backing(device or _CPU))
+        if self.hollow and shape.numel() and (not device or dtype in KEPT):
+            zeros = np.zeros(shape.numel() * dtype.itemsize, np.uint8)  # made as they are read
+            tensor = torch.frombuffer(zeros, dtype=dtype).view(shape)
+        else:
+            tensor = torch.empty(shape, dtype=dtype, device=self._backing(device or _CPU))
         if device:
             self._list(tensor.untyped_storage(), device, tensor.nbytes)
         return tensor
@@ -275,11 +302,47 @@ def stand_in_among(types: Iterable[type]) -> Any:
     return next((each for each in types if each.__name__ == "MappedWeight"), None)
 
 
+def _is_quantised(kind: type) -> bool:
+    return kind.__name__ == "QuantizedTensor"
+
+
+def _wrapper_on_the_cpu(*given: Any, **named: Any) -> Tensor:
+    """comfy-kitchen's tensors only wrap others, whose place is theirs."""
+    return _make_wrapper(*given, **named | {"device": _CPU})
+
+
+def _dispatched(operation: Any) -> Callable[..., Any]:
+    """Its own handler, called while the card still sees what that does."""
+
+    def call(_: object, *given: Any, **named: Any) -> Any:
+        kind = next(type(each) for each in given if _is_quantised(type(each)))
+        return kind.__torch_dispatch__(operation, (kind,), given, named)
+
+    return call
+
+
+def _of_its_bytes(func: Any, tensor: Any) -> Any:
+    if func.__self__ in (Tensor.device, Tensor.is_cpu, Tensor.is_cuda):
+        return getattr(tensor._qdata, func.__self__.__name__)
+    with torch._C.DisableTorchFunction():
+        return func(tensor)
+
+
+_QUANTISED: dict[str, Callable[..., Any]] = {
+    "__get__": _of_its_bytes,
+    "to": _dispatched(torch.ops.aten.to.dtype_layout),
+    "copy_": _dispatched(torch.ops.aten.copy_.default),
+    "detach": _dispatched(torch.ops.aten.detach.default),
+    "empty_like": _dispatched(torch.ops.aten.empty_like.default),
+    "linear": _dispatched(torch.ops.aten.linear.default),
+}
+
+
 @contextlib.contextmanager
 def forgetting() -> Iterator[None]:
     """What is kept for each device belongs to one card alone."""
     with contextlib.ExitStack() as stack:
-        for kept in (constant, tested_kernel):
+        for kept in (constant, kernel_for, known_card):
             kept.cache_clear()
             stack.callback(kept.cache_clear)
         yield
@@ -294,7 +357,7 @@ def _fused_attention(*arguments: Any, window_size: int | None) -> tuple[Tensor]:
         if not is_aligned or each.dtype != q.dtype or each.shape[::2] != q.shape[::2]:
             raise RuntimeError("cutlassF: no kernel found to launch!")
     if q.is_meta:
-        return (q.new_empty(q.shape),)
+        return (_REAL_ATTENTION(*arguments, window_size=window_size)[0],)
     rows, keys = q.shape[1], k.shape[1]
     sees = torch.ones(rows, keys, dtype=torch.bool).tril_([keys, 0, keys - rows][mask_type])
     if window_size:

@@ -5,16 +5,15 @@ by the eager back end. Each of those kernels fills one new tensor, and so counts
 """
 
 import contextlib
-import importlib
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
+import comfy_kitchen as ck  # now, or it would take the simulated card for a real one
 import torch
 from torch import Tensor
 
-from ..text_encoders.gpu import kitchen
 from .fake_gpu import FakeGpu
 
 _NAMES = ("dequantize_per_tensor_fp8", "dequantize_int8_simple_dtype", "dequantize_nvfp4")
@@ -23,8 +22,7 @@ _NAMES = ("dequantize_per_tensor_fp8", "dequantize_int8_simple_dtype", "dequanti
 @contextlib.contextmanager
 def cuda_back_end(card: FakeGpu) -> Iterator[Any]:
     """Yields the stand-in for the library."""
-    package = importlib.import_module("comfy_kitchen")
-    cuda, eager, registry = package.backends.cuda, package.backends.eager, package.registry
+    cuda, eager, registry = ck.backends.cuda, ck.backends.eager, ck.registry
 
     def fp8(x: Tensor, scale: Tensor, out: Tensor, code: int, *_: int) -> None:
         numbers = x.view(cuda.DTYPE_CODE_TO_DTYPE[code])
@@ -59,6 +57,4 @@ def cuda_back_end(card: FakeGpu) -> Iterator[Any]:
         stack.enter_context(mock.patch.object(registry, "_disabled", {"triton"}))
         constraints = cuda._build_constraints()
         registry.register("cuda", cuda, {name: constraints[name] for name in _NAMES})
-        if card.hollow:  # from which the sample would come back empty
-            stack.enter_context(mock.patch.object(kitchen, "_is_same", lambda *_: True))
         yield library

@@ -33,7 +33,9 @@ class MeteredGpu(FakeGpu):
 
     def address_range(self, size: int, device: torch.device) -> Tensor:
         with mock.patch.object(self, "_is_counting", False):
-            return torch.empty(size, dtype=torch.uint8, device=device)
+            tensor = torch.empty(size, dtype=torch.uint8, device=device)
+        self.address_ranges[id(tensor)] = tensor
+        return tensor
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None

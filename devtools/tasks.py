@@ -21,7 +21,8 @@ USAGE = """usage: python devtools/run.py TASK [ARGS]
   benchmark   measure speed and memory; see `benchmark --help`
   bits        print a digest of the output for each storage and precision
   labels      copy the nodes' tooltips into locales/en and the help pages
-  workflows   switch every official workflow in the real page, and validate it
+  messages    list the messages that lack Chinese
+  workflows   check the setting and the switch on every official workflow
   setup       only prepare the environment, as each of the others does first
 
 Set COMFYUI_DIR to use your own ComfyUI, which is left unchanged."""
@@ -31,6 +32,7 @@ _MODULES = {
     "benchmark": "glyph_encoder.benchmarks",
     "bits": "glyph_encoder.devtools.bits",
     "labels": "glyph_encoder.devtools.labels",
+    "messages": "glyph_encoder.devtools.messages",
     "workflows": "glyph_encoder.devtools.official_workflows",
 }
 _PAGE = "tests/host/page"

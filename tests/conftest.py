@@ -9,6 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import pytest
 from hypothesis import settings
 
 # With torch and transformers loaded, each search for cycles walks a million objects.
@@ -23,3 +24,18 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_folder, os.environ.get
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu_fails: the GPU is meant to fail in it")
+
+
+@pytest.fixture
+def no_gpu_fault(request, monkeypatch):
+    """An encode steps down after a GPU's error, which would hide a fault of the GPU runner."""
+    from glyph_encoder.text_encoders.gpu.card import Card
+
+    causes, describe = [], Card.describe
+    monkeypatch.setattr(Card, "describe", lambda card, it: causes.append(it) or describe(card, it))
+    yield
+    assert bool(causes) == bool(request.node.get_closest_marker("gpu_fails")), causes

@@ -13,6 +13,10 @@ class WeightFileError(GlyphEncoderError):
     """A file is not the encoder that is needed, is damaged, or changed after it was loaded."""
 
 
+class NotFinite(WeightFileError):
+    """A result holds NaN or infinite values. On a GPU, that may be the GPU's fault."""
+
+
 class UnusableFile(Exception):
     """A diagnosis on its way to becoming a `WeightFileError`.
 

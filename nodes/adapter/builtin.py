@@ -2,7 +2,7 @@
 
 import logging
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import comfy.model_management as management
@@ -14,6 +14,8 @@ from ...text_encoders.buffers import CPU
 from ...text_encoders.errors import GlyphEncoderError
 from ...text_encoders.prompt.notices import Notice
 from ...text_encoders.weights import EncoderFile
+from .devices.borrowing import IS_UNPATCHED
+from .encoder import LoadedEncoder
 
 _log = logging.getLogger(__name__)
 
@@ -54,7 +56,7 @@ def explanation(clip: Any) -> str | None:
     return found
 
 
-def generates_better(clip: Any, gpu: torch.device | None) -> bool:
+def can_generate(clip: Any, gpu: torch.device | None) -> bool:
     """On a GPU it has CUDA graphs and flash decoding. It must be able to leave the card again."""
     return (
         gpu == management.text_encoder_device()
@@ -64,7 +66,22 @@ def generates_better(clip: Any, gpu: torch.device | None) -> bool:
     )
 
 
-def clone_of(clip: Any) -> Any:
+def generate(clip: Any, write: Callable[[Any], Any]) -> Any:
+    clone = _clone_of(clip)
+    original = clip.encoder.builtin.patcher
+    original.set_attachments(IS_UNPATCHED, False)
+    ids = write(clone)
+    is_patched = clone.patcher.patches or clone.patcher.weight_wrapper_patches
+    original.set_attachments(IS_UNPATCHED, not is_patched)
+    return ids
+
+
+def leave_gpu(encoder: LoadedEncoder) -> None:
+    if encoder.builtin is not None:
+        management.unload_model_and_clones(encoder.builtin.patcher)
+
+
+def _clone_of(clip: Any) -> Any:
     """ComfyUI's own CLIP, with the patches and the settings of this clone of ours."""
     encoder = clip.encoder
     if _has_foreign_code(clip):

@@ -20,10 +20,9 @@ from ...text_encoders.engine.status import Status
 from ...text_encoders.files.identity import unchanged
 from ...text_encoders.prompt import TARGETS
 from ...text_encoders.weights import StoredTensor, saved_entries
-from . import builtin, gathering
+from . import builtin, gathering, generating
 from .ahead.choice import waiting_prompts
 from .caching import CachedCalls
-from .devices.host import ComfyHost
 from .encoder import Call, LoadedEncoder
 from .forward.combined import CombinedModel
 from .forward.comfyui import check_finite
@@ -217,11 +216,9 @@ class GlyphCLIP(Builtin):  # type: ignore[misc, valid-type]
         encoder = self.encoder
         if encoder.generator is not None:
             tokens = encoder.generator.checked(tokens, most)
-        is_assembled = not isinstance(self.patcher.model, CombinedModel)
-        if not is_assembled or builtin.generates_better(self, ComfyHost(encoder).gpu):
-            return write(builtin.clone_of(self), tokens)
-        with self._calling(call):
-            return write(self, tokens)
+        if isinstance(self.patcher.model, CombinedModel):  # ComfyUI built no model to generate with
+            return builtin.generate(self, lambda clip: write(clip, tokens))
+        return generating.generate(self, call, lambda clip: write(clip, tokens))
 
     @contextlib.contextmanager
     def _calling(self, call: Call) -> Iterator[Call]:

@@ -23,6 +23,7 @@ from ...text_encoders.files.identity import Stamp
 from ...text_encoders.gpu.runner import GpuRunner
 from ...text_encoders.models.runner import Runner
 from ...text_encoders.options import Options
+from ...text_encoders.placement import Failure, Generation
 from ...text_encoders.weights import EncoderFile, EncoderWeights, StoredTensor, Weights
 
 AnEngine = TypeVar("AnEngine", bound=Engine[Any])
@@ -53,6 +54,8 @@ class LoadedEncoder:
     generator: Any = None  # for Generate Text, if the decoder is one that we know
     projector: Any = None  # for towers that ComfyUI runs, and that their file lacks
     builtin: Any = None  # ComfyUI's own CLIP, once it has generated
+    builtin_failure: Failure | None = None  # an error that it has had on the GPU
+    job: Any = None  # what is known of the last job that needed the GPU
     notices: list[str] = field(default_factory=list)  # from loading, for every status
     # The clone that ComfyUI has loaded. It frees a model when its patchers are gone.
     loaded_patcher: weakref.ref[Any] | None = None
@@ -124,6 +127,7 @@ class Call:
     ready: dict[tuple[object, ...], Output] | None = None  # by engine, taps and input
     is_batch: bool = False
     is_ahead: bool = False  # whether the prompt is a waiting job's
+    generation: Generation | None = None  # while text is generated
     statuses: list[Status] = field(default_factory=list)
     encodings: list[Encoding] = field(default_factory=list)  # of the combined encoder
     modules: list[str] = field(default_factory=list)  # the prefixes of those that ComfyUI ran

@@ -11,6 +11,7 @@ import traceback
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from . import builtin
 from .clip import GlyphCLIP
 from .devices import dynamic
 from .devices.gpu import can_read
+from .encoder import LoadedEncoder
 from .reporting.reports import Report
 
 _log = logging.getLogger(__name__)
@@ -35,6 +37,7 @@ _PROMPT = (
 # By the type of the matmuls: several times the errors in docs/speed.md.
 _TOLERANCES = {"fp32": 1e-3, "bf16": 0.03, "int16": 0.03, "int8": 0.15}
 _ON_GPU = ("gpu_streamed", "auto", "gpu")  # the last may evict other models, which `auto` minds
+_GPU_FAULTS = ("gpu_failed", "in_plain_torch", "plain_step")  # the codes of notices
 # From where a path begins to the end of the line, since it may hold spaces; or a file's name.
 _PRIVATE = re.compile(r"\S*[/\\].*|\S+\.(?:safetensors|gguf|ckpt|pth?|bin)\b")
 
@@ -96,9 +99,10 @@ def _try(clip: GlyphCLIP, option: str, precision: str, device: torch.device) -> 
         if device != CPU:  # now that making room has freed whatever it will
             with _counting_vram(clip, trial):
                 trial.reports.append(_encode(clip))
+        trial.failure = _private_left_out(_gpu_fault(trial), encoder)
     except Exception as error:  # a cancel is no Exception
         _log.exception("Glyph Encoder: the self-check failed with device %s.", option)
-        trial.failure = _cause(error, [stamp.path.name for stamp in encoder.stamps])
+        trial.failure = _private_left_out(_cause(error), encoder)
     finally:
         _leave_gpu(clip)
     return trial
@@ -126,13 +130,23 @@ def _counting_vram(clip: GlyphCLIP, trial: _Trial) -> Iterator[None]:
     trial.vram = counters.max_memory_allocated(gpu) - others + paged
 
 
-def _cause(error: Exception, file_names: Sequence[str]) -> str:
+def _gpu_fault(trial: _Trial) -> str:
+    """An encode goes on without a step that fails, or without the GPU. A check must tell."""
+    reasons = (each.placement.reason for each in trial.statuses if each.placement)
+    said = chain(reasons, *(each.notices for each in trial.statuses))
+    return next((each for each in said if getattr(each, "code", "") in _GPU_FAULTS), "")
+
+
+def _cause(error: Exception) -> str:
     message = str(error).strip().partition("\n")[0]
-    for name in file_names:
-        message = message.replace(name, "the encoder's file")
     frame = traceback.extract_tb(error.__traceback__)[-1]
-    where = f"{Path(frame.filename).name}, line {frame.lineno}"
-    return f"{type(error).__name__} ({where}): {_PRIVATE.sub('[path]', message).rstrip('.')}"
+    return f"{type(error).__name__} ({Path(frame.filename).name}, line {frame.lineno}): {message}"
+
+
+def _private_left_out(message: str, encoder: LoadedEncoder) -> str:
+    for stamp in encoder.stamps:
+        message = message.replace(stamp.path.name, "the encoder's file")
+    return _PRIVATE.sub("[path]", message).rstrip(".")
 
 
 def _leave_gpu(clip: GlyphCLIP) -> None:
@@ -170,7 +184,7 @@ def _setting(clip: GlyphCLIP, gpu: torch.device, version: str) -> Iterator[str]:
 
 def _described(trial: _Trial, exact: _Trial) -> Iterator[str]:
     if trial.failure:
-        yield f"{trial.option}: stopped. ComfyUI's log has the whole error."
+        yield f"{trial.option}: failed. ComfyUI's log has the whole error."
         return
     last = trial.statuses[-1]
     assert last.placement is not None
@@ -189,7 +203,7 @@ def _problems(trials: Sequence[_Trial], exact: _Trial) -> Iterator[str]:
     on_gpu = []
     for trial in trials:
         if trial.failure:
-            yield f"{trial.option} stopped with {trial.failure}."
+            yield f"{trial.option} failed: {trial.failure}."
             continue
         arithmetic = " ".join(each.arithmetic for each in trial.statuses)
         limit = max(at for kind, at in _TOLERANCES.items() if kind in arithmetic)

@@ -94,3 +94,8 @@ def in_mid_pass(monkeypatch):
 @pytest.fixture
 def small_matrices_take_every_kernel(monkeypatch):
     monkeypatch.setattr(compiled.matmul, "_LEAST_VECTOR_WEIGHTS", 0)
+
+
+@pytest.fixture(autouse=True)
+def no_hidden_gpu_fault(no_gpu_fault):
+    pass

@@ -38,7 +38,7 @@ def test_weights_are_prepared_at_the_first_miss_and_never_again(load, encode, fo
     load(precision="fast")
     assert not folder.exists()
     first = encode()
-    assert "int8 products" in first.report()
+    assert "(int8)" in first.report()
     monkeypatch.setattr(Int8Matrix, "prepare", None)
     assert torch.equal(encode().text, first.text)
 
@@ -51,7 +51,7 @@ def test_only_what_is_not_int8_convrot_is_prepared(load, encode, folder, tmp_pat
     path = tmp_path / "quantised.safetensors"
     save_file(quantised_state(state, storage.replace("mixed", "int8_convrot")) | kept, path)
     found = encode(qwen=path)
-    assert "fast (int8 products)" in found.report()
+    assert "fast (int8)" in found.report()
     assert relative_error(found.text, load(qwen=path).encode([SCENE])[0].text) < 0.03
     if storage == "int8_convrot":
         assert not folder.exists()

@@ -126,7 +126,7 @@ def test_a_cpu_held_to_avx2_multiplies_integers_only_with_the_compiled_kernels(
     monkeypatch.setenv("GLYPH_ENCODER_CACHE_DIR", str(tmp_path))
     reports = output_when_held_to_avx2(script, qwen_in("fp8_scaled"))
     fast, balanced, plain_fast, plain_balanced, _ = reports.split("\f")
-    assert "fast (int8 products)" in fast
-    assert "balanced (int16 products)" in balanced
-    assert "balanced (fp32 products)" in plain_fast and "balanced (fp32 products)" in plain_balanced
+    assert "fast (int8)" in fast
+    assert "balanced (int16)" in balanced
+    assert "balanced (fp32)" in plain_fast and "balanced (fp32)" in plain_balanced
     assert "ran as balanced: on this CPU int8 needs the compiled kernels" in plain_fast

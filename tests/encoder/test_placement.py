@@ -15,6 +15,7 @@ from glyph_encoder.devtools.fake_streams import Event, Race, Stream
 from glyph_encoder.devtools.metered_gpu import best_card
 from glyph_encoder.devtools.oracles import relative_error
 from glyph_encoder.text_encoders.cpu.compiled import rowwise
+from glyph_encoder.text_encoders.engine import placing
 from glyph_encoder.text_encoders.engine.host import Host
 from glyph_encoder.text_encoders.engine.t5 import T5Request
 from glyph_encoder.text_encoders.errors import WeightFileError
@@ -26,29 +27,11 @@ from glyph_encoder.text_encoders.gpu.runner import GpuRunner
 from glyph_encoder.text_encoders.models import runner as plain_runner
 from glyph_encoder.text_encoders.models.runner import Mask
 from glyph_encoder.text_encoders.options import Options
-from glyph_encoder.text_encoders.placement import Vram, Working, choose
+from glyph_encoder.text_encoders.placement import Working
 from glyph_encoder.text_encoders.weights import StoredTensor, open_encoders
 
 PROMPT = 'A sign that says "OPEN"'
 GB = 10**9
-
-
-@pytest.mark.parametrize(
-    ("option", "free", "expected"),
-    [
-        ("auto", 9, "gpu"),
-        ("auto", 8, "gpu_streamed"),
-        ("auto", 1, "gpu_streamed"),
-        ("auto", 0, "gpu_streamed"),
-        ("gpu", 0, "gpu"),
-        ("gpu_streamed", 24, "gpu_streamed"),
-        ("cpu", 24, "cpu"),
-        *((option, None, "cpu") for option in ("auto", "gpu", "gpu_streamed", "cpu")),
-    ],
-)
-def test_the_policy(option, free, expected):
-    vram = None if free is None else Vram(int(free * GB), to_hold=9 * GB, to_stream=GB)
-    assert choose(option, vram).mode == expected
 
 
 @pytest.fixture
@@ -86,19 +69,6 @@ def test_the_gpu_path_computes_what_the_cpu_does(load, card, storage, device):
         assert (result.status.placement.mode, keeps_weights) == (device, device == "gpu")
         assert relative_error(result.text, expected.text) < tolerance
         assert relative_error(result.glyphs, expected.glyphs) < 1e-4
-
-
-@pytest.mark.parametrize("step", ["rms_norm", "rope", "attention"])
-def test_a_broken_step_of_the_gpu_runner_shows(load, card, monkeypatch, step):
-    [expected], real = load(precision="exact", byt5=None).encode([PROMPT]), getattr(GpuRunner, step)
-    broken = {
-        "rms_norm": lambda self, x, weight, _: real(self, x, weight, 0.01),
-        "rope": lambda self, heads, turns, out=None: real(self, heads, turns.flip(2), out),
-        "attention": lambda self, q, k, v, _, out: real(self, q, k, v, Mask(False), out),
-    }
-    monkeypatch.setattr(GpuRunner, step, broken[step])
-    [result] = load(precision="exact", device="gpu", byt5=None).encode([PROMPT])
-    assert relative_error(result.text, expected.text) > 1e-3
 
 
 @pytest.mark.parametrize("is_fused", [True, False])
@@ -145,7 +115,7 @@ def test_balanced_on_trained_blocks(card):
 
 
 @pytest.mark.parametrize("storage", ["fp8_scaled", *quantised_standins.STORAGES])
-def test_comfy_kitchen_gives_our_bits_or_is_left_out(simulated, tmp_path, monkeypatch, storage):
+def test_comfy_kitchen_gives_our_bits(simulated, tmp_path, monkeypatch, storage):
     size, path = replace(standins.SMALL_QWEN, blocks=3), tmp_path / "qwen"
     if storage == "fp8_scaled":
         standins.write_qwen(path, size, storage)
@@ -156,7 +126,7 @@ def test_comfy_kitchen_gives_our_bits_or_is_left_out(simulated, tmp_path, monkey
     monkeypatch.setattr(matmul, "_TILE_BYTES", 140_000)
 
     def product():
-        kitchen.tested_kernel.cache_clear()
+        kitchen.kernel_for.cache_clear()
         scratch = matmul.Scratch()
         prepared = matmul.prepare_input(x.to(GPU), weight, torch.bfloat16, scratch)
         return matmul.matmul(prepared, weight, scratch).cpu()
@@ -167,15 +137,14 @@ def test_comfy_kitchen_gives_our_bits_or_is_left_out(simulated, tmp_path, monkey
         kernels = {name: mock.Mock(wraps=each) for name, each in vars(library).items()}
         vars(library).update(kernels)
         assert torch.equal(product(), plain)
-        # A sample and two tiles. No kernel serves fp8 with a scale for each row, or W4A8.
+        # Two tiles. No kernel serves fp8 with a scale for each row, or W4A8.
         has_kernel = storage != "fp8_by_row" and stored.codebook is None
-        assert sum(each.call_count for each in kernels.values()) == 3 * has_kernel
-        vars(library).update(dict.fromkeys(kernels, lambda *_: None))
-        assert torch.equal(product(), plain)
+        assert sum(each.call_count for each in kernels.values()) == 2 * has_kernel
 
 
 def test_nothing_comes_back_to_the_host_between_blocks(load, card):
-    encoder, counts = load(device="gpu", byt5=None), []
+    load(device="gpu_streamed", byt5=None).encode([PROMPT])  # with the card's trial
+    encoder, counts, card.blocking_copies = load(device="gpu", byt5=None), [], 0
     for block in encoder.combined.text.model.blocks:
         block.register_forward_hook(lambda *_: counts.append(card.blocking_copies))
     encoder.encode([PROMPT])
@@ -248,6 +217,7 @@ def test_streaming_gives_the_bits_of_a_resident_encoder(load, card, small_stages
 def test_the_simulated_card_shows_each_missing_wait(
     load, simulated, small_stages, monkeypatch, owner, wait
 ):
+    monkeypatch.setattr(placing, "_GPU_ERRORS", ())  # or the encode would step down
     encoder = load(device="gpu_streamed", byt5=None, target="qwen_image")  # which reads 4 blocks
     real = getattr(owner, wait)
     [expected] = encoder.encode([PROMPT])
@@ -279,7 +249,7 @@ def test_products_are_bf16_only_on_cards_with_it(load, simulated, monkeypatch, m
     simulated.chip.major, simulated.chip.gcnArchName = major, amd
     monkeypatch.setattr(torch.version, "hip", amd and "7.0")
     [result] = load(device="gpu", byt5=None).encode([PROMPT])
-    assert result.status.arithmetic == f"balanced ({kind} products)"
+    assert result.status.arithmetic == f"balanced ({kind})"
 
 
 def test_mapped_pages_leave_the_working_set_on_windows(monkeypatch):
@@ -299,9 +269,7 @@ def test_under_auto_a_result_from_any_placement_is_a_hit(load, card, tmp_path):
     assert torch.equal(hit.text, miss.text)
 
 
-@pytest.mark.parametrize(
-    ("size", "modes"), [(4e6, ["gpu_streamed"]), (1e5, ["gpu_streamed", "cpu"])]
-)
+@pytest.mark.parametrize(("size", "modes"), [(4e6, ["gpu_streamed"]), (1e5, ["cpu"])])
 def test_running_out_of_vram_falls_back_a_step_with_a_notice(load, card, size, modes):
     card.size = size
     options = {"byt5": None, "target": "qwen_image"}

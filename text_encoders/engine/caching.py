@@ -1,7 +1,7 @@
 """The cache in front of an engine, and the routes under which results are filed."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..cache import keys
@@ -10,15 +10,16 @@ from ..cache.results import ResultCache
 from ..families import Taps
 from .engine import Engine, Input, pack
 from .host import Host, Output
+from .placing import expects_gpu
 from .status import Status
 
 _PASSES_AT_ONCE = 16  # so much of a long batch is lost if it is stopped
 
 
-def likely_routes(host: Host, engines: Iterable[Engine[Any]]) -> Iterator[Route]:
+def likely_routes(host: Host, engines: Sequence[Engine[Any]]) -> Iterator[Route]:
     """Those of the results that this host may take, the likeliest first."""
     option, packings = host.device_option, (True, False) if host.is_batch else (False,)
-    has_gpu = host.gpu is not None and option != "cpu"
+    has_gpu = all(each.expects_gpu(host) for each in engines) and expects_gpu(host, ())
     if has_gpu:
         yield from (Route(option, True, False, each) for each in packings)
         if option != "auto":
@@ -35,7 +36,7 @@ def route_taken(host: Host, statuses: Sequence[Status]) -> Route:
     modes = {each.placement.mode for each in statuses if each.placement}
     return Route(
         host.device_option,
-        host.gpu is not None and host.device_option != "cpu" and "cpu" not in modes,
+        expects_gpu(host, ()) and "cpu" not in modes,
         any(each.is_int8 for each in statuses),
         any(each.is_packed for each in statuses),
     )

@@ -13,16 +13,19 @@ from torch import Tensor
 from ..cache import keys
 from ..cpu.int8_weights import PreparedFileChanged, ran_as_balanced
 from ..cpu.runner import CpuRunner
-from ..errors import WeightFileError
+from ..errors import NotFinite
 from ..families import Taps
+from ..files.read_ahead import reading_ahead
 from ..files.residency import is_in_memory
 from ..gpu.runner import GpuRunner
+from ..gpu.trial import try_out
 from ..models.layers import Model
 from ..models.runner import Overlay, Runner
-from ..placement import Placement, Working, choose, step_down
+from ..placement import Failure, Placement, Working
 from ..prompt.notices import Notice
 from ..weights import StoredTensor, Weights
 from .host import Host, Output
+from .placing import Attempts, Place, expects_gpu
 from .status import Status
 
 _DTYPE_NAMES = {
@@ -71,12 +74,14 @@ class Engine(Generic[AnInput]):
 
     title: str  # what the status calls the model
     also_reads: Sequence[StoredTensor] = ()  # matrices beside the blocks'
+    may_generate = True  # if not, it is placed as for an encode even while text is generated
 
     def __init__(self, model: Model[Any], precision: str, prepared_folder: Path) -> None:
         self.model, self.precision = model, precision
         self.weights: Weights = model.weights
         self.cpu = CpuRunner(model.weights, precision, prepared_folder)
         self.gpu: GpuRunner | None = None
+        self._gpu_failures: list[Failure] = []  # errors that another placement then did not have
         self._depth = 0  # of the last pass
         self._int8_notices: list[str] = []  # for the next call
 
@@ -98,20 +103,24 @@ class Engine(Generic[AnInput]):
         self.weights.check_unchanged()
         key = keys.of_model(self.weights, overlay.key, self.precision, taps)
         call = Call(taps, overlay, key, host.is_batch)
-        missing, placement = _distinct(inputs), None
+        missing, generation = _distinct(inputs), host.generation if self.may_generate else None
         if ahead:
             self._try_ahead(call, missing, _distinct([*inputs, *ahead])[len(missing) :], host)
+        attempts = Attempts(host, self._gpu_failures, generation)
         while missing := [each for each in missing if each.key not in call.outputs]:
-            runner, placement, working = self._place(call, missing, (), host, failed=placement)
+            place = self._place(call, missing, (), host, attempts)
             try:
-                self._run(call, missing, (), host, runner, placement, working)
+                self._run(call, missing, (), host, place)
             except PreparedFileChanged:
                 call.failures += 1
             except Exception as error:
-                if not (isinstance(runner, GpuRunner) and runner.is_out_of_memory(error)):
+                if not attempts.may_follow(place, error):
                     raise
+                for each in missing:  # a GPU may report an error only after its results
+                    call.outputs.pop(each.key, None)
+        attempts.succeeded()
         seconds, self._int8_notices = time.perf_counter() - started, []
-        common = Status(seconds, notices=tuple(dict.fromkeys(call.notices)))
+        common = Status(seconds, notices=tuple(dict.fromkeys([*attempts.notices, *call.notices])))
         return {
             name: Output(rows, Status.of_all([status, common]))
             for name, (rows, status) in call.outputs.items()
@@ -140,15 +149,14 @@ class Engine(Generic[AnInput]):
         if not all(map(is_finite, results)):
             raise not_finite(self.weights.name)
 
+    def expects_gpu(self, host: Host) -> bool:
+        return expects_gpu(host, self._gpu_failures)
+
     def is_at_hand(self, host: Host) -> bool:
         """Whether a pass would fetch no weights, from the disk or over the bus."""
-        if host.gpu is not None and host.device_option != "cpu":
+        if self.expects_gpu(host):
             return self.gpu is not None and not self.gpu.missing_bytes()
-        int8 = self.cpu.int8.matrices if self.cpu.int8 else {}
-        read = self.weights.read_up_to(self._depth) if self._depth else ()
-        return bool(read) and is_in_memory(
-            [int8[each].values if each in int8 else each.data for each in read]
-        )
+        return self._depth > 0 and is_in_memory(self._read_by_cpu())
 
     def prepare_int8(self, host: Host, failures: int = 0) -> bool:
         """Returns whether the CPU will multiply in int8."""
@@ -160,7 +168,8 @@ class Engine(Generic[AnInput]):
         self, call: Call, inputs: Sequence[AnInput], ahead: Sequence[AnInput], host: Host
     ) -> None:
         """Once, and only where `inputs` would run alone, so that no result depends on `ahead`."""
-        runner, _, _ = self._place(call, inputs or ahead[:1], (), host, failed=None)
+        attempts = Attempts(host, self._gpu_failures, None)
+        runner = self._place(call, inputs or ahead[:1], (), host, attempts).gpu or self.cpu
         rows = _AHEAD_ROWS_ON_CPU if runner is self.cpu else _AHEAD_ROWS_ON_GPU
         rows = min(rows, _AHEAD_BYTES // Engine.row_bytes(self, inputs, call, runner))
         taken = []
@@ -170,10 +179,10 @@ class Engine(Generic[AnInput]):
                 rows -= own
         if not taken:
             return
-        place = self._place(call, inputs, taken, host, failed=None)
-        if place[0] is runner:
+        place = self._place(call, inputs, taken, host, attempts)
+        if (place.gpu or self.cpu) is runner:
             with contextlib.suppress(Exception):  # it will recur in the job that it belongs to
-                self._run(call, inputs, taken, host, *place)
+                self._run(call, inputs, taken, host, place)
 
     def _place(
         self,
@@ -181,32 +190,23 @@ class Engine(Generic[AnInput]):
         inputs: Sequence[AnInput],
         ahead: Sequence[AnInput],
         host: Host,
-        failed: Placement | None,
-    ) -> tuple[Runner, Placement, Working]:
-        """The first place for these inputs, or the one to follow a placement that `failed`."""
-        option, working = host.device_option, Working(0, 0)
-        placement = failed or choose(option, None)
-        if host.gpu is None and option.startswith("gpu"):
-            call.notices.append(host.why_no_gpu())
-        if host.gpu is not None and option != "cpu" and not (failed and failed.mode == "cpu"):
+        attempts: Attempts,
+    ) -> Place:
+        def prepare() -> tuple[GpuRunner, Working]:
             gpu = self.gpu = host.gpu_runner(self.model, self.precision, self.gpu)
             gpu.want(call.taps.blocks[-1], self.also_reads)
-            working = max(
+            return gpu, max(
                 gpu.working_bytes(self.rows_in(some, gpu), self.row_bytes(some, call, gpu))
                 for some in self._passes(inputs, ahead, host, gpu)
             )
-            if failed:
-                gpu.release()
-                placement = step_down(failed, not failed.keeps and gpu.evict_others() > 0)
-                text, mode = "Fell back to {mode}: {reason}.", placement.mode
-                call.notices.append(Notice("fell_back", text, mode=mode, reason=placement.reason))
-            else:
-                placement = choose(option, gpu.vram(working))
-            if placement.mode != "cpu":
-                return gpu, placement, working
-        self.prepare_int8(host, call.failures)
-        call.notices += self._int8_notices
-        return self.cpu, placement, working
+
+        own = len(self._passes(inputs, ahead, host, self.cpu))
+        # The job's other prompts are the first that are taken ahead.
+        place = attempts.next(prepare, own if ahead else host.passes_in_job(self.weights, own))
+        if place.gpu is None:
+            self.prepare_int8(host, call.failures)
+            call.notices += self._int8_notices
+        return place
 
     def _run(
         self,
@@ -214,15 +214,21 @@ class Engine(Generic[AnInput]):
         inputs: Sequence[AnInput],
         ahead: Sequence[AnInput],
         host: Host,
-        runner: Runner,
-        placement: Placement,
-        working: Working,
+        place: Place,
     ) -> None:
+        (placement, gpu, working), runner = place, place.gpu or self.cpu
         passes, self._depth = self._passes(inputs, ahead, host, runner), call.taps.blocks[-1]
         with contextlib.ExitStack() as stack:
             stack.enter_context(self.weights.reading())
-            if isinstance(runner, GpuRunner):
-                stack.enter_context(runner.placed(placement, working))
+            reached = stack.enter_context(
+                reading_ahead(gpu.from_disk() if gpu else self._read_by_cpu())
+            )
+            if gpu:
+                stack.enter_context(gpu.placed(placement, working, reached))
+                try_out(gpu)
+            else:
+                stack.callback(setattr, runner, "on_read", runner.on_read)
+                runner.on_read = reached
             stack.enter_context(host.computing())
             stack.enter_context(torch.no_grad())
             advance = stack.enter_context(host.progress(len(passes) * call.taps.blocks[-1]))
@@ -249,12 +255,21 @@ class Engine(Generic[AnInput]):
         *others, last = passes or [[]]
         return [*others, [*last, *ahead]]
 
+    def _read_by_cpu(self) -> list[Tensor]:
+        """In the last pass, in the order of their use."""
+        int8 = self.cpu.int8.matrices if self.cpu.int8 else {}
+        read = [*self.weights.read_up_to(self._depth), *self.also_reads]
+        parts = ([int8[it].values] if it in int8 else it.parts for it in read if len(it.shape) > 1)
+        return [part for some in parts for part in some]
+
     def _status(self, runner: Runner, placement: Placement) -> Status:
         kind, is_fast = _DTYPE_NAMES[runner.matmul_dtype], self.precision == "fast"
         precision = "balanced" if is_fast and kind != "int8" else self.precision
-        text = "{precision} ({kind} products)"
+        text = "{precision} ({kind})"
         arithmetic = Notice("arithmetic", text, precision=precision, kind=kind)
-        notices = (ran_as_balanced(_INT8_IS_FOR_CPUS),) if is_fast and runner is self.gpu else ()
+        notices: tuple[str, ...] = ()
+        if isinstance(runner, GpuRunner):
+            notices = (*runner.card.notices, *[ran_as_balanced(_INT8_IS_FOR_CPUS)] * is_fast)
         status = Status(0, placement, arithmetic, runner.kernels, (), notices, kind == "fp32")
         return replace(status, is_int8=kind == "int8")
 
@@ -268,8 +283,8 @@ def is_finite(tensor: Tensor) -> bool:
     return bool(tensor.sum(dtype=torch.float32).isfinite())
 
 
-def not_finite(name: str) -> WeightFileError:
-    return WeightFileError(
+def not_finite(name: str) -> NotFinite:
+    return NotFinite(
         f"{name} gave NaN or infinite values. Remove any LoRA from this encoder and try again; if "
         "that does not help, the file is damaged: download it again."
     )

@@ -13,6 +13,7 @@ from ..gpu.runner import GpuRunner
 from ..models.layers import Model
 from ..models.runner import Advance, Overlay
 from ..options import Options
+from ..placement import Generation
 from ..prompt.notices import Notice
 from ..weights import StoredTensor, Weights
 from .status import Status
@@ -36,6 +37,7 @@ class Host:
         self.device_option, self.batch_rows = options.device_option, options.batch_tokens
         self.gpu = gpu
         self.is_batch = is_batch  # whether prompts may share matmuls, where that moves their bits
+        self.generation: Generation | None = None  # while text is generated
 
     @staticmethod
     def obstacle(weight: StoredTensor) -> str | None:
@@ -61,6 +63,10 @@ class Host:
         """One for this host's GPU. It may be the `last` one, with the weights that it holds."""
         assert self.gpu is not None
         return last if last and last.device == self.gpu else GpuRunner(model, precision, self.gpu)
+
+    def passes_in_job(self, weights: Weights, own: int) -> int:
+        """How many are known to need these weights, with this call's `own`, if room can be made."""
+        return 1
 
     def why_no_gpu(self) -> str:
         """The notice for someone who asked for the GPU by name."""

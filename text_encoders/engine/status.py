@@ -55,10 +55,13 @@ class Status:
         if self.hits and self.is_exact:  # ByT5 always is, whatever precision was chosen
             arithmetic = Notice("rest_in_fp32", "fp32 for the part that was computed")
         ahead = Notice("encoded_ahead", "Queued prompts encoded with it: {count}", count=self.ahead)
-        return [
-            Notice("device", "Device: {mode} ({reason})", mode=mode, reason=reason),
+        how = [
             Notice("precision", "Precision: {arithmetic}", arithmetic=arithmetic),
             Notice("kernels", "Kernels: {kernels}", kernels=self.kernels),
+        ]
+        return [
+            Notice("device", "Device: {mode} ({reason})", mode=mode, reason=reason),
+            *how * bool(self.kernels),  # ComfyUI's own encoder tells neither
             Notice("time", "Time: {seconds} s", seconds=f"{self.seconds:.2f}"),
             *[self.generation] * bool(self.generation),
             cache,

@@ -74,3 +74,12 @@ class WeightFile:
             self.stamp.check_unchanged()
             _copies[key] = buffer
         return buffer
+
+
+def place_of(tensor: Tensor) -> tuple[Path, int] | None:
+    """The file and the offset of a mapped tensor."""
+    for (path, *_), mapping in list(_mappings.items()):
+        offset = tensor.data_ptr() - np.frombuffer(mapping, np.uint8).ctypes.data
+        if 0 <= offset < len(mapping):
+            return Path(str(path)), offset
+    return None

@@ -1,10 +1,9 @@
 """The dequantisers of `comfy-kitchen`, where ComfyUI has loaded it with kernels for this GPU.
 
-Each gives the bits of our plain torch, in one launch. One that does not, on a sample, is not used.
+Each gives the bits of our plain torch, in one launch, as `trial.py` makes sure.
 """
 
 import functools
-import logging
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -16,22 +15,27 @@ from ..weights import StoredTensor, nvfp4
 from ..weights.constants import constant
 from ..weights.stored import FP8_FORMATS
 
-_log = logging.getLogger(__name__)
-
 
 def dequantize(weight: StoredTensor, rows: slice, dtype: torch.dtype) -> Tensor | None:
     """Some rows, with the scale of each row if there is one, but without the matrix's."""
-    kitchen, data = sys.modules.get("comfy_kitchen"), weight.data
+    kernel = may_serve(weight) and kernel_for(weight.data.dtype, weight.data.device, dtype)
+    return kernel(**_call(weight, rows, dtype)[1]) if kernel else None
+
+
+def may_serve(weight: StoredTensor) -> bool:
+    data = weight.data
     if weight.is_nvfp4:
         is_known = data.shape == (weight.shape[0], weight.shape[1] // 2)
         is_known &= not (len(data) % nvfp4.TILE_ROWS or data.shape[1] % 32)  # whole tiles of scales
     else:
         is_fp8 = data.dtype in FP8_FORMATS.values() and not has_row_scales(weight)
         is_known = is_fp8 or (data.dtype == torch.int8 and not weight.ggml_type)
-    if not (kitchen and is_known and data.is_contiguous()):
-        return None
-    kernel = tested_kernel(data.dtype, data.device, dtype)
-    return kernel(**_call(weight, rows, dtype)[1]) if kernel else None
+    return is_known and "comfy_kitchen" in sys.modules and data.is_contiguous()
+
+
+def kind_of(stored: torch.dtype) -> str:
+    name = "nvfp4" if stored == torch.uint8 else str(stored).removeprefix("torch.")
+    return f"unpack {name} with comfy-kitchen"
 
 
 def has_row_scales(weight: StoredTensor) -> bool:
@@ -39,29 +43,17 @@ def has_row_scales(weight: StoredTensor) -> bool:
 
 
 @functools.cache
-def tested_kernel(
+def kernel_for(
     stored: torch.dtype, gpu: torch.device, dtype: torch.dtype
 ) -> Callable[..., Tensor] | None:
-    sample = _sample(stored)
-    try:
-        copy = sample.with_parts(part.to(gpu) for part in sample.parts)
-        name, arguments = _call(copy, slice(None), dtype)
-        registry = sys.modules["comfy_kitchen"].registry
-        if (backend := registry.get_capable_backend(name, arguments)) == "eager":
-            return None  # that is plain torch too, in more launches than ours
-        kernel: Callable[..., Tensor] = registry.get_implementation(name, backend)
-        if not _is_same(kernel(**arguments), sample.dequantize(dtype=dtype)):
-            raise ValueError("It gave other values than plain torch.")
-    except torch.cuda.OutOfMemoryError:
-        raise
-    except Exception as error:
-        _log.warning("Glyph Encoder does not use comfy-kitchen for %s: %r", sample.storage, error)
-        return None
+    far = sample(stored)
+    near = far.with_parts(torch.empty_like(part, device=gpu) for part in far.parts)
+    name, arguments = _call(near, slice(None), dtype)
+    registry = sys.modules["comfy_kitchen"].registry
+    if (backend := registry.get_capable_backend(name, arguments)) == "eager":
+        return None  # that is plain torch too, in more launches than ours
+    kernel: Callable[..., Tensor] = registry.get_implementation(name, backend)
     return kernel
-
-
-def _is_same(found: Tensor, expected: Tensor) -> bool:
-    return torch.equal(found.cpu(), expected)
 
 
 def _call(weight: StoredTensor, rows: slice, dtype: torch.dtype) -> tuple[str, dict[str, Any]]:
@@ -81,7 +73,7 @@ def _call(weight: StoredTensor, rows: slice, dtype: torch.dtype) -> tuple[str, d
     return "dequantize_per_tensor_fp8", {"x": data, "scale": one, "output_type": dtype}
 
 
-def _sample(stored: torch.dtype) -> StoredTensor:
+def sample(stored: torch.dtype) -> StoredTensor:
     """Every finite code, in four tiles of nvfp4's scales."""
     codes = (torch.arange(256 * 64) * 7 // 3).to(torch.uint8).view(256, 64)
     if stored == torch.uint8:

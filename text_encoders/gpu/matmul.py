@@ -33,12 +33,21 @@ def prepare_input(
     return torch.mul(x, weight.smoothing, out=scratch.take("input", x, dtype))
 
 
-def matmul(prepared: Tensor, weight: StoredTensor, scratch: Scratch | None = None) -> Tensor:
+def kind_of(weight: StoredTensor) -> str:
+    """Names all that decides which kernels multiply by it."""
+    rows = " with a scale for each row" * kitchen.has_row_scales(weight)
+    return f"multiply by {weight.storage}{rows}{', smoothed' * (weight.smoothing is not None)}"
+
+
+def matmul(
+    prepared: Tensor, weight: StoredTensor, scratch: Scratch | None = None, use_kitchen: bool = True
+) -> Tensor:
     """A matrix's one scale goes into the fp32 sums, so that its numbers stay exact in bf16."""
     scale = 1.0 if weight.scale is None or weight.scale.ndim else float(weight.scale)
     parts, dtype, scratch = [], prepared.dtype, Scratch() if scratch is None else scratch
     for rows in _tiles(weight, dtype):
-        tile = _dequantize(weight, rows, dtype, scratch).t()
+        tile = kitchen.dequantize(weight, rows, dtype) if use_kitchen else None
+        tile = (_dequantize(weight, rows, dtype, scratch) if tile is None else tile).t()
         if scale == 1:
             parts.append(torch.mm(prepared, tile))
         else:
@@ -64,8 +73,6 @@ def dequantizing_bytes(weight: StoredTensor, dtype: torch.dtype) -> int:
 def _dequantize(weight: StoredTensor, rows: slice, dtype: torch.dtype, scratch: Scratch) -> Tensor:
     if _is_ready(weight, dtype):
         return weight.data
-    if (tile := kitchen.dequantize(weight, rows, dtype)) is not None:
-        return tile
     if weight.scale is None or not weight.scale.ndim:
         return weight.dequantize(rows, dtype, scaled=False)
     is_int8 = weight.data.dtype == torch.int8  # which torch multiplies as it is, unlike fp8

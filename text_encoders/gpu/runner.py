@@ -9,19 +9,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..models.decoder import Decoder
 from ..models.layers import Embedding, Layer, Model
 from ..models.runner import MOST_SCORES, Advance, Mask, Overlay, Runner, most_queries
 from ..placement import Placement, Vram, Working
 from ..weights import StoredTensor
-from . import matmul
+from . import kitchen, matmul
 from .attention import attend_fused, may_fuse
+from .card import ATTENTION, BIASED_ATTENTION, COPY, HEAD_NORM, card_of
 from .resident import ResidentWeights, over, parts_to_send, size_of
-from .upload import PinnedUploader, Uploader
+from .upload import OnRead, PinnedUploader, Uploader
 
 # AMD's chips with bf16 matmuls: CDNA, and RDNA from its third generation. The others emulate them.
 _AMD_WITH_BF16 = ("gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")
+_OUT_OF_MEMORY = ("out of memory", "_STATUS_ALLOC_FAILED")  # as MPS, CUDA and cuBLAS say it
 _SLACK = 100_000_000  # cuBLAS's workspace, and the allocator's rounding
 _SCORE_BYTES = 12  # torch's plain attention holds the scores, their softmax and a mask, as fp32
 # How many fp32 vectors a row has at once inside a block, for each of the model's sizes.
@@ -41,6 +44,9 @@ class GpuRunner(Runner):
         self.device = gpu if gpu.index is not None else torch.empty(0, device=gpu).device
         # Older cards get fp32 rather than fp16, whose range Qwen's activations come close to.
         self.dtype = torch.bfloat16 if precision != "exact" and self.has_bf16() else torch.float32
+        self.card = card_of(self.device)
+        self.is_plain = False  # whether it leaves every step to plain torch
+        self.samples: dict[str, StoredTensor] = {}  # a matrix for each kind of matmul
         self.resident = ResidentWeights(self.device)
         self.wanted: Sequence[StoredTensor] = ()  # what the next pass multiplies by
         self._asked: Hashable = None
@@ -63,7 +69,8 @@ class GpuRunner(Runner):
         return bool(card.major >= 8)  # Ampere
 
     def is_out_of_memory(self, error: Exception) -> bool:
-        return isinstance(error, torch.cuda.OutOfMemoryError)
+        is_named = any(words in str(error) for words in _OUT_OF_MEMORY)
+        return is_named or isinstance(error, torch.cuda.OutOfMemoryError)
 
     def spare_bytes(self) -> int:
         cached = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
@@ -72,10 +79,19 @@ class GpuRunner(Runner):
     def new_uploader(self) -> Uploader:
         return PinnedUploader()
 
+    def uses(self, kind: str) -> bool:
+        """Whether this kind of step takes its quick form."""
+        return not (self.is_plain or kind in self.card.plain)
+
+    def give_up(self, kind: str, cause: str) -> None:
+        self.card.plain[kind] = cause
+        if kind == COPY:
+            self._uploader = Uploader()
+            self.resident.release()
+
     @property
     def rounding_traits(self) -> str:
-        is_cuda = self.device.type == "cuda"
-        return torch.cuda.get_device_name(self.device) if is_cuda else self.device.type
+        return " ".join([self.card.name, *sorted(self.card.plain), *["plain"] * self.is_plain])
 
     @property
     def kernels(self) -> str:
@@ -89,6 +105,8 @@ class GpuRunner(Runner):
         self.wanted = [*weights.read_up_to(depth), *more]
         self._expected = set(self.wanted)
         matrices = {*weights.matrices.values(), *more}
+        everything = (each for each in (*more, *weights.matrices.values()) if not each.host_state)
+        self.samples = {matmul.kind_of(each): each for each in everything}
         self._wanted_bytes = size_of(self.wanted)
         self._fixed_bytes = max(matmul.dequantizing_bytes(each, self.dtype) for each in matrices)
         if not self._of_blocks:  # all else may be there at once, as fp32
@@ -102,12 +120,17 @@ class GpuRunner(Runner):
         size, resident = self._weights.size, _SLACK + self._fixed_bytes + rows * row_bytes
         in_block = 4 * sum(count * size.get(name, 0) for name, count in _VECTORS.items())
         resident += int(min(rows, self._rows_at_once)) * in_block
-        if not may_fuse(self.device):
+        if not (may_fuse(self.device) and self.uses(ATTENTION)):
             resident += _SCORE_BYTES * MOST_SCORES
         return Working(resident, resident + self._loan_bytes)
 
     def missing_bytes(self) -> int:
         return self.resident.missing_bytes(self.wanted)
+
+    def from_disk(self) -> list[Tensor]:
+        """What the next pass will read from the files, in that order."""
+        absent = (each for each in self.wanted if each not in self.resident.copies)
+        return [part for each in absent for part in each.parts]
 
     def vram(self, working: Working) -> Vram:
         missing = self.missing_bytes()
@@ -115,11 +138,13 @@ class GpuRunner(Runner):
         return Vram(self.spare_bytes(), missing + working.resident, working.streaming, held)
 
     @contextlib.contextmanager
-    def placed(self, placement: Placement, working: Working) -> Iterator[None]:
+    def placed(self, placement: Placement, working: Working, on_read: OnRead) -> Iterator[None]:
         """Surrounds `running`, with as many of the weights on the GPU as the placement keeps."""
+        self.is_plain = placement.is_plain
         is_cuda = self.device.type == "cuda"  # ComfyUI waits for its copies on the current device
         with torch.cuda.device(self.device) if is_cuda else contextlib.nullcontext():
-            self._uploader = self.new_uploader()
+            self._uploader = self.new_uploader() if self.uses(COPY) else Uploader()
+            self._uploader.on_read = on_read
             self._patch_copies = self.resident.patch_copies if placement.mode == "gpu" else {}
             self._reserve = working.streaming if placement.keeps else math.inf
             try:
@@ -136,7 +161,7 @@ class GpuRunner(Runner):
         if placement.keeps:
             self.resident.hold(self.wanted, room, self._uploader)
         else:  # Windows does not run out of VRAM: it goes on in system memory, and crawls
-            self.evict_others(working.streaming - self.spare_bytes())
+            self.evict_others(max(placement.borrows, working.streaming - self.spare_bytes()))
 
     def evict_others(self, amount: float = math.inf) -> int:
         """Take back what our other models keep on this GPU, which is only ever spare VRAM."""
@@ -162,7 +187,7 @@ class GpuRunner(Runner):
 
     @contextlib.contextmanager
     def block(self, block: nn.Module) -> Iterator[None]:
-        with super().block(block), self._borrowing(self._of_blocks[block]):
+        with super().block(block), self.borrowing(self._of_blocks[block]):
             yield
 
     def upload(self, tensor: Tensor) -> Tensor:
@@ -193,21 +218,24 @@ class GpuRunner(Runner):
             # It may be an output head, which every token reads.
             self.resident.hold([weight], self.spare_bytes() - self._reserve, self._uploader)
         # The host's modules multiply outside any block.
-        with self._borrowing([weight]) if self._lent is None else contextlib.nullcontext():
+        with self.borrowing([weight]) if self._lent is None else contextlib.nullcontext():
             return super().linear(x, weight, bias)
 
     def matmul(self, x: Tensor, weight: StoredTensor) -> Tensor:
         weight = self.fetch(weight)
+        if (self.is_plain or self.card.plain) and not self.uses(matmul.kind_of(weight)):
+            return super().matmul(x.float(), weight).to(self.dtype)
         forms = self._inputs if self._inputs is not None and weight.smoothing is None else {}
         if (form := (id(x), weight.rotation)) not in forms:
             forms[form] = matmul.prepare_input(x, weight, self.dtype, self._scratch)
-        return matmul.matmul(forms[form], weight, self._scratch)
+        use_kitchen = self.uses(kitchen.kind_of(weight.data.dtype))
+        return matmul.matmul(forms[form], weight, self._scratch, use_kitchen)
 
     def rms_norm(self, x: Tensor, weight: StoredTensor, epsilon: float) -> Tensor:
         is_plain = (
             weight.scale is None and weight not in self.overlay.patches and not weight.adds_one
         )
-        if is_plain and x.dtype == weight.data.dtype == torch.bfloat16:
+        if is_plain and x.dtype == weight.data.dtype == torch.bfloat16 and self.uses(HEAD_NORM):
             # A head's norm. The kernel computes in fp32, but is fused only for equal types.
             return functional.rms_norm(x, weight.shape, self.fetch_patch(weight.data), epsilon)
         return super().rms_norm(x.float(), weight, epsilon)
@@ -219,14 +247,21 @@ class GpuRunner(Runner):
     def attention(
         self, queries: Tensor, keys: Tensor, values: Tensor, mask: Mask, out: Tensor
     ) -> None:
-        if not attend_fused(queries, keys, values, mask, out):
+        if not (self.uses(ATTENTION) and attend_fused(queries, keys, values, mask, out)):
             super().attention(queries, keys.contiguous(), values.contiguous(), mask, out)
+
+    def biased_attention(
+        self, queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor
+    ) -> Tensor:
+        is_quick = self.uses(BIASED_ATTENTION)
+        with contextlib.nullcontext() if is_quick else sdpa_kernel(SDPBackend.MATH):
+            return super().biased_attention(queries, keys, values, bias)
 
     def queries_at_once(self, scores_of_each: int) -> int:
         return most_queries(scores_of_each)
 
     @contextlib.contextmanager
-    def _borrowing(self, weights: Iterable[StoredTensor]) -> Iterator[None]:
+    def borrowing(self, weights: Iterable[StoredTensor]) -> Iterator[None]:
         absent = [each for each in weights if each not in self.resident.copies]
         parts = [part for each in absent for part in parts_to_send(each)]
         with self._uploader.lend(parts, self.device) as loan:

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,14 +14,18 @@ from torch import Tensor
 _ALIGNMENT = 512
 _STAGE_BYTES = 32 << 20  # large enough for the bus's full rate. There are two
 
+OnRead = Callable[[Tensor], object]  # is told of each tensor, to read ahead of it
+
 
 class Uploader:
     """Plain, blocking copies, which every kind of device has."""
 
     description = "plain copies"
+    on_read: OnRead = id
 
     def send(self, tensor: Tensor, gpu: torch.device) -> Tensor:
         """A copy that is the caller's own, for use on the current stream."""
+        self.on_read(tensor)
         return tensor.to(gpu)
 
     @contextlib.contextmanager
@@ -95,6 +99,7 @@ class PinnedUploader(Uploader):
 
     def _copy(self, source: Tensor, target: Tensor) -> None:
         """Through the stages, on the current stream."""
+        self.on_read(source)
         source, target = source.reshape(-1), target.view(-1)
         if source.itemsize == 1:  # torch copies fp8 a number at a time
             source, target = source.view(torch.uint8), target.view(torch.uint8)

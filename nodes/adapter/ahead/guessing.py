@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from comfy_execution.utils import get_executing_context
 
-from .graphs import Workflow
+from ..graphs import Workflow
 
 _MOST_JOBS = 64
 _MOST_GUESSES = 48

@@ -9,8 +9,10 @@ import importlib
 import inspect
 import logging
 import math
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 from weakref import WeakValueDictionary
 
 import comfy.memory_management
@@ -22,9 +24,10 @@ import torch
 from torch import Tensor, nn
 
 from ....text_encoders.buffers import CPU
+from ....text_encoders.files.mapping import WeightFile, place_of
 from ....text_encoders.gpu.resident import parts_to_send
 from ....text_encoders.gpu.runner import GpuRunner
-from ....text_encoders.gpu.upload import Uploader, typed
+from ....text_encoders.gpu.upload import OnRead, Uploader, typed
 from ....text_encoders.placement import Placement, Working
 from ....text_encoders.weights import StoredTensor
 from .gpu import ComfyGpuRunner, enlist, has_copy_streams, let_go_of
@@ -34,8 +37,8 @@ _log = logging.getLogger(__name__)
 _SMALLEST_LAYER = 16 * 1024 + 1  # ComfyUI uploads a smaller one at every load, and waits for it
 _OUT_OF_VRAM = ("VRAM grow failed", "Fault failed")  # how comfy-aimdo's errors begin
 
-_Address = tuple[int, int]
-_paged: WeakValueDictionary[tuple[_Address, torch.device], "PagedWeights"] = WeakValueDictionary()
+Address = tuple[int, int]
+_paged: WeakValueDictionary[tuple[Address, torch.device], "PagedWeights"] = WeakValueDictionary()
 _passed: dict[torch.device, bool] = {}  # by `_try_out`
 
 
@@ -56,13 +59,14 @@ def is_on(gpu: torch.device) -> bool:
 
 def _try_out(gpu: torch.device) -> None:
     """These parts of ComfyUI change from release to release, so a sample goes the whole way."""
-    sample = torch.arange(_SMALLEST_LAYER, dtype=torch.int32)
+    file = WeightFile(Path(comfy.ops.__file__), use_mmap=True)  # any that is long enough
+    sample = file.tensor(64, _SMALLEST_LAYER, torch.uint8, (_SMALLEST_LAYER,))
     pages = PagedWeights([sample], gpu, [])
     with torch.cuda.device(gpu):
         pages.patcher.partially_load(gpu)
         pages.give_way()
         pages.leave()
-        with pages.in_use(), PagingUploader(pages, Uploader()).lend([sample], gpu) as [copy]:
+        with pages.in_use(), pages.uploader(Uploader()).lend([sample], gpu) as [copy]:
             if not torch.equal(copy.cpu(), sample):
                 raise ValueError("A sample did not arrive as it was sent.")
 
@@ -79,8 +83,8 @@ class PagingRunner(ComfyGpuRunner):
             return
         matrices = (weight for weight in self.wanted if len(weight.shape) > 1)
         tensors = [part for weight in matrices for part in parts_to_send(weight)]
-        self.pages = _paged.get((_address(tensors[0]), self.device))
-        if self.pages is None or not all(_address(each) in self.pages.layers for each in tensors):
+        self.pages = _paged.get((address_of(tensors[0]), self.device))
+        if self.pages is None or not all(address_of(each) in self.pages.layers for each in tensors):
             with self._weights.reading():
                 paths = [stamp.path for stamp in self._weights.stamps]
                 self.pages = PagedWeights(tensors, self.device, paths)
@@ -93,14 +97,17 @@ class PagingRunner(ComfyGpuRunner):
     def paged_bytes(self) -> int:
         return self.pages.patcher.loaded_size() if self.pages else 0
 
+    def from_disk(self) -> list[Tensor]:
+        return []  # ComfyUI's own threads read what it does not have in pinned memory
+
     def new_uploader(self) -> Uploader:
         assert self.pages is not None
-        return PagingUploader(self.pages, super().new_uploader())
+        return self.pages.uploader(super().new_uploader())
 
     @contextlib.contextmanager
-    def placed(self, placement: Placement, working: Working) -> Iterator[None]:
+    def placed(self, placement: Placement, working: Working, on_read: OnRead) -> Iterator[None]:
         assert self.pages is not None
-        with super().placed(placement, working), self.pages.in_use():
+        with super().placed(placement, working, on_read), self.pages.in_use():
             yield
 
     def hold(self, placement: Placement, working: Working) -> None:
@@ -114,6 +121,7 @@ class PagingRunner(ComfyGpuRunner):
         else:
             enlist(pages.patcher)
             pages.give_way() if placement.keeps else pages.leave()
+            self.borrow(placement, working, pages.patcher)
         if placement.keeps:
             enlist(self.patcher())
             vectors = (weight for weight in self.wanted if len(weight.shape) == 1)
@@ -155,8 +163,9 @@ class PagedWeights:
     """One model's matrices on one GPU. Two loaders on one file share it."""
 
     def __init__(self, tensors: Sequence[Tensor], gpu: torch.device, files: Sequence[Path]) -> None:
-        self.key = _address(tensors[0]), gpu
-        self.layers = {_address(tensor): _Bytes(tensor) for tensor in tensors}
+        self.key = address_of(tensors[0]), gpu
+        self.layers = {address_of(tensor): _Bytes(tensor) for tensor in tensors}
+        _offer_to_file_reader(tensors)
         model, options = GlyphEncoderWeights(self.layers.values()), {}
         kind = comfy.model_patcher.ModelPatcherDynamic
         if files and "fast_disk" in inspect.signature(kind.__init__).parameters:
@@ -168,6 +177,9 @@ class PagedWeights:
     def is_whole(self) -> bool:
         """Whether all of it is on the GPU."""
         return bool(self.patcher.loaded_size() >= self.patcher.model_size())
+
+    def uploader(self, other: Uploader) -> Uploader:
+        return PagingUploader(self.layers, other, reads_files=not self.is_whole)
 
     def give_way(self) -> None:
         """Until the next load, take only spare pages, and lose them before any other model."""
@@ -188,25 +200,45 @@ class PagedWeights:
             mark(False)
 
 
+def _offer_to_file_reader(tensors: Sequence[Tensor]) -> None:
+    """ComfyUI then reads them with threads, as it does its own files, and not by page faults."""
+    opened: dict[Path, tuple[Any, threading.Lock]] = {}
+    for tensor in tensors:
+        if place := place_of(tensor):
+            path, offset = place
+            if path not in opened:
+                mapping = importlib.import_module("comfy_aimdo.model_mmap").ModelMMAP(str(path))
+                opened[path] = mapping, threading.Lock()
+            (mapping, lock), storage = opened[path], vars(tensor.untyped_storage())
+            storage["_glyph_file"] = mapping  # which owns the handle
+            storage["_comfy_tensor_file_slice"] = comfy.memory_management.TensorFileSlice(
+                mapping.get_file_handle(), lock, offset, tensor.nbytes
+            )
+
+
 class PagingUploader(Uploader):
+    """Lends what ComfyUI has as the weights of some layers."""
+
     description = "ComfyUI's dynamic VRAM"
 
-    def __init__(self, pages: PagedWeights, other: Uploader) -> None:
-        """`other` sends what is not paged: activations, norms, biases and LoRAs."""
-        self._layers, self._other = pages.layers, other
-        self._reads_files = not pages.is_whole
+    def __init__(
+        self, layers: Mapping[Address, nn.Module], other: Uploader, reads_files: bool
+    ) -> None:
+        """`other` sends the rest: activations, norms, biases and LoRAs."""
+        self.layers, self._other, self._reads_files = layers, other, reads_files
 
     def send(self, tensor: Tensor, gpu: torch.device) -> Tensor:
         return self._other.send(tensor, gpu)
 
     @contextlib.contextmanager
     def lend(self, tensors: Sequence[Tensor], gpu: torch.device) -> Iterator[list[Tensor]]:
-        layers = [self._layers.get(_address(tensor)) for tensor in tensors]
-        with _prefetched(nn.ModuleList(filter(None, layers)), gpu):
+        layers = [self.layers.get(address_of(tensor)) for tensor in tensors]
+        paged = nn.ModuleList(it for it in dict.fromkeys(layers) if it and hasattr(it, "_v"))
+        with _prefetched(paged, gpu) if paged else contextlib.nullcontext():
             if self._reads_files:  # at once, since ComfyUI pins only as much as is available
-                let_go_of(layer.source[0] for layer in layers if layer)
+                let_go_of(tensor for tensor, layer in zip(tensors, layers, strict=True) if layer)
             yield [
-                typed(_bytes_on(gpu, layer), tensor) if layer else self.send(tensor, gpu)
+                _copy_in(layer, tensor, gpu) if layer else self.send(tensor, gpu)
                 for tensor, layer in zip(tensors, layers, strict=True)
             ]
 
@@ -230,12 +262,20 @@ def _prefetched(block: nn.ModuleList, gpu: torch.device) -> Iterator[None]:
         prefetch.prefetch_queue_pop(queue, gpu, None)
 
 
-def _bytes_on(gpu: torch.device, layer: _Bytes) -> Tensor:
+def _copy_in(layer: Any, tensor: Tensor, gpu: torch.device) -> Tensor:
     """For a prefetched layer this only finds the bytes, and the queue does the releasing."""
-    data: Tensor
-    data, _, _ = comfy.ops.cast_bias_weight(layer, dtype=torch.uint8, device=gpu, offloadable=True)
-    return data
+    weight, types = layer.weight, {"dtype": layer.weight.dtype, "bias_dtype": layer.weight.dtype}
+    if hasattr(layer, "_v"):
+        weight, _, _ = comfy.ops.cast_bias_weight(layer, device=gpu, offloadable=True, **types)
+    large_enough = (each for each in parts_of(weight) if each.nbytes >= tensor.nbytes)
+    part = min(large_enough, key=lambda each: each.nbytes)
+    return typed(part.view(torch.uint8).view(-1), tensor)
 
 
-def _address(tensor: Tensor) -> _Address:
+def parts_of(weight: Any) -> list[Tensor]:
+    """Of one of ComfyUI's weights: its numbers, and then any scales."""
+    return list(weight.state_dict().values()) if hasattr(weight, "state_dict") else [weight]
+
+
+def address_of(tensor: Tensor) -> Address:
     return tensor.data_ptr(), tensor.nbytes

@@ -1,9 +1,12 @@
 """The GPU runner under ComfyUI's model management."""
 
+import math
 import weakref
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
+import comfy.memory_management
 import comfy.model_management as management
 import comfy.model_patcher
 import torch
@@ -13,10 +16,11 @@ from torch import Tensor
 from ....text_encoders.files import working_set
 from ....text_encoders.gpu.runner import GpuRunner
 from ....text_encoders.gpu.upload import PinnedUploader, Uploader
-from ....text_encoders.placement import Placement, Working, choose
+from ....text_encoders.placement import Placement, Working
 from ....text_encoders.weights import StoredTensor
 
 _NOTHING = 0.1  # bytes to load. ComfyUI takes 0 to mean everything
+_EVERYTHING = 1e30
 
 
 class ComfyGpuRunner(GpuRunner):
@@ -26,7 +30,7 @@ class ComfyGpuRunner(GpuRunner):
         return bool(management.should_use_bf16(self.device))
 
     def is_out_of_memory(self, error: Exception) -> bool:
-        return bool(management.is_oom(error))
+        return management.is_oom(error) or super().is_out_of_memory(error)
 
     def spare_bytes(self) -> int:
         # A dynamic model's pages are not spare. It gives them up for working memory, on demand.
@@ -38,12 +42,27 @@ class ComfyGpuRunner(GpuRunner):
         return PinnedUploader() if may_pin else Uploader()
 
     def hold(self, placement: Placement, working: Working) -> None:
-        ours = [enlist(self.patcher())] if placement.keeps else []
+        if placement.keeps:
+            enlist(self.patcher())
         if placement.makes_room:
-            needed = self.vram(working).to_hold + management.extra_reserved_memory()
-            management.free_memory(needed, self.device, ours)
-            placement = choose("auto", self.vram(working))  # all that fits now
+            self.make_room(self.vram(working).to_hold, self.patcher(), is_for_weights=True)
+            placement = replace(placement, keeps=self.vram(working).keepable)
         super().hold(placement, working)
+        self.borrow(placement, working)
+
+    def borrow(self, placement: Placement, working: Working, kept: Any = None) -> None:
+        """Dynamic models give up working memory on demand, and the others must be asked."""
+        if placement.borrows:
+            is_all = placement.borrows == math.inf
+            self.make_room(_EVERYTHING if is_all else working.streaming, kept, is_all)
+
+    def make_room(self, size: float, kept: Any, is_for_weights: bool = False) -> None:
+        """Until so many bytes are free, ComfyUI moves models off the GPU, but not `kept`."""
+        entries = management.current_loaded_models
+        ours = [each for each in entries if kept is not None and kept.is_clone(each.model)]
+        on_demand = comfy.memory_management.aimdo_enabled and not is_for_weights
+        needed = size + management.extra_reserved_memory()
+        management.free_memory(needed, self.device, ours, for_dynamic=on_demand)
 
     def release(self) -> None:
         self.resident.release()

@@ -25,7 +25,9 @@ from ..encoder import Call, LoadedEncoder
 from ..weights import formats
 from ..weights.patcher import GlyphPatcher
 from . import dynamic
+from .borrowing import BorrowingRunner, lender_on
 from .gpu import ComfyGpuRunner, can_read, let_go_of
+from .job import passes_in_job
 
 _log = logging.getLogger(__name__)
 
@@ -44,19 +46,29 @@ class ComfyHost(Host):
             options = replace(options, device_option="cpu" if device == CPU else on_gpu)
         call = Call.on(encoder)
         super().__init__(options, None if device == CPU else device, bool(call and call.is_batch))
+        self.generation = call.generation if call else None
+        self._passes: dict[Weights, int] = {}
 
     def overlay(self, weights: Weights) -> Overlay:
         return self._patcher.overlay(weights)
 
     def gpu_runner(self, model: Model[Any], precision: str, last: GpuRunner | None) -> GpuRunner:
         assert self.gpu is not None
-        if (builtin := self._encoder.builtin) is not None and builtin.patcher.loaded_size():
-            management.unload_model_and_clones(builtin.patcher)  # two copies never share a card
+        encoder, lender = self._encoder, lender_on(self.gpu, self._encoder)
         kind = dynamic.PagingRunner if dynamic.is_on(self.gpu) else ComfyGpuRunner
-        if not (isinstance(last, kind) and (last.device.index or 0) == (self.gpu.index or 0)):
+        kind = kind if lender is None else BorrowingRunner
+        if not (type(last) is kind and last and (last.device.index or 0) == (self.gpu.index or 0)):
             last = kind(model, precision, self.gpu)
+        assert isinstance(last, ComfyGpuRunner)
         last.patcher = weakref.ref(self._patcher)
+        if isinstance(last, BorrowingRunner):
+            last.borrow_from(lender, encoder.matrices)
         return last
+
+    def passes_in_job(self, weights: Weights, own: int) -> int:
+        if self.gpu is not None and weights not in self._passes:
+            self._passes[weights] = passes_in_job(self._encoder, weights)
+        return self._passes.get(weights, 1) + own - 1
 
     def why_no_gpu(self) -> str:
         gpu = management.get_torch_device()

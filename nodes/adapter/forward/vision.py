@@ -53,6 +53,7 @@ class TowerEngine(engine.Engine[Picture]):
     """A result is [1 + DeepStack features, tokens, width]."""
 
     title = "the vision tower"
+    may_generate = False
     weights: EncoderWeights
 
     def __init__(self, weights: EncoderWeights, tower: nn.Module, reader: RunnerReader) -> None:

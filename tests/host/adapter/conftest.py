@@ -271,3 +271,8 @@ def write(monkeypatch):
 
     monkeypatch.setattr(llama.BaseGenerate, "sample_token", watched)
     return write
+
+
+@pytest.fixture(autouse=True)
+def no_hidden_gpu_fault(no_gpu_fault):
+    pass

@@ -22,8 +22,9 @@ from glyph_encoder.devtools.fake_streams import Race
 from glyph_encoder.devtools.oracles import relative_error
 from glyph_encoder.nodes.adapter.devices import dynamic
 from glyph_encoder.nodes.encode import GlyphTextEncode
+from glyph_encoder.text_encoders.engine import placing
 from glyph_encoder.text_encoders.errors import WeightFileError
-from glyph_encoder.text_encoders.files import working_set
+from glyph_encoder.text_encoders.files import read_ahead, working_set
 from glyph_encoder.text_encoders.gpu import runner as gpu_runner
 from glyph_encoder.text_encoders.gpu.resident import size_of
 from glyph_encoder.text_encoders.gpu.runner import GpuRunner
@@ -175,13 +176,58 @@ def test_auto_unloads_no_ordinary_model_beside_dynamic_ones(qwen, card):
     model[0].weight = model[0].bias = torch.nn.Parameter(torch.zeros(1000, 1000))
     patcher = comfy.model_patcher.ModelPatcher(model, GPU, torch.device("cpu"))  # as GGUF's are
     management.load_models_gpu([patcher])
-    card.size = card.used + GB // 10
+    card.size = card.used + management.extra_reserved_memory() + GB // 5
     assert "Fell back" not in run(qwen("auto"))[1]
     assert patcher.loaded_size() == patcher.model_size()
 
 
 @on_and_off
+def test_on_a_full_card_auto_asks_an_ordinary_model_for_its_working_memory(
+    qwen, driver, card, monkeypatch
+):
+    layers = [comfy.ops.manual_cast.Linear(1, 1, bias=False) for _ in range(32)]
+    for layer in layers:
+        layer.weight = torch.nn.Parameter(torch.zeros(500, 500), requires_grad=False)
+    patcher = comfy.model_patcher.ModelPatcher(
+        torch.nn.Sequential(*layers), GPU, torch.device("cpu")
+    )
+    management.load_models_gpu([patcher])
+    monkeypatch.setattr(GpuRunner, "working_bytes", lambda *_: Working(*[9_000_000] * 2))
+    monkeypatch.setattr(management, "EXTRA_RESERVED_VRAM", 0)
+    card.size = card.used
+    report = run(qwen("auto"))[1]
+    assert "Device: gpu_streamed (the GPU is full" in report and "Fell back" not in report
+    # ComfyUI frees four layers more, as buffers for those that it will stream.
+    assert patcher.model_size() - patcher.loaded_size() == 9_000_000 + 4_000_000
+
+
+@with_dynamic_vram
+@pytest.mark.parametrize("storage", ["bf16", "Q4_K"])
+def test_comfyuis_threads_read_the_matrices(ours, card, storage):
+    assert dynamic.is_on(GPU)
+    clip, card.read_by_threads = ours(storage, byt5=None, device="gpu_streamed"), 0
+    run(clip)
+    assert card.read_by_threads == matrix_bytes(clip)
+
+
+@pytest.mark.parametrize("device", ["cpu", "gpu", "gpu_streamed"])
+def test_a_cold_file_is_read_ahead_of_each_runner(qwen, card, monkeypatch, device):
+    clip, reached = qwen(device), []
+    monkeypatch.setattr(read_ahead, "is_in_memory", lambda _: False)
+    monkeypatch.setattr(
+        read_ahead._Reader,
+        "reached",
+        lambda it, each: reached.append(it._places.get(each.data_ptr())),
+    )
+    run(clip)
+    places = list(dict.fromkeys(each for each in reached if each is not None))
+    assert len(places) >= 14 and places[-1] > 0.9 * matrix_bytes(clip)
+
+
+@on_and_off
 def test_weights_cross_from_pinned_memory_without_stopping_the_stream(qwen, card):
+    run(qwen("gpu_streamed"))  # with the card's trial
+    card.blocking_copies = card.uploaded = 0
     _, report = run(qwen("gpu_streamed"))
     assert ("ComfyUI's dynamic VRAM" in report) == comfy.memory_management.aimdo_enabled
     assert card.blocking_copies <= 4 and card.uploaded > 5_000_000
@@ -290,9 +336,9 @@ def test_the_estimate_covers_a_tower_and_a_kept_picture(ours, card, monkeypatch,
     placed, shares = GpuRunner.placed, []
 
     @contextlib.contextmanager
-    def measured(self, placement, working):
+    def measured(self, placement, working, on_read):
         card.peak = before = card.used
-        with placed(self, placement, working):
+        with placed(self, placement, working, on_read):
             yield
         shares.append((card.peak - before) / working.streaming)
 
@@ -373,6 +419,7 @@ def test_a_second_card_is_waited_for(qwen, card, monkeypatch):
     clip = multigpu.SelectCLIPDeviceNode.execute(first, "gpu:1").result[0]
     assert clip.patcher.load_device == SECOND_GPU
     assert torch.equal(run(clip)[0], run(first)[0])
+    monkeypatch.setattr(placing, "_GPU_ERRORS", ())  # or the encode would step down
     if dynamic.is_on(SECOND_GPU):  # ComfyUI's own wait is on the current device
         for owner, name in ((torch.cuda, "device"), (management, "cuda_device_context")):
             monkeypatch.setattr(owner, name, lambda _: contextlib.nullcontext())
@@ -387,7 +434,7 @@ def test_comfyui_says_which_products_a_card_has(qwen, card, monkeypatch, chip, k
     monkeypatch.setattr(management, "ENABLE_PYTORCH_ATTENTION", False)
     card.chip.major, card.chip.gcnArchName = 10, chip
     found, report = run(qwen("gpu", precision="balanced"))
-    assert f"balanced ({kind} products)" in report
+    assert f"balanced ({kind})" in report
     assert relative_error(found, run(qwen("cpu"))[0]) < 0.01
 
 

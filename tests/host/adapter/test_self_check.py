@@ -9,6 +9,7 @@ import glyph_encoder as ge
 from glyph_encoder.devtools.fake_streams import Stream
 from glyph_encoder.nodes.self_check import GlyphSelfCheck
 from glyph_encoder.text_encoders.gpu import matmul
+from glyph_encoder.text_encoders.gpu.runner import GpuRunner
 
 
 def check(clip):
@@ -18,7 +19,7 @@ def check(clip):
 @pytest.mark.parametrize("driver", ["plain", "dynamic"], indirect=True)
 def test_it_reports_each_placement_and_nothing_private(ours, card, base_dir, tmp_path):
     report = check(ours("bf16", byt5=None, precision="balanced", cache=True))
-    places = re.findall(r"^(\S.*): \w+ \(\w+ products\)$", report, re.M)
+    places = re.findall(r"^(\S.*): \w+ \(\w+\)$", report, re.M)
     assert places == ["cpu", "cpu", "gpu_streamed", "auto, as gpu", "gpu"]
     errors = [float(each) for each in re.findall("Error from exact: (.*)", report)]
     assert len(errors) == 4 and all(1e-4 < each < 0.01 for each in errors[1:])
@@ -28,22 +29,24 @@ def test_it_reports_each_placement_and_nothing_private(ours, card, base_dir, tmp
     assert not list(tmp_path.rglob("*.safetensors")) and card.used == 0
 
 
-def test_it_fails_on_wrong_products(ours, card, monkeypatch):
-    product = matmul.matmul
-    monkeypatch.setattr(matmul, "matmul", lambda *pair: product(*pair) * 1.1)
+def test_it_fails_on_a_result_that_is_wrong_in_spite_of_right_steps(ours, card, monkeypatch):
+    linear = GpuRunner.linear
+    monkeypatch.setattr(GpuRunner, "linear", lambda *given: linear(*given) * 1.1)
     assert "FAILED. gpu_streamed is further than 0.001" in check(ours("bf16", byt5=None))
 
 
+@pytest.mark.gpu_fails
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it changes the card itself")
 def test_it_fails_on_a_missing_wait_and_names_no_file(ours, card, monkeypatch):
     monkeypatch.setattr(Stream, "wait_stream", lambda *_: None)
     report = check(ours("bf16", byt5=None))
-    assert re.match(
-        r"Verdict: FAILED. gpu_streamed stopped with \w+ \(\w+\.py, line \d+\): \w", report
+    assert report.startswith(
+        'Verdict: FAILED. gpu_streamed failed: Plain torch does the step "copy'
     )
     assert "like_7b" not in report
 
 
+@pytest.mark.gpu_fails
 @pytest.mark.parametrize(
     "private",
     [r"C:\Users\Ann Secret\a.dll", "'/home/ann/my secret/x'", "~/secret", "secret.safetensors"],

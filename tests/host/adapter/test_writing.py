@@ -184,13 +184,3 @@ def test_a_card_that_is_too_small_leaves_the_text_to_the_cpu(shallow, write, car
     card.size, card.free_as_reported = 2_000_000, 24 * 10**9
     found = write(shallow("Q8_0", device="auto"))
     assert torch.equal(found[1], write(shallow("Q8_0"))[1])
-
-
-def test_on_a_card_comfyui_writes_from_one_safetensors_file(twins, write, encode, card):
-    clip = twins(device="gpu")[0]
-    encode(clip)
-    assert clip.patcher.loaded_size()
-    write(clip, length=1)
-    assert clip.encoder.builtin.patcher.loaded_size() and not clip.patcher.loaded_size()
-    encode(clip, "A dog")
-    assert clip.patcher.loaded_size() and not clip.encoder.builtin.patcher.loaded_size()

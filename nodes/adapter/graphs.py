@@ -5,7 +5,7 @@ from typing import Any
 
 from comfy_execution.graph_utils import is_link
 
-from ....text_encoders.cache import keys
+from ...text_encoders.cache import keys
 
 Graph = Mapping[str, Mapping[str, Any]]  # ComfyUI's API format
 
