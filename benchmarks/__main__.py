@@ -12,18 +12,18 @@ import torch
 
 from ..devtools.locations import cache_folder, comfyui_dir
 from ..text_encoders.cpu import compiled
-from . import cases, traffic
+from . import cases, jobs
 from .files import Files
 from .rows import HEADER, draw
 
-GROUPS = {"traffic": traffic.rows, **cases.GROUPS}
+GROUPS = {**jobs.PARTS, **cases.GROUPS}
 
 
 def main() -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", line_buffering=True)
     parser = argparse.ArgumentParser(prog="python devtools/run.py benchmark", description=__doc__)
-    parser.add_argument("groups", nargs="*", help=f"any of {', '.join(GROUPS)} (default: all)")
+    parser.add_argument("groups", nargs="*", help=f"jobs, {', '.join(GROUPS)} (default: all)")
     parser.add_argument("--runs", type=int, default=5, help="the best of this many counts")
     parser.add_argument("--chart", type=Path, metavar="PNG", help="also draw the speed-ups")
     parser.add_argument(
@@ -36,7 +36,8 @@ def main() -> int:
         "--tidy", action="store_true", help="delete each group's stand-ins, so that 60 GB will do"
     )
     arguments = parser.parse_args()
-    if unknown := set(arguments.groups) - set(GROUPS):
+    chosen = [name for name in GROUPS if {name, name.partition(".")[0]} & set(arguments.groups)]
+    if unknown := set(arguments.groups) - {*GROUPS, "jobs"}:
         parser.error(f"unknown group {', '.join(unknown)}; choose from {', '.join(GROUPS)}")
     if arguments.runs < 1:
         parser.error("--runs must be at least 1")
@@ -44,7 +45,7 @@ def main() -> int:
     os.environ.pop("GLYPH_ENCODER_CACHE_DIR", None)  # the user's own cache stays as it is
     print(_machine(), HEADER, sep="\n\n")
     rows, files = [], Files(arguments.folder.absolute())
-    for group in arguments.groups or GROUPS:
+    for group in chosen or GROUPS:
         for row in GROUPS[group](files, arguments.runs):
             print(row)
             rows.append(row)

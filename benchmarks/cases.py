@@ -1,6 +1,5 @@
 """What is compared with what, and the goal of each comparison."""
 
-import importlib.util
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -68,9 +67,7 @@ def bf16(files: Files, runs: int) -> Iterator[Row]:
 
 
 def gguf(files: Files, runs: int) -> Iterator[Row]:
-    if importlib.util.find_spec("llama_cpp") is None:
-        yield Row("GGUF", "not measured: llama-cpp-python is not installed")
-        return
+    peers.install_llama_cpp(files.folder)
     for storage in ("Q8_0", "Q4_K"):
         with (
             _side(files, storage, "balanced") as balanced,

@@ -9,50 +9,40 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from ..devtools import standins
 from ..devtools.fake_driver import comfyui_on, finish_node
 from ..devtools.fake_gpu import GPU, FakeGpu
 from ..devtools.fake_kitchen import cuda_back_end
+from ..text_encoders.gpu import trial
+from ..text_encoders.gpu.card import Card
 from ..text_encoders.options import Options
 from ..text_encoders.prompt.targets import get_target
-from ..text_encoders.weights import loading
+from ..text_encoders.weights import for_host, loading
 from .hollow import write_hollow
+from .meter import Counts, metering
 
 _LOADER_TYPES = {"hunyuan_image": "HUNYUAN_IMAGE", "z_image": "LUMINA2"}
 
 
-@dataclass(frozen=True)
-class Counts:
-    uploaded: int
-    blocking_copies: int
-    kernels: int
-    vram: int  # the peak
-    pinned: int  # the peak so far
+@contextlib.contextmanager
+def hollow_card(size: int, is_dynamic: bool, has_kitchen: bool = True) -> Iterator[FakeGpu]:
+    """Under ComfyUI, which must have been imported. No check passes on it, so none is made."""
+    from ..nodes.adapter.devices import dynamic
 
-
-class _Kernels(TorchDispatchMode):  # type: ignore[no-untyped-call]
-    """A kernel is one aten call on the card that is not a view. An allocation counts too."""
-
-    count = 0
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        made, given = (
-            {
-                id(t.untyped_storage())
-                for t in tree_leaves(each)
-                if isinstance(t, Tensor)
-                if t.is_meta
-            }
-            for each in (result, (args, kwargs))
-        )
-        writes = made - given or (made and func._schema.is_mutable)
-        self.count += bool(writes)
-        return result
+    card = FakeGpu(size, hollow=True)
+    with (
+        torch.inference_mode(),
+        comfyui_on(card, is_dynamic),
+        cuda_back_end(card) if has_kitchen else contextlib.nullcontext(),
+        mock.patch.dict(dynamic._passed, {GPU: True}),
+        mock.patch.object(Card, "describe", side_effect=AssertionError),  # no step down may hide
+        mock.patch.object(trial, "_steps", lambda _: ()),
+        mock.patch.object(loading, "check_filled"),  # a hollow file is all gaps
+        mock.patch.object(for_host, "check_filled"),
+    ):
+        assert dynamic.is_on(GPU) == is_dynamic
+        yield card
 
 
 @dataclass(frozen=True)
@@ -63,13 +53,9 @@ class Counter:
     clip: Any
 
     def encode(self, prompt: str, clip: Any = None) -> Counts:
-        card, clip = self.card, clip or self.clip
-        card.uploaded, card.blocking_copies, card.peak = 0, 0, card.used
-        with _Kernels() as kernels:  # type: ignore[no-untyped-call]
+        clip = clip or self.clip
+        with metering(self.card) as counts:
             clip.encode_from_tokens_scheduled(clip.tokenize(prompt))
-        counts = Counts(
-            card.uploaded, card.blocking_copies, kernels.count, card.peak, card.peak_pinned
-        )
         finish_node()
         return counts
 
@@ -89,17 +75,10 @@ class Setting:
         """A `device` of None means the built-in encoder. ComfyUI must have been imported."""
         import comfy.sd
 
-        from ..nodes.adapter.devices import dynamic
         from ..nodes.adapter.loading.loaders import load_target
 
-        dynamic._passed[GPU] = True  # its sample would come back empty from a hollow card
-        card, paths = FakeGpu(int(self.free), hollow=True), self._files()
-        with (
-            torch.inference_mode(),
-            comfyui_on(card, self.dynamic),
-            cuda_back_end(card) if self.kitchen else contextlib.nullcontext(),
-            mock.patch.object(loading, "check_filled"),  # a hollow file is all gaps
-        ):
+        paths = self._files()
+        with hollow_card(int(self.free), self.dynamic, self.kitchen) as card:
             if device is None:
                 kind = comfy.sd.CLIPType[_LOADER_TYPES[self.target]]
                 clip = comfy.sd.load_clip(list(map(str, paths)), clip_type=kind)
@@ -107,7 +86,6 @@ class Setting:
                 clip = load_target(
                     paths, Options(self.target, "standard", "balanced", device), False
                 )
-            assert dynamic.is_on(GPU) == self.dynamic
             yield Counter(card, clip)
 
     def _files(self) -> list[Path]:

@@ -7,29 +7,23 @@ from contextlib import ExitStack, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import psutil
 import torch
 
 from ..devtools import standins
-from ..devtools.fake_driver import comfyui_on
-from ..devtools.fake_gpu import GPU, FakeGpu
 from ..devtools.host import import_comfyui
 from ..devtools.oracles import relative_error
 from ..devtools.resizing import resized
 from ..text_encoders.families import GEMMA3, UMT5, Family
 from ..text_encoders.options import Options
-from ..text_encoders.weights import for_host, loading
-from .counting import Counter
 from .files import Files
-from .hollow import write_hollow
 from .measuring import LONG_RUNS, Peak, Remote, private_bytes, seconds_of, take_turns
 from .rows import Row
 
 _TOKENS = 100
-_GEMMA_BLOCKS = 8  # with all 48, one encode by core takes five minutes on two cores
-_PROJECTION = (4096, 2048)
+GEMMA_BLOCKS = 8  # with all 48, one encode by core takes five minutes on two cores
+PROJECTION = (4096, 2048)
 
 
 class Side:
@@ -46,7 +40,7 @@ class Side:
         with (
             self._memory,
             torch.inference_mode(),
-            resized({"num_hidden_layers": _GEMMA_BLOCKS}, {}),
+            resized({"num_hidden_layers": GEMMA_BLOCKS}, {}),
         ):
             if is_ours:
                 self._clip = load_type(paths, Options(kind, "comfyui", "balanced", "cpu"), False)
@@ -75,7 +69,7 @@ class Side:
 
 def rows(files: Files, runs: int) -> Iterator[Row]:
     yield from _compared("Wan, fp8 file", wan_files(files), "wan", runs, 10, 1)
-    case = f"LTX, fp8 file, {_GEMMA_BLOCKS} of 48 blocks and their projection on both sides"
+    case = f"LTX, fp8 file, {GEMMA_BLOCKS} of 48 blocks and their projection on both sides"
     yield from _compared(case, ltx_files(files), "ltxv", runs, 15, 0.5)
 
 
@@ -84,11 +78,11 @@ def wan_files(files: Files) -> list[Path]:
 
 
 def ltx_files(files: Files) -> list[Path]:
-    recipes = _projection(_GEMMA_BLOCKS, _PROJECTION)
+    recipes = projection_recipes(GEMMA_BLOCKS, PROJECTION)
     return [
-        _kept(files, f"gemma3_{_GEMMA_BLOCKS}_blocks", GEMMA3, blocks=_GEMMA_BLOCKS),
+        _kept(files, f"gemma3_{GEMMA_BLOCKS}_blocks", GEMMA3, blocks=GEMMA_BLOCKS),
         files.kept(
-            f"ltx_projection_{_GEMMA_BLOCKS}_blocks.safetensors",
+            f"ltx_projection_{GEMMA_BLOCKS}_blocks.safetensors",
             lambda path: standins.write_safetensors(path, recipes, "bf16", 0),
         ),
     ]
@@ -114,40 +108,11 @@ def _compared(
     yield Row.below(name, memory / 1e9, most_gb, "GB", against)
 
 
-def traffic_rows(folder: Path, is_dynamic: bool) -> Iterator[Row]:
-    """For `traffic`, which has imported ComfyUI. LTX's projection is left out."""
-    from ..nodes.adapter.devices import dynamic
-    from ..nodes.adapter.loading.loaders import load_type
-
-    dynamic._passed[GPU] = True  # its sample would come back empty from a hollow card
-    for family, kind, storage in ((UMT5, "wan", "fp8_scaled"), (GEMMA3, "ltxv", "nvfp4")):
-        recipes, own = standins.recipes_of(family), Path(tempfile.mkdtemp(dir=folder))
-        paths = [write_hollow(own / "encoder.safetensors", recipes, storage, **_tokenizer(family))]
-        if family == GEMMA3:
-            paths.append(write_hollow(own / "ltx.safetensors", _projection(48, (1, 1)), "bf16"))
-        card = FakeGpu(48 * 10**9, hollow=True)
-        with (
-            torch.inference_mode(),
-            comfyui_on(card, is_dynamic),
-            resized({}, {}, (1, 1)),
-            mock.patch.object(loading, "check_filled"),
-            mock.patch.object(for_host, "check_filled"),
-        ):
-            clip = load_type(paths, Options(kind, "comfyui", "balanced", "gpu_streamed"), False)
-            counts = Counter(card, clip).encode(_prompt_for(clip))
-            [weights] = clip.encoder.prefixes
-        once = sum(part.nbytes for each in weights.matrices.values() for part in each.parts)
-        case = f"{family.title}, {storage}, dynamic VRAM {'on' if is_dynamic else 'off'}"
-        name = f"{case}: uploaded when streaming"
-        yield Row.below(name, counts.uploaded / 1e9, 1.03 * once / 1e9, "GB")
-        yield Row.below(f"{case}: VRAM of `gpu_streamed`", counts.vram / 1e9, 2, "GB")
-
-
 def _tokenizer(family: Family) -> dict[str, torch.Tensor]:
     return {"spiece_model": standins.spiece_model(family)}
 
 
-def _projection(blocks: int, widths: tuple[int, int]) -> list[standins.Recipe]:
+def projection_recipes(blocks: int, widths: tuple[int, int]) -> list[standins.Recipe]:
     inputs = GEMMA3.architecture.published["width"] * (blocks + 1)
     return [
         standins.Recipe(

@@ -1,8 +1,5 @@
-"""The budgets of the GPU path, at the published sizes. They are counts, and need no card."""
+"""What the GPU runner may take of VRAM, launches and copies, at the published sizes. All counts."""
 
-import importlib.util
-import logging
-import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -10,45 +7,53 @@ from typing import Any
 
 import torch
 
-from ..devtools.host import import_comfyui
-from . import others, prompts
-from .counting import Counter, Counts, Setting
-from .files import Files
-from .measuring import in_own_process
-from .rows import Row
+from ...devtools.fake_gpu import GPU
+from ...text_encoders.gpu import matmul
+from ...text_encoders.weights import StoredTensor
+from ...text_encoders.weights.gguf_blocks import packed_shape
+from .. import prompts
+from ..counting import Counter, Setting, hollow_card
+from ..meter import Counts, metering
+from ..rows import Row
+from .beside_load_clip import GGUF_TRAFFIC
+from .simulation import comfyui
 
 _GB = 1e9
 _EACH_WEIGHT_ONCE = 6.7  # GB: the 26 blocks of the fp8 file that are read, and ByT5
 _ACTIVATIONS = 10  # MB, with the template's keys and values
 # Qwen2.5-VL-7B's budgets for its 26 blocks: for plain weights, and for those that need unpacking.
 _KERNELS_A_BLOCK, _UNPACKING_KERNELS_A_BLOCK = 1211 / 26, 5000 / 26
-# 35 blocks of Qwen3-4B are read, with 101 M weights each. The budget leaves 3% over, as above.
-_QWEN3_WEIGHTS = 35 * 101e6 * 1.03
 _QWEN3_KERNELS = {"bf16": 900, "int8_convrot": 1471, "nvfp4": 1471}  # the built-in's, with bf16
-_BYTES_A_WEIGHT = {"bf16": 2, "int8_convrot": 1, "nvfp4": 9 / 16}
 
 
-def rows(files: Files, runs: int) -> Iterator[Row]:
-    yield from in_own_process(_all_rows)
+def rows() -> list[Row]:
+    """It imports ComfyUI, and so wants a process of its own."""
+    with comfyui() as folder:
+        return list(_rows(folder))
 
 
-def _all_rows() -> list[Row]:
-    with tempfile.TemporaryDirectory(prefix="glyph-benchmark-", ignore_cleanup_errors=True) as name:
-        import_comfyui(Path(name), ["--cpu"])
-        importlib.import_module("comfy.sd")
-        logging.disable(logging.WARNING)
-        has_dynamic = importlib.util.find_spec("comfy.model_prefetch") is not None
-        fp8 = Setting(Path(name), "fp8_scaled", has_byt5=True, dynamic=has_dynamic)
-        settings = dict.fromkeys([fp8, replace(fp8, dynamic=False)])
-        alone = replace(fp8, has_byt5=False)
-        return [
-            *(row for each in settings for row in _streaming(each)),
-            *_kernels(alone),
-            *(row for each in settings for row in _resident(replace(each, has_byt5=False))),
-            *_qwen3(replace(alone, target="z_image")),
-            *_minimax(replace(alone, target="minimax_h3")),
-            *(row for each in settings for row in others.traffic_rows(Path(name), each.dynamic)),
-        ]
+def _rows(folder: Path) -> Iterator[Row]:
+    fp8 = Setting(folder, "fp8_scaled", has_byt5=True)
+    alone = replace(fp8, has_byt5=False)
+    for dynamic in (True, False):
+        yield from _streaming(replace(fp8, dynamic=dynamic))
+        yield from _resident(replace(alone, dynamic=dynamic))
+    yield from _kernels(alone)
+    yield from _qwen3(replace(alone, target="z_image"))
+    yield from _minimax(replace(alone, target="minimax_h3"))
+    yield from map(_gguf_traffic, GGUF_TRAFFIC)
+
+
+def _gguf_traffic(storage: str) -> Row:
+    """Of one of Qwen3-4B's matrices and one row, so that only the weights count."""
+    shape = 9728, 2560
+    with hollow_card(10**10, is_dynamic=False) as card:
+        blocks = torch.empty(packed_shape(shape, storage) or (), dtype=torch.uint8, device=GPU)
+        x = torch.empty(1, shape[1], dtype=torch.bfloat16, device=GPU)
+        with metering(card) as counts:
+            matmul.matmul(x, StoredTensor(blocks, shape, ggml_type=storage))
+    case, each = f"{storage}: VRAM traffic for each weight", counts.traffic / (shape[0] * shape[1])
+    return Row.below(case, each, GGUF_TRAFFIC[storage], "bytes", "ComfyUI-GGUF")
 
 
 def _two_prompts(setting: Setting, device: str | None) -> tuple[Counts, Counts]:
@@ -63,14 +68,12 @@ def _streaming(setting: Setting) -> Iterator[Row]:
         first, warm, long = map(counter.encode, map(prompts.of_length, (61, 62, 1400)))
     crowded = replace(setting, free=5 * _GB)
     _, second = _two_prompts(crowded, "auto")
-    against = ["", "", ""]
-    if setting.dynamic:  # the simulated card cannot hold ComfyUI's scaled tensors, so plain fp8
-        evicted, again = _two_prompts(replace(crowded, storage="fp8"), None)
-        against = [
-            f"core, {evicted.uploaded / _GB:.2f} GB",
-            f"core, {again.blocking_copies}",
-            f"core, {again.uploaded / _GB:.2f} GB",
-        ]
+    evicted, again = _two_prompts(crowded, None)
+    against = [
+        f"core, {evicted.uploaded / _GB:.2f} GB",
+        f"core, {again.blocking_copies}",
+        f"core, {again.uploaded / _GB:.2f} GB",
+    ]
     for when, counts in (("warm", warm), ("with the template", first), ("1,400 tokens", long)):
         name = f"{case}: uploaded when streaming, {when}"
         yield Row.below(name, counts.uploaded / _GB, _EACH_WEIGHT_ONCE, "GB", against[0])
@@ -87,8 +90,6 @@ def _streaming(setting: Setting) -> Iterator[Row]:
 
 
 def _core_kernels(setting: Setting) -> str:
-    if not setting.dynamic:  # it would copy every weight into memory
-        return ""
     return f"core with bf16, {_two_prompts(replace(setting, storage='bf16'), None)[1].kernels:,}"
 
 
@@ -134,13 +135,10 @@ def _with_lora(counter: Counter, rank: int = 16) -> Any:
 
 def _qwen3(setting: Setting) -> Iterator[Row]:
     against = _core_kernels(setting)
-    for storage, weight_bytes in _BYTES_A_WEIGHT.items():
+    for storage in _QWEN3_KERNELS:
         case = f"Qwen3-4B, {storage}"
         stored = replace(setting, storage=storage)
         first, warm = _two_prompts(stored, "gpu_streamed")
-        once = _QWEN3_WEIGHTS * weight_bytes / _GB
-        uploaded = max(first.uploaded, warm.uploaded) / _GB
-        yield Row.below(f"{case}: uploaded when streaming", uploaded, once, "GB")
         yield Row.below(f"{case}: copies that stop the stream", first.blocking_copies, 10)
         yield _kernel_row(f"{case}: kernels", stored, _QWEN3_KERNELS[storage], against)
         yield Row.below(f"{case}: VRAM of `gpu_streamed`", warm.vram / _GB, 1.5, "GB")

@@ -1,0 +1,98 @@
+"""Each workflow's counts and estimated seconds, ours and Load CLIP's."""
+
+import collections
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from ...text_encoders.families import GEMMA3
+from ..meter import Counts, Kernel, metering
+from ..rows import NO_SLOWER, Row
+from .estimates import GPUS, seconds
+from .simulation import Crowd, Job, comfyui, jobs_of, loaded
+from .workflows import Workflow
+
+CROWDS = Crowd(8, 8), Crowd(12, 12), Crowd(24, 24), Crowd(24, 6)
+# Bytes of VRAM that ComfyUI-GGUF reads and writes for each weight. The matmul's read is 4 of them.
+GGUF_TRAFFIC = {"Q4_K": 21.3, "Q8_0": 13.1}
+_ON_A_FULL_CARD = 1.5
+_ACTIVATIONS = 1.01  # so much more may cross the bus, which is not weights
+
+
+def rows(workflow: Workflow) -> list[Row]:
+    """It imports ComfyUI, and so wants a process of its own."""
+    found: list[Row] = []
+    with comfyui() as folder:
+        for is_dynamic in (True, False):
+            ours, theirs = (
+                jobs_of(workflow, folder, it, is_dynamic, CROWDS) for it in (True, False)
+            )
+            if workflow.storage in GGUF_TRAFFIC:
+                theirs = [_as_comfyui_gguf(each, workflow) for each in theirs]
+            case = f"{workflow.name}, dynamic VRAM {'on' if is_dynamic else 'off'}"
+            found += _counts(f"{case}, full 12 GB card", ours[1], theirs[1])
+            for crowd, *pair in zip(CROWDS, ours, theirs, strict=True):
+                found += _estimates(case, workflow, crowd, pair)
+    return found
+
+
+def generation_rows() -> list[Row]:
+    """A GGUF that nearly fills the card. The CPU really computes the tokens, of zeros."""
+    workflow, moved = Workflow("", GEMMA3, "Q4_K", "ltxv", 0, instruction_words=4), []
+    with comfyui() as folder, loaded(workflow, folder, True, True) as (card, clip):
+        for number, tokens in enumerate((1, 3)):
+            with metering(card) as counts:
+                workflow.generate(clip, number, tokens)
+            moved.append(counts.bus)
+    case = "Gemma 3 12B as Q4_K generates on an 8 GB card: over the bus for each token"
+    return [Row.below(case, (moved[1] - moved[0]) / 2e6, 2, "MB")]
+
+
+def _counts(case: str, ours: Job, theirs: Job) -> Iterator[Row]:
+    def described(job: Job) -> str:
+        text = job.text
+        return (
+            f"disk {job.weight_bytes / 1e9:.1f} GB, bus {text.bus / 1e9:.1f} + "
+            f"{job.returned.bus / 1e9:.1f} GB, VRAM {text.traffic / 1e9:.0f} GB, "
+            f"{text.flops(False) / 1e12:.1f} + {text.flops(True) / 1e12:.1f} TFLOP (16 + 32 bit), "
+            f"{text.kernels:,} launches, CPU {text.cpu_seconds:.2f} s (timed)"
+        )
+
+    yield Row(f"{case}: counts", described(ours), f"Load CLIP: {described(theirs)}")
+
+
+def _estimates(case: str, workflow: Workflow, crowd: Crowd, pair: Sequence[Job]) -> Iterator[Row]:
+    case = f"{case}, {'full' if crowd.is_full else 'roomy'} {crowd.card} GB card"
+    goal = _ON_A_FULL_CARD if crowd.is_full and not workflow.instruction_words else NO_SLOWER
+    names = " and a ".join(gpu.name for gpu in GPUS)
+    for is_cold, least in ((False, goal), (True, NO_SLOWER)):
+        ours, theirs = ([seconds(job, gpu, is_cold) for gpu in GPUS] for job in pair)
+        ratios = [slow / quick for quick, slow in zip(ours, theirs, strict=True)]
+        yield Row(
+            f"{case}{', cold disk' * is_cold}: estimate for a {names}",
+            _listed(ours, " s"),
+            f"Load CLIP, {_listed(theirs, ' s')}",
+            _listed(ratios, "×"),
+            f"{least:g}×",
+            min(ratios) >= least,
+        )
+    if workflow.instruction_words and crowd.is_full:
+        moved, limit = ((job.text.bus + job.returned.bus) / 1e9 for job in pair)
+        against = f"Load CLIP, {limit:.3g} GB, and 1% for activations"
+        yield Row.below(f"{case}: moved", moved, limit * _ACTIVATIONS, "GB", against)
+
+
+def _listed(values: Sequence[float], unit: str) -> str:
+    return "; ".join(f"{each:.2f}{unit}" for each in values)
+
+
+def _as_comfyui_gguf(job: Job, workflow: Workflow) -> Job:
+    """Its matmuls and launches, with that pack's traffic in place of all other kernels'."""
+    architecture = workflow.family.architecture
+    shapes = architecture.shapes(architecture.published)
+    weights = sum(math.prod(it) for key, it in shapes.items() if key.endswith("_proj.weight"))
+    launched = collections.Counter({k: n for k, n in job.text.launched.items() if k.flops})
+    launched[Kernel(int(weights * (GGUF_TRAFFIC[workflow.storage] - 4)))] = 1
+    launched[Kernel(0)] = job.text.kernels - launched.total()
+    text: Counts = replace(job.text, launched=launched)
+    return job._replace(text=text)
