@@ -87,7 +87,8 @@ def can_route(kind: str, inputs: Mapping[str, Any]) -> bool:
         return False
     others = inputs.keys() - {*file_inputs(inputs), "type", "device"}
     device = inputs.get("device", "default")
-    return not others & _inputs_of(kind) and (is_link(device) or device in ("default", "cpu"))
+    has_more = others and others & _inputs_of(kind)
+    return not has_more and (is_link(device) or device in ("default", "cpu"))
 
 
 def running_as() -> str | None:
