@@ -5,6 +5,7 @@ import { rowsOf } from "./rows.js";
 import { words } from "./words.js";
 
 const MARGIN = 10; // which the classic canvas leaves on each side of a widget
+const ROW_GAP = 4; // which Nodes 2.0 of frontend 1.47 adds to a node for one more widget
 const TALLEST = 300; // Beyond this it scrolls, until the node is made taller.
 export const NARROWEST = 300; // for a node that has a panel
 
@@ -116,6 +117,7 @@ export class AddedPanel extends Panel {
     const size = [...node.size];
     super(node, 0);
     node.setSize(size);
+    this.firstHeight = size[1];
     this.box.classList.add(node.subgraph ? "glyph-of-subgraph" : "glyph-of-stock");
     // Frontend 1.47 lays out only the widgets that a subgraph promotes, so there it hangs below.
     this.hangs = !node.getLayoutWidgets().includes(this.widget);
@@ -128,7 +130,8 @@ export class AddedPanel extends Panel {
   }
 
   ownSize(size) {
-    return this.added.map((added, axis) => size[axis] - added);
+    const [width, height] = this.added.map((added, axis) => size[axis] - added);
+    return [width, height === this.firstHeight + ROW_GAP ? this.firstHeight : height];
   }
 
   fit() {
