@@ -4,7 +4,6 @@ from typing import Any
 
 from ..text_encoders.errors import GlyphEncoderError, PromptError
 from ..text_encoders.prompt import Tokens, tokenize, without_byt5
-from ..text_encoders.prompt.notices import Notice
 from ..text_encoders.prompt.reports import Readings, page_data
 from .batch import prompts_of
 from .inputs import given_lettering
@@ -41,10 +40,7 @@ def read(request: dict[str, Any]) -> dict[str, Any]:
         try:
             readings.add(tokens_of(prompt))
         except PromptError as error:
-            text = "Prompt {number}: {error}"
-            raise PromptError(
-                Notice("in_prompt", text, number=number, error=error.args[0])
-            ) from None
+            raise PromptError(f"Prompt {number}: {error}") from None
     return {**readings.data(), "count": len(prompts)}
 
 

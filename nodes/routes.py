@@ -9,18 +9,13 @@ from aiohttp import web
 
 from ..text_encoders.errors import GlyphEncoderError
 from ..text_encoders.prompt import MAX_CHARACTERS
-from ..text_encoders.prompt.notices import Notice, coded
 from . import loader_checks, preview, stock_loaders, switching, table
 from .encoder_files import fault_of
 
 # Room for the longest prompt and lettering, at four bytes a character.
 MAX_BYTES = 10 * MAX_CHARACTERS
 _BASE = "/glyph_encoder/"
-_TOO_LARGE = Notice(
-    "too_large",
-    "The text is over the limit of {limit:,} characters. Shorten it.",
-    limit=MAX_CHARACTERS,
-)
+_TOO_LARGE = f"The text is over the limit of {MAX_CHARACTERS:,} characters. Shorten it."
 
 
 def add_routes(routes: web.RouteTableDef) -> None:
@@ -81,17 +76,13 @@ def _handler(
         try:
             body = await request.clone(client_max_size=MAX_BYTES).read()
         except web.HTTPRequestEntityTooLarge:
-            return web.json_response(_refusal(_TOO_LARGE), status=413)
+            return web.json_response({"error": _TOO_LARGE}, status=413)
         try:
             return web.json_response(await asyncio.to_thread(lambda: answer(_object_of(body))))
         except GlyphEncoderError as error:
-            return web.json_response(_refusal(error.args[0]), status=400)
+            return web.json_response({"error": str(error)}, status=400)
 
     return handle
-
-
-def _refusal(message: str) -> dict[str, Any]:
-    return {"error": message, "coded_error": coded(message)}
 
 
 def _object_of(body: bytes) -> dict[str, Any]:

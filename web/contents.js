@@ -71,7 +71,7 @@ function promptBlocks(place) {
     {
       list: answer.readings && answer,
       ...clickable(answer.quotes && answer, place),
-      error: answer.coded_error,
+      error: answer.error,
       hint: answer.unreachable ? "unreachable" : question.assumed && "assumed",
       encode,
     },

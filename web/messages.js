@@ -32,11 +32,6 @@ export class Catalogue {
     return lines.join("\n").replace(MASK, (mask, at) => quoted[at] ?? mask);
   }
 
-  /** For a value that may be someone's own text. */
-  translateWord(word) {
-    return this.entries.find(({ parts }) => parts.length === 1 && parts[0] === word)?.translation ?? word;
-  }
-
   /** The reading in which most of the text is known. Its `weight` is that number of characters. */
   best(text, seen) {
     if (seen.has(text)) return seen.get(text);

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from ..errors import PromptError
 from .limits import check_text
-from .notices import Notice
 from .quotes import Quote, Reason
 from .text import clean
 
@@ -71,11 +70,10 @@ def _parsed(choices: str) -> Iterator[re.Match[str]]:
     # Not `splitlines`: under the makers' rules an entry may hold U+2028 and its like.
     for line in filter(None, map(str.strip, clean(check_text(choices, "choices")).split("\n"))):
         if not (found := _CHOICE.fullmatch(line)):
-            text = (
-                "The choice {line} has no sign. Write +TEXT to send an entry to ByT5, or -TEXT to "
-                "leave it out."
+            raise PromptError(
+                f"The choice {line[:40]!r} has no sign. Write +TEXT to send an entry to ByT5, or "
+                "-TEXT to leave it out."
             )
-            raise PromptError(Notice("unsigned_choice", text, line=repr(line[:40])))
         yield found
 
 

@@ -1,7 +1,6 @@
 """What is refused under all rules. The limits lie far above any model maker's."""
 
 from ..errors import PromptError
-from .notices import Notice
 
 MAX_CHARACTERS = 100_000
 MAX_QWEN_TOKENS = 8_192
@@ -18,36 +17,32 @@ def check_text(text: object, name: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        wording = (
-            "Character {position:,} of the {name} is a lone surrogate (U+{code}), such as half of "
-            "an emoji. Delete or retype it."
-        )
-        at, code = error.start + 1, f"{ord(text[error.start]):04X}"
-        raise PromptError(Notice("surrogate", wording, position=at, name=name, code=code)) from None
+        raise PromptError(
+            f"Character {error.start + 1:,} of the {name} is a lone surrogate "
+            f"(U+{ord(text[error.start]):04X}), such as half of an emoji. Delete or retype it."
+        ) from None
     return text
 
 
 def check_length(characters: int, name: str) -> None:
     if characters > MAX_CHARACTERS:
-        text = "The {name} has {count:,} characters, and the limit is {limit:,}. Shorten it."
         raise PromptError(
-            Notice("too_long", text, name=name, count=characters, limit=MAX_CHARACTERS)
+            f"The {name} has {characters:,} characters, and the limit is {MAX_CHARACTERS:,}. "
+            "Shorten it."
         )
 
 
 def check_limits(qwen_count: int, byt5_count: int) -> None:
     if qwen_count > MAX_QWEN_TOKENS:
-        text = (
-            "The prompt and its template make {count:,} Qwen tokens, and the limit is {limit:,}. "
-            "Shorten the prompt."
+        raise PromptError(
+            f"The prompt and its template make {qwen_count:,} Qwen tokens, and the limit is "
+            f"{MAX_QWEN_TOKENS:,}. Shorten the prompt."
         )
-        raise PromptError(Notice("over_qwen", text, count=qwen_count, limit=MAX_QWEN_TOKENS))
     if byt5_count > MAX_BYT5_TOKENS:
-        text = (
-            "The lettering makes {count:,} ByT5 tokens, and the limit is {limit:,}. "
-            "Quote less text, or give the lettering separately."
+        raise PromptError(
+            f"The lettering makes {byt5_count:,} ByT5 tokens, and the limit is "
+            f"{MAX_BYT5_TOKENS:,}. Quote less text, or give the lettering separately."
         )
-        raise PromptError(Notice("over_byt5", text, count=byt5_count, limit=MAX_BYT5_TOKENS))
 
 
 def check_rows(count: int) -> None:

@@ -3,18 +3,12 @@
 import re
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 from . import byt5, qwen
+from .expectations import Target
 from .rules import Rules
 from .text import count_of
-
-
-class _Target(Protocol):
-    """Not imported, since a target needs the limits, whose errors are notices."""
-
-    @property
-    def title(self) -> str: ...
 
 
 class Notice(str):
@@ -162,7 +156,7 @@ def about_quotes(prompt: str, unpaired: Sequence[int], rules: Rules) -> list[str
     return found
 
 
-def about_ignored_lettering(target: _Target) -> str:
+def about_ignored_lettering(target: Target) -> str:
     text = "{target} has no ByT5 input, so the lettering is ignored. Put it in the prompt."
     return Notice("lettering_ignored", text, target=target.title)
 

@@ -78,5 +78,7 @@ def test_a_message_that_stops_a_run_comes_in_chinese(user, bad_files):
         user.build("GlyphInspectPrompt")
         user.set("GlyphInspectPrompt", text="a" * 100_001)
         expect(user.panel("GlyphInspectPrompt")).to_contain_text("提示词有 100,001 个字符")
+        user.run()
+        expect(user.toast()).to_contain_text("提示词有 100,001 个字符，上限是 100,000 个。请缩短。")
     finally:
         user.choose_language("en")
