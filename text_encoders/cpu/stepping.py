@@ -17,6 +17,8 @@ from . import compiled
 from .merged import merge_all
 from .runner import CpuRunner
 
+_CALLS_UNWATCHED = 32  # matmuls between two looks for a cancel. Python runs slowly after each
+
 
 class _KeptPatch:
     """Widening a LoRA's factors for every token would take longer than multiplying by them."""
@@ -30,6 +32,8 @@ class StepRunner(CpuRunner):
         vars(self).update(vars(cpu))  # its matrices and norms are ours too
         self._cpu = cpu
         self._multipliers: dict[StoredTensor, Callable[[Tensor], Tensor]] = {}
+        self._plain: dict[StoredTensor, Callable[[Tensor], Tensor]] = {}  # those that need nothing more
+        self._calls = 0
         self._norms: dict[StoredTensor, Callable[[Tensor], Tensor]] = {}
 
     @contextlib.contextmanager
@@ -44,6 +48,7 @@ class StepRunner(CpuRunner):
                 yield self
         finally:
             self._multipliers.clear()  # the prepared int8 weights may be replaced
+            self._plain.clear()
             self._norms.clear()
 
     @contextlib.contextmanager
@@ -69,7 +74,18 @@ class StepRunner(CpuRunner):
         return norm(x)
 
     def project(self, x: Tensor, *layers: nn.Module) -> list[Tensor]:
-        return [layer(x, self) for layer in layers]
+        return [layer.forward(x, self) for layer in layers]  # a module's own call takes as long
+
+    def linear(self, x: Tensor, weight: StoredTensor, bias: StoredTensor | None) -> Tensor:
+        if bias is None and (multiply := self._plain.get(weight)):
+            self._calls += 1
+            if not self._calls % _CALLS_UNWATCHED:
+                self._advance(0)
+            return multiply(x)
+        out = super().linear(x, weight, bias)
+        if weight in self._multipliers and not (weight.order or weight in self.overlay.patches):
+            self._plain[weight] = self._multipliers[weight]
+        return out
 
     def matmul(self, x: Tensor, weight: StoredTensor) -> Tensor:
         if (multiply := self._multipliers.get(weight)) is None:

@@ -150,7 +150,7 @@ class VectorJob(Generic[Number]):
 
 @dataclass
 class StepJob(Generic[Number]):
-    token: Number  # fp32 [columns]. The first three change between launches
+    token: Number  # fp32 [columns]. The first two change between launches
     out: Number  # fp32 [rows]
     scratch: Number  # fp32 [workers, columns + 16]
     weights: Number  # [rows, columns] as stored

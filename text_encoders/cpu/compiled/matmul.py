@@ -143,7 +143,7 @@ class Matrix:
         job: StepJob[Tensor | int] = StepJob(
             token=0,
             out=0,
-            scratch=0,
+            scratch=like.new_empty(workers, columns + 16),
             weights=self._data,
             row_scales=self._row_scales,
             bounds=bounds,
@@ -157,8 +157,7 @@ class Matrix:
             if not (x.is_cpu and x.shape == (1, columns) and x.dtype == arithmetic.dtype):
                 raise ValueError(f"Cannot multiply {tuple(x.shape)} by {rows, columns}.")
             x = tokens_of(x, arithmetic, self._rotation).values if self._rotation else x
-            out = like.new_empty(1, rows)
-            run(x.contiguous(), out, like.new_empty(workers, columns + 16))
+            run(x.contiguous(), out := like.new_empty(1, rows))
             return out
 
         return multiply
