@@ -143,7 +143,13 @@ def test_a_written_tokens_products(storage, lanes):
     expected = stored.prepare_input(x).double() @ numbers.double().t() * stored.scale
     for may_round in {False, storage in GGUF_HALVES}:
         found = (multiply := matrix.for_one_token(may_round))(x)
-        assert relative_error(found, expected) < (1e-4 if may_round else 2e-6)
+        if may_round and storage.endswith("_K"):  # each 32 numbers of the token become int8
+            assert relative_error(found, expected) < 0.007
+            steps = x.view(-1, 32).abs().amax(1, keepdim=True) / 127
+            near = ((x.view(-1, 32) / steps).round() * steps).view(1, -1)
+            assert relative_error(found, near.double() @ numbers.double().t() * stored.scale) < 1e-4
+        else:
+            assert relative_error(found, expected) < (1e-4 if may_round else 2e-6)
         with threads(3):
             assert torch.equal(matrix.for_one_token(may_round)(x), found)
         assert not multiply(x * 0).any()

@@ -75,7 +75,7 @@ class TiledMatrix:
         return out if stored.scale is None and widener.gain == 1 else out.mul_(self._scale)
 
     def for_one_token(self, may_round: bool) -> Callable[[Tensor], Tensor]:
-        """`multiply` for one row: quicker, and with other last bits. It may round to int16."""
+        """`multiply` for one row: quicker, and with other last bits. It may round the row."""
         if self._widener.hides_nan or not self.is_compiled:
             return self.multiply
         multiply, smoothing = self._compiled.for_one_token(may_round), self._stored.smoothing

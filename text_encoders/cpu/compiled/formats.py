@@ -11,6 +11,7 @@ from .code import F16, F32, I8, I16, I32, I64, Value, vector
 from .layout import COLUMN_MULTIPLE
 
 RUN = 16
+BYTE_RUN = 32  # of the K-quants' levels if they are asked for as bytes, which are then unsigned
 
 
 class Format(NamedTuple):
@@ -134,8 +135,9 @@ def _half(address: Value, count: int = 1) -> Value:
 
 
 def _field(address: Value, index: int, bits: int, whole: Any) -> Value:
-    """The `index`th field, from the lowest, of each of 16 bytes."""
-    return address.load(vector(I8, RUN)).cast("zext", whole) >> index * bits & (1 << bits) - 1
+    """The `index`th field, from the lowest, of each of a run's bytes."""
+    packed = address.load(vector(I8, BYTE_RUN if whole == I8 else RUN))
+    return (packed if whole == I8 else packed.cast("zext", whole)) >> index * bits & (1 << bits) - 1
 
 
 def _q8_0(block: Value, whole: Any) -> Levels:
@@ -153,7 +155,7 @@ def _q4_or_q5_k(block: Value, whole: Any, fifth_bit: bool) -> Levels:
         scaled.append(numbers.cast("uitofp", F32) * units.shuffle(units, [kind] * 8))
     runs, low = [], block + (48 if fifth_bit else 16)
     for group in range(8):
-        for at in (0, RUN):
+        for at in (0,) if whole == I8 else (0, RUN):
             levels = _field(low + group // 2 * 32 + at, group % 2, 4, whole)
             runs.append(
                 levels | _field(block + 16 + at, group, 1, whole) << 4 if fifth_bit else levels
@@ -164,15 +166,13 @@ def _q4_or_q5_k(block: Value, whole: Any, fifth_bit: bool) -> Levels:
 def _q6_k(block: Value, whole: Any) -> Levels:
     steps = (block + 192).load(vector(I8, RUN)).cast("sitofp", F32) * _half(block + 208, RUN)
     runs = []
-    for first in range(0, 256, 2 * RUN):  # two runs at once, while they are bytes
+    for first in range(0, 256, BYTE_RUN if whole == I8 else RUN):
         half, at = divmod(first, 128)
-        low, high = (
-            (block + start).load(vector(I8, 2 * RUN))
-            for start in (half * 64 + at % 64, 128 + half * 32)
-        )
-        both = (low >> at // 64 * 4 & 15 | (high >> at // 16 & 3) << 4) - 32
-        runs += [both.shuffle(both, range(n, n + RUN)).cast("sext", whole) for n in (0, RUN)]
-    return Levels(runs, steps)
+        low = _field(block + half * 64 + at % 64, at // 64, 4, whole)
+        runs.append(low | _field(block + 128 + half * 32 + at % 32, at // 32, 2, whole) << 4)
+    if whole == I8:
+        return Levels(runs, steps, steps * 32)
+    return Levels([run - 32 for run in runs], steps)
 
 
 def _iq4(packed: Value, whole: Any) -> list[Value]:
@@ -199,6 +199,7 @@ LEVELS: dict[str, tuple[Callable[[Value, Any], Levels], int]] = {
     "IQ4_NL": (lambda block, whole: Levels(_iq4(block + 2, whole), _half(block)), 32),
     "IQ4_XS": (_iq4_xs, 32),
 }
+K_QUANTS = ("Q4_K", "Q5_K", "Q6_K")
 
 
 def _gguf(name: str) -> Format:

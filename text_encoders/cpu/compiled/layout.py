@@ -152,7 +152,7 @@ class VectorJob(Generic[Number]):
 class StepJob(Generic[Number]):
     token: Number  # fp32 [columns]. The first two change between launches
     out: Number  # fp32 [rows]
-    scratch: Number  # fp32 [workers, columns + 16]
+    scratch: Number  # fp32 [workers, columns]
     weights: Number  # [rows, columns] as stored
     row_scales: Number
     bounds: Number

@@ -143,7 +143,7 @@ class Matrix:
         job: StepJob[Tensor | int] = StepJob(
             token=0,
             out=0,
-            scratch=like.new_empty(workers, columns + 16),
+            scratch=like.new_empty(workers, columns),
             weights=self._data,
             row_scales=self._row_scales,
             bounds=bounds,

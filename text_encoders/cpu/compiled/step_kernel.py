@@ -1,30 +1,29 @@
-"""The kernel for one written token. Weights go from memory to the sums, without a stop."""
+"""The kernel for one generated token. Weights go from memory to the sums, without a stop."""
 
 import functools
 import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
-from .code import F32, I16, I32, I64, Code, Value, vector
-from .formats import LEVELS, RUN
+from .code import F32, I8, I16, I32, I64, Code, Value, vector
+from .formats import BYTE_RUN, K_QUANTS, LEVELS, RUN
 from .layout import WORD, Arithmetic, StepJob
 from .stored_rows import LINE, StoredRows
 from .vectors import folded, rounded
 
-# Rows that are read at once, from far apart. Memory serves four streams faster than one.
-_STREAMS = 4
+_STREAMS = 4  # rows that are read at once, from far apart. Memory serves one stream more slowly
 _AHEAD = 512  # bytes. The CPU's own prefetching stops at the end of each page
-_LANES = RUN // 2  # of the sums of int16 products
-_FLOOR_GROUP = 32  # values that share a floor
+_LANES = RUN // 2  # of the sums of integer products
 _LEAST_PEAK = 0x0DA24260  # 1e-30, which spares a token of zeros a division
+
+Add = Callable[[Value, Value], Value]  # takes the sums so far and a block's index
 
 
 class _Dot(NamedTuple):
-    """The product of one row with the token."""
+    """The product of a row with the token."""
 
     zero: Value
-    # For a row, what takes the sums so far and a block's index, and adds that block.
-    adder: Callable[[Value], Callable[[Value, Value], Value]]
+    passes: Callable[[Value, int], list[Add]]  # over the blocks of a row, in one of the streams
     scale: Value | float = 1
 
 
@@ -32,119 +31,154 @@ def write_step(code: Code, arithmetic: Arithmetic, element: str, may_round: bool
     """Each step of the range is a worker.
 
     Widening GGUF's levels to fp32 takes longer than fetching them. If the token `may_round` to
-    int16, they are multiplied as they are, and only their sums are scaled. Each worker rounds
+    integers, they are multiplied as they are, and only their sums are scaled. Each worker rounds
     the token for itself, which is quicker than waiting for another.
     """
     job = code.job(StepJob)
     rows = StoredRows(job, arithmetic, element)
-    if may_round and element in LEVELS:
-        dot = _in_int16(job, rows, element, arithmetic.lanes)
-    else:
-        dot = _in_fp32(job, rows)
-    (values, size, _), left = rows.format, code.value(0)
+    in_integers = _in_int8 if element in K_QUANTS else _in_int16
+    dot = (
+        in_integers(job, rows, element) if may_round and element in LEVELS else _in_fp32(job, rows)
+    )
     with code.each_unclaimed(job.row_tasks) as task:
         start, stop = ((job.bounds + task * 8 + at).load(I64) for at in (0, 8))
         apart = (stop - start) // _STREAMS
         with code.loop(start, start + apart) as first:
             streams = [first + apart * at for at in range(_STREAMS)]
-            parts = [(rows.address(row, left), dot.adder(row)) for row in streams]
             sums = [dot.zero] * _STREAMS
-            with code.loop(0, job.columns // values, carried=sums) as index:
-                for at, (source, add) in enumerate(parts):
-                    for line in range(0, size, LINE):
-                        (source + index * size).prefetch(_AHEAD + line)
-                    sums[at] = add(sums[at], index)
+            for adders in zip(*map(dot.passes, streams, range(_STREAMS)), strict=True):
+                with code.loop(0, job.columns // rows.format.values, carried=sums) as index:
+                    sums[:] = [add(total, index) for add, total in zip(adders, sums, strict=True)]
             for row, total in zip(streams, sums, strict=True):
                 scale = (job.row_scales + row * WORD).load(F32) * dot.scale
-                (job.out + row * WORD).store(_total([total]) * scale)
+                (job.out + row * WORD).store(folded(total, operator.add) * scale)
 
 
 def _in_fp32(job: StepJob[Value], rows: StoredRows) -> _Dot:
-    code, floats, values = job.token.code, vector(F32, RUN), rows.format.values
+    code, floats, (values, size, _) = job.token.code, vector(F32, RUN), rows.format
 
-    def adder(row: Value) -> Callable[[Value, Value], Value]:
-        read = rows.reader(row, code.value(0))
+    def passes(row: Value, _: int) -> list[Add]:
+        source, read = rows.address(row, code.value(0)), rows.reader(row, code.value(0))
 
         def add(total: Value, index: Value) -> Value:
+            _prefetch(source + index * size, size)
             token = (job.token + index * (values * WORD)).opaque()
             for at, run in enumerate(read(index)):
                 total = code.fused_multiply_add(run, (token + at * RUN * WORD).load(floats), total)
             return total
 
-        return add
+        return [add]
 
-    return _Dot(code.value(0, floats), adder)
+    return _Dot(code.value(0, floats), passes)
 
 
-def _in_int16(job: StepJob[Value], rows: StoredRows, element: str, lanes: int) -> _Dot:
-    code, floats, (values, size, _) = job.token.code, vector(F32, _LANES), rows.format
-    steps = job.scratch + code.begin * (job.columns * WORD + LINE)  # of the block at hand
-    token = steps + LINE  # int16 [columns]
-    group_sums = token + job.columns * 2  # of its levels, fp32 [columns / floor group]
-    token_step = _round(job, token, group_sums)
-
-    read, step_values = LEVELS[element]
-    # With AVX-512, two runs that share a step are one vector.
-    is_wide = lanes == RUN and step_values > RUN
-    wide = vector(F32, RUN if is_wide else _LANES)
+def _in_int16(job: StepJob[Value], rows: StoredRows, element: str) -> _Dot:
+    """For levels that are int8, of which two runs share a step."""
+    code, (values, size, _), (read, _) = job.token.code, rows.format, LEVELS[element]
+    token, words = job.scratch + code.begin * job.columns * WORD, vector(I32, _LANES)
+    step = _step_of(job.token, job.columns, 32767)
+    inverse = code.value(1, F32) / step
+    with code.loop(0, job.columns, _LANES) as column:
+        run = (job.token + column * WORD).load(vector(F32, _LANES))
+        (token + column * 2).store(rounded(run * inverse).cast("trunc", I16))
 
     def add(source: Value, total: Value, index: Value) -> Value:
-        levels, own = read((source + index * size).opaque(), I16), token + index * (values * 2)
-        if levels.steps.type.count > 1:
-            steps.store(levels.steps)  # a load repeats a number more cheaply than a shuffle does
-        runs = levels.runs
-        if is_wide:
-            pairs = zip(runs[::2], runs[1::2], strict=True)
-            runs = [low.shuffle(high, range(2 * RUN)) for low, high in pairs]
-        share = len(runs) // levels.steps.type.count
-        parts = (_products(run, own, at) for at, run in enumerate(runs))
-        for at, group in enumerate(zip(*[parts] * share, strict=True)):
-            whole = functools.reduce(operator.add, group).cast("sitofp", F32)
-            if levels.steps.type.count > 1:
-                step = code.value((steps + at * WORD).load(F32), wide)
-            else:
-                step = levels.steps.shuffle(levels.steps, [0] * wide.count)
-            total = code.fused_multiply_add(whole, step, total)
-        if levels.floors:
-            floors = levels.floors * (group_sums + index * (_LANES * WORD)).load(floats)
-            total -= floors.shuffle(code.value(0, floats), range(wide.count))
+        _prefetch(block := source + index * size, size)
+        (runs, steps, _), own = read(block, I16), token + index * (values * 2)
+        parts = [
+            code.instruction(f"vpmaddwd {at * RUN * 2}($2), $1, $0", "=x,x,r", words, run, own)
+            for at, run in enumerate(runs)
+        ]
+        for at, (low, high) in enumerate(zip(parts[::2], parts[1::2], strict=True)):
+            whole = (low + high).cast("sitofp", F32)
+            total = code.fused_multiply_add(whole, steps.shuffle(steps, [at] * _LANES), total)
         return total
 
-    def adder(row: Value) -> Callable[[Value, Value], Value]:
-        return functools.partial(add, rows.address(row, code.value(0)))
+    def passes(row: Value, _: int) -> list[Add]:
+        return [functools.partial(add, rows.address(row, code.value(0)))]
 
-    return _Dot(code.value(0, wide), adder, token_step)
-
-
-def _products(levels: Value, token: Value, number: int) -> Value:
-    """With the `number`th vector of the token. Each two neighbours are added."""
-    code, count = levels.code, levels.type.count
-    words, offset = vector(I32, count // 2), number * count * 2
-    if count > RUN:
-        own = (token + offset).load(levels.type)
-        return code.instruction("vpmaddwd $2, $1, $0", "=v,v,v", words, levels, own)
-    # AVX2 has no register to spare for the token.
-    return code.instruction(f"vpmaddwd {offset}($2), $1, $0", "=v,v,r", words, levels, token)
+    return _Dot(code.value(0, vector(F32, _LANES)), passes, step)
 
 
-def _round(job: StepJob[Value], levels: Value, group_sums: Value) -> Value:
-    """Returns what one level stands for."""
-    code, floats, words = levels.code, vector(F32, _LANES), vector(I32, _LANES)
+def _in_int8(job: StepJob[Value], rows: StoredRows, element: str) -> _Dot:
+    """For levels of 4 to 6 bits. Each 32 numbers of the token have a step of their own.
+
+    That moves a result by 0.5%, where such levels have moved it by 2% to 7%. A first pass unpacks
+    a row's steps, for which the multiplications would otherwise wait.
+    """
+    code, floats, (values, size, _) = job.token.code, vector(F32, _LANES), rows.format
+    read, group = LEVELS[element]
+    groups, length = vector(F32, values // group), job.columns // group * WORD
+    token = job.scratch + code.begin * job.columns * WORD  # int8 [columns]
+    # fp32 [columns / group]: the token's steps, its sums, and each stream's steps.
+    token_steps, token_sums, *steps = (
+        token + job.columns + length * n for n in range(2 + _STREAMS)
+    )
+    _round_to_bytes(job, token, token_steps, token_sums, group)
+    ones, words = code.constant(1, vector(I16, 2 * _LANES)), vector(I32, _LANES)
+
+    def passes(row: Value, stream: int) -> list[Add]:
+        source = rows.address(row, code.value(0))
+
+        def unpack(total: Value, index: Value) -> Value:
+            levels, first = read((source + index * size).opaque(), I8), index * groups.count * WORD
+            assert levels.floors is not None
+            (steps[stream] + first).store(levels.steps * (token_steps + first).load(groups))
+            floors = levels.floors * (token_sums + first).load(groups)
+            for at in range(0, groups.count, _LANES):
+                total -= floors.shuffle(floors, range(at, at + _LANES))
+            return total
+
+        def multiply(total: Value, index: Value) -> Value:
+            block, own = (source + index * size).opaque(), token + index * values
+            _prefetch(block + rows.row_bytes, size)
+            scales = (steps[stream] + index * groups.count * WORD).opaque()
+            sums = [total, code.value(0, floats)]  # so that no addition waits for the one before
+            for at, run in enumerate(read(block, I8).runs):
+                text = f"vpmaddubsw {at * BYTE_RUN}($2), $1, $0"
+                pairs = code.instruction(text, "=x,x,r", ones.type, run, own)
+                whole = code.instruction("vpmaddwd $2, $1, $0", "=x,x,x", words, pairs, ones)
+                low, high = (
+                    code.value((scales + (at * BYTE_RUN + n) // group * WORD).load(F32), floats)
+                    for n in (0, BYTE_RUN - 1)
+                )
+                step = low if group == BYTE_RUN else low.shuffle(high, (0, 1, 2, 3, 12, 13, 14, 15))
+                sums.append(code.fused_multiply_add(whole.cast("sitofp", F32), step, sums.pop(0)))
+            return sums[0] + sums[1]
+
+        return [unpack, multiply]
+
+    return _Dot(code.value(0, floats), passes)
+
+
+def _round_to_bytes(
+    job: StepJob[Value], levels: Value, steps: Value, sums: Value, group: int
+) -> None:
+    """Each `group` of the token gets its step, and the sum of its rounded values."""
+    code, places = levels.code, range(0, BYTE_RUN, _LANES)
+    with code.loop(0, job.columns, BYTE_RUN) as column:
+        source = job.token + column * WORD
+        step = _step_of(source, code.value(BYTE_RUN), 127)
+        inverse = code.value(1, F32) / step
+        runs = [rounded((source + at * WORD).load(vector(F32, _LANES)) * inverse) for at in places]
+        for at, run in zip(places, runs, strict=True):
+            (levels + column + at).store(run.cast("trunc", I8))
+        for at in range(0, BYTE_RUN, group):
+            total = functools.reduce(operator.add, runs[at // _LANES : (at + group) // _LANES])
+            place = (column + at) // group * WORD
+            (steps + place).store(step)
+            (sums + place).store(folded(total, operator.add).cast("sitofp", F32) * step)
+
+
+def _step_of(numbers: Value, count: Value, largest_level: int) -> Value:
+    """What one level stands for, if the largest of these fp32 numbers gets the largest level."""
+    code, words = numbers.code, vector(I32, _LANES)
     peak = [code.value(_LEAST_PEAK, words)]  # as an integer NaN is the largest, and so is kept
-    with code.loop(0, job.columns, _LANES, peak) as column:
-        peak[0] = peak[0].at_least((job.token + column * WORD).load(words) & 0x7FFFFFFF)
-    step = folded(peak[0], Value.at_least).cast("bitcast", F32) / 32767
-    inverse = code.value(1, F32) / step
-    with code.loop(0, job.columns, _FLOOR_GROUP) as column:
-        total = code.value(0, words)
-        for at in range(0, _FLOOR_GROUP, _LANES):
-            run = rounded((job.token + (column + at) * WORD).load(floats) * inverse)
-            (levels + (column + at) * 2).store(run.cast("trunc", I16))
-            total += run
-        place = group_sums + column // _FLOOR_GROUP * WORD
-        place.store(folded(total, operator.add).cast("sitofp", F32))
-    return step
+    with code.loop(0, count, _LANES, peak) as at:
+        peak[0] = peak[0].at_least((numbers + at * WORD).load(words) & 0x7FFFFFFF)
+    return folded(peak[0], Value.at_least).cast("bitcast", F32) / largest_level
 
 
-def _total(sums: list[Value]) -> Value:
-    return folded(functools.reduce(operator.add, sums), operator.add)
+def _prefetch(block: Value, size: int) -> None:
+    for at in range(0, size, LINE):
+        block.prefetch(_AHEAD + at)
