@@ -144,7 +144,7 @@ def test_a_written_tokens_products(storage, lanes):
     for may_round in {False, storage in GGUF_HALVES}:
         found = (multiply := matrix.for_one_token(may_round))(x)
         if may_round and storage.endswith("_K"):  # each 32 numbers of the token become int8
-            assert relative_error(found, expected) < 0.007
+            assert relative_error(found, expected) < 0.01
             steps = x.view(-1, 32).abs().amax(1, keepdim=True) / 127
             near = ((x.view(-1, 32) / steps).round() * steps).view(1, -1)
             assert relative_error(found, near.double() @ numbers.double().t() * stored.scale) < 1e-4

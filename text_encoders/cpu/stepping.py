@@ -32,9 +32,8 @@ class StepRunner(CpuRunner):
         vars(self).update(vars(cpu))  # its matrices and norms are ours too
         self._cpu = cpu
         self._multipliers: dict[StoredTensor, Callable[[Tensor], Tensor]] = {}
-        self._plain: dict[
-            StoredTensor, Callable[[Tensor], Tensor]
-        ] = {}  # those that need nothing more
+        # Those of weights without a patch or an order.
+        self._plain: dict[StoredTensor, Callable[[Tensor], Tensor]] = {}
         self._calls = 0
         self._norms: dict[StoredTensor, Callable[[Tensor], Tensor]] = {}
 
