@@ -80,7 +80,7 @@ def rows(files: Files, runs: int) -> Iterator[Row]:
     peers.install_llama_cpp(files.folder)
     for storage in ("Q8_0", "Q4_K"):
         yield from against_llama_cpp(files, runs, "QWEN3_4B", storage, 1)
-        yield from first_token(files, storage)
+    yield from first_token(files, "Q4_K")  # which llama.cpp reads twice as fast as Q8_0
     for kind in ("QWEN35_9B", "GEMMA_4_12B"):
         yield from against_llama_cpp(files, runs, kind, "Q4_K", 0.8)
         yield from against_load_clip(files, kind)

@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import nn
 
 from ....text_encoders.cache import keys
@@ -32,7 +33,11 @@ class ComfyGenerator:
     def _generate(self, transformer: Any, /, *given: Any, **named: Any) -> Any:
         call, generate = Call.on(self._reader.encoder), original(transformer, "generate")
         assert call is not None
-        arguments = inspect.signature(generate).bind(*given, **named).arguments
+        signature = inspect.signature(generate)
+        arguments = signature.bind(*given, **named).arguments
+        is_chosen = "execution_dtype" in signature.parameters.keys() - arguments.keys()
+        if is_chosen and call.encoder.options.precision == "exact":  # ComfyUI would take bf16
+            named["execution_dtype"] = torch.float32
         if "embeds" not in arguments:
             return generate(*given, **named)
         watch = Stopwatch(arguments["embeds"].shape[-2])

@@ -10,7 +10,7 @@ import gguf
 import pytest
 import torch
 import transformers
-from comfy.text_encoders import gemma4, llama, qwen35
+from comfy.text_encoders import gemma4, llama, lt, qwen35
 from safetensors.torch import load_file, save_file
 
 import glyph_encoder as ge
@@ -20,7 +20,7 @@ from glyph_encoder.devtools.oracles import relative_error
 from glyph_encoder.nodes.adapter.forward import continuing, prefill
 from glyph_encoder.nodes.adapter.reporting import status
 from glyph_encoder.nodes.loader import GlyphCLIPLoader
-from glyph_encoder.nodes.twin_loaders import GlyphLoadCLIP
+from glyph_encoder.nodes.twin_loaders import GlyphDualLoadCLIP, GlyphLoadCLIP
 from glyph_encoder.text_encoders import families
 from glyph_encoder.text_encoders.cpu import merged
 from glyph_encoder.text_encoders.weights import open_for_host
@@ -188,6 +188,31 @@ def test_reordered_heads_stay_mapped_and_take_a_lora(model, write_lora, with_lor
     assert relative_error(saved[key], original) < 0.02
 
 
+@pytest.mark.skipif(not hasattr(lt, "ltxav_gemma4_tokenizer"), reason="this ComfyUI lacks LTX-2.5")
+def test_gemma_4_from_gguf_encodes_for_ltx(model):
+    made = model(UNIFIED)
+    generator, shapes = torch.Generator().manual_seed(0), {"weight": (16, 96), "bias": (16,)}
+    projection = {
+        f"text_embedding_projection.{kind}_aggregate_embed.{name}": torch.randn(
+            shape, generator=generator
+        )
+        for kind in ("video", "audio")
+        for name, shape in shapes.items()
+    }
+    save_file(projection, made.folder / "projection.safetensors")
+    paths = made.gguf(), made.safetensors(tokenizer=gemma4_tokenizer())
+    first, whole, second = (
+        f"{made.folder.name}/{name}"
+        for name in (*(it.name for it in paths), "projection.safetensors")
+    )
+    with comfy_standins.told(UNIFIED, "CLIP_L"):  # any that is no Gemma
+        options = {"type": "ltxv", "precision": "exact", "cache": False, "device": "cpu"}
+        clip = GlyphDualLoadCLIP.execute(first, second, **options)[0]
+        reference = nodes.DualCLIPLoader().load_clip(whole, second, "ltxv", "cpu")[0]
+    found, expected = (it.encode_from_tokens(it.tokenize(PROMPT)) for it in (clip, reference))
+    assert found.shape[-1] == 32 and relative_error(found, expected) < 1e-4
+
+
 def test_only_its_own_projector_is_taken(model, write):
     made = model(QWEN)
     clip = ours(made.gguf())
@@ -239,6 +264,14 @@ def test_a_system_prompt_is_read_once_and_changes_no_bit(model, write, system, t
     assert [line.values["reused"] for line in told] == [0, 96 if kind == QWEN else 128, 0]
     assert "4 tokens" in told[1] and float(told[1].values["rate"]) > 0
     assert distance(write(used, f"B{system}A cat", length=4), found) > 1e-4
+
+
+def test_a_gguf_generates_on_a_card_from_a_kept_state(model, write, system, told, card):
+    path, system = model(QWEN).gguf("Q8_0"), system(QWEN)
+    expected, clip = write(ours(path), system), ours(path, device="gpu")
+    first, second = write(clip, system), write(clip, system)
+    assert torch.equal(first[1], second[1]) and distance(second, expected) < 1e-3
+    assert [line.values["reused"] for line in told] == [0, 0, 96] and card.used
 
 
 def test_a_lora_gets_no_state_of_another_clone(model, write, system, told, write_lora, with_lora):
