@@ -8,6 +8,7 @@ from pathlib import Path
 from ..errors import UnusableFile, WeightFileError
 from ..families import FAMILIES, GLYPH_BYT5, QWEN25_VL
 from .for_host import EncoderFile, open_for_host
+from .gguf_towers import towers_in
 from .loading import AnyPath, EncoderWeights, choose_pair, find_encoders, load, read_first
 from .other_models import HOST_ENCODERS, LTX_PROJECTION
 from .problems import OldCheckpoint, OtherModel, refusal, refusing
@@ -32,6 +33,15 @@ def describe(path: AnyPath) -> str:
             raise
         except OtherModel:
             contents = read_first(path, mmap=True)
+            if towers := towers_in(contents):
+                file = EncoderFile.holding(contents, towers, "a projector")
+                tensors = list(map(file.read, file.weights))
+                file.check_read(lambda _: None)
+                return (
+                    f"{contents.name} is a vision projector (mmproj) for Qwen3.5 or Gemma.\n"
+                    f"  Stored as: {_storage(tensors)}\n"
+                    "  Keep it beside its encoder. It is not chosen in the loader."
+                )
             widths = {each: projector_width(contents, each) for each in FAMILIES}
             if (family := next(filter(widths.get, widths), None)) is None:
                 if lines := _lines_for_host(open_for_host(Path(path))):

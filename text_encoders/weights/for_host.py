@@ -147,6 +147,11 @@ def _unknown(contents: Contents, title: str) -> EncoderFile:
     if not contents.is_converted:
         return EncoderFile.holding(contents, contents.entries, title)
     name, architecture = contents.name, contents.gguf_architecture[:40]
+    if architecture == "clip":
+        raise UnusableFile(
+            f"{name} is a vision projector (mmproj). Choose the encoder's own file in the loader, "
+            "and keep this one in the same folder."
+        )
     if architecture not in DECODERS:
         raise UnsupportedFormat(
             f"{name} is {title}, as a GGUF file of the architecture {architecture}, which Glyph "

@@ -68,6 +68,8 @@ def identify_layout(layout: Layout) -> tuple[Family, ...] | str:
         return "Gemma 4"
     if _has(shapes, "pre_feedforward_layernorm") or architecture.startswith("gemma"):
         return "a Gemma language model"
+    if architecture == "qwen35":
+        return "Qwen3.5"
     if _has(shapes, ".linear_attn.") or architecture.startswith("qwen35"):
         return "Qwen3.5 or a later model of its kind, whose layers differ from Qwen3's"
     if _has(shapes, "self_attn.q_norm."):

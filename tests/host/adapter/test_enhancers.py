@@ -23,7 +23,7 @@ from glyph_encoder.nodes.loader import GlyphCLIPLoader
 from glyph_encoder.nodes.twin_loaders import GlyphDualLoadCLIP, GlyphLoadCLIP
 from glyph_encoder.text_encoders import families
 from glyph_encoder.text_encoders.cpu import merged
-from glyph_encoder.text_encoders.weights import open_for_host
+from glyph_encoder.text_encoders.weights import describe, open_for_host
 
 PROMPT = "the cat\n\nin the hat 猫"
 IMAGE = torch.rand(1, 64, 96, 3, generator=torch.Generator().manual_seed(0))
@@ -220,6 +220,9 @@ def test_only_its_own_projector_is_taken(model, write):
     with pytest.raises(ge.GlyphEncoderError, match=r"other\.gguf is the projector of another"):
         write(clip, image=IMAGE)
     own, expected = made.projector(), write(clip, length=1, image=IMAGE)
+    assert "is a vision projector (mmproj) for Qwen3.5" in describe(own)
+    with pytest.raises(ge.GlyphEncoderError, match="Choose the encoder's own file"):
+        ours(own)
     own.replace(other)  # a text does not need it, and an image finds it again
     write(clip, length=1)
     assert torch.equal(write(clip, length=1, image=IMAGE)[1], expected[1])
