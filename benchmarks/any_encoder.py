@@ -7,7 +7,7 @@ import sys
 import tarfile
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -37,7 +37,7 @@ from .measuring import (
 from .rows import Row
 
 _TOKENS = 100
-_RELEASE = "88c3802"  # 0.3.0
+RELEASE = "88c3802"  # 0.3.0
 # ComfyUI's names for them. Alone, Gemma 4 only generates, so its prompt ends in the first token.
 _MODELS = {"QWEN35_4B": "Qwen3.5-4B", "GEMMA_4_E2B": "Gemma 4 E2B, to its first token"}
 
@@ -121,21 +121,18 @@ def _against_the_release(files: Files, runs: int) -> Iterator[Row]:
         "HunyuanImage": (lambda: fp8("hunyuan_image", files.byt5()), ("62",)),
         "A new edit instruction": (lambda: fp8("qwen_image", None), ("instruction",)),
     }
-    with tempfile.TemporaryDirectory(prefix="glyph-release-") as folder:
-        archive = subprocess.check_output(["git", "archive", _RELEASE], cwd=ROOT)
-        with tarfile.open(fileobj=io.BytesIO(archive)) as tree:
-            tree.extractall(Path(folder, "glyph_encoder"), filter="data")
+    with released_tree() as tree:
         for case, (start, job) in cases.items():
             with ExitStack() as stack:
                 ours = stack.enter_context(start())
-                with mock.patch.object(sys, "path", [folder, *sys.path]):  # which a child inherits
+                with mock.patch.object(sys, "path", [str(tree.parent), *sys.path]):  # a child's too
                     released = stack.enter_context(start())
                 timers = [each.timer(*job) for each in (ours, released)]
                 seconds, before = take_turns(2 * runs, *timers)
-                yield Row.within(case, seconds, _RELEASE, before, 1.1)
+                yield Row.within(case, seconds, RELEASE, before, 1.1)
                 if case == "LTX":
                     memory, earlier = (it.call("findings")[0] / 1e9 for it in (ours, released))
-                    against = f"{_RELEASE}, {earlier:.2f} GB"
+                    against = f"{RELEASE}, {earlier:.2f} GB"
                     yield Row.below("LTX: private memory", memory, 0.5, "GB", against)
 
 
@@ -151,3 +148,12 @@ def _write(path: Path, kind: str) -> None:
         tokens = {"tokenizer_json": comfy_standins.tokenizer_json()}
         model = comfy_standins.empty_model("stable_diffusion", 1, tokens)
         comfy_standins.write(path, comfy_standins.transformers_of(model)[0], "bf16", tokens)
+
+
+@contextmanager
+def released_tree() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="glyph-release-") as folder:
+        archive = subprocess.check_output(["git", "archive", RELEASE], cwd=ROOT)
+        with tarfile.open(fileobj=io.BytesIO(archive)) as tree:
+            tree.extractall(Path(folder, "glyph_encoder"), filter="data")
+        yield Path(folder, "glyph_encoder")

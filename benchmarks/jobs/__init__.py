@@ -6,7 +6,7 @@ from functools import partial
 from ..files import Files
 from ..measuring import in_own_process
 from ..rows import Row
-from . import beside_load_clip, budgets, cold
+from . import beside_load_clip, bookkeeping, budgets, cold, queued
 from .workflows import WORKFLOWS
 
 
@@ -25,4 +25,6 @@ PARTS: dict[str, Callable[[Files, int], Iterator[Row]]] = {
     "jobs.workflows": _workflows,
     "jobs.budgets": _budgets,
     "jobs.cold": cold.rows,
+    "jobs.queued": queued.rows,
+    "jobs.bookkeeping": bookkeeping.rows,
 }

@@ -135,7 +135,7 @@ class CachedCalls:
         self._notices = (Notice("not_cached", _NOT_CACHED, name=name),)
 
     def _model_key(self, sees: bool, code: tuple[object, ...]) -> str:
-        """The towers count only for a prompt with a picture or a sound, at which they are opened."""
+        """The towers count only for a prompt with a picture or a sound, which opens them."""
         encoder, model = self._encoder, self._model
         sources = [*encoder.towers, *filter(None, [encoder.projector])]
         towers = [each.identity() for each in sources] if sees else []

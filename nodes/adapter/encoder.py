@@ -110,9 +110,10 @@ class Deferred(BaseException):
         return 4 * self.engine.weights.size["width"] * (1 + len(self.taps.blocks))
 
     @property
-    def held_bytes(self) -> int:
-        """Of the inputs, which with a picture include its features."""
-        return sum(getattr(each, "nbytes", 0) for each in self.inputs)
+    def memory(self) -> dict[int, int]:
+        """The size of each block that the inputs hold, by its address. Prompts may share some."""
+        held = (it.untyped_storage() for each in self.inputs for it in getattr(each, "tensors", ()))
+        return {each.data_ptr(): each.nbytes() for each in held}
 
 
 @dataclass(frozen=True)

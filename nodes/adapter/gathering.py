@@ -16,7 +16,7 @@ from .encoder import Call, Deferred, LoadedEncoder
 Result = TypeVar("Result")
 
 _GROUP_BYTES = 128_000_000  # of states that a batch holds at once, unless one pass has more
-_WAITING_BYTES = 700_000_000  # of what waiting prompts ask: 46 MB for H3 with a picture
+_WAITING_BYTES = 500_000_000  # of what waiting prompts ask: 25 MB for H3 with a picture
 _PATIENCE = 2  # how many times its own time a job gives to prompts that cannot share its pass
 _LEAST_PATIENCE_SECONDS = 1.0
 
@@ -140,15 +140,15 @@ def _gathered(
     encoder: LoadedEncoder, waiting: Iterable[Waiting], seconds: float
 ) -> Iterator[_Other]:
     """What only ComfyUI's forward computes is encoded here, while its weights are at hand."""
-    room = _WAITING_BYTES
+    memory: dict[int, int] = {}
     for each in waiting:
         started, prompt = time.perf_counter(), _Other(encoder, each)
         if prompt.advance():
-            room -= prompt.asked.held_bytes
+            memory |= prompt.asked.memory
         elif prompt.is_encoded:
             seconds -= time.perf_counter() - started
         yield prompt
-        if room <= 0 or seconds <= 0:
+        if sum(memory.values()) >= _WAITING_BYTES or seconds <= 0:
             return
 
 

@@ -16,6 +16,8 @@ from . import keys
 from .keys import Route
 from .store import DiskStore
 
+Tensors = dict[str, torch.Tensor]
+
 _STRUCTURE = "structure"  # the tensor that holds the JSON
 _MOST_UNWRITTEN_BYTES = 256_000_000  # beyond this, an encode does wait
 _SMALL_BYTES = 1_000_000  # such as a text. It takes a millisecond, and then survives a crash
@@ -37,7 +39,7 @@ class _Writer:
         self._thread = ThreadPoolExecutor(1, "glyph-encoder-cache")
         self._writes = deque[_Write]()
 
-    def submit(self, store: DiskStore, name: str, tensors: dict[str, torch.Tensor]) -> None:
+    def submit(self, store: DiskStore, name: str, tensors: Tensors) -> None:
         writes = self._writes
         while writes and (
             writes[0].future.done() or sum(each.size for each in writes) > _MOST_UNWRITTEN_BYTES
@@ -47,13 +49,24 @@ class _Writer:
         if size < _SMALL_BYTES and not writes:
             store.put(name, tensors)
         else:
-            writes.append(_Write(name, size, self._thread.submit(store.put, name, tensors)))
+            future = self._thread.submit(_write, store, name, tensors, _versions(tensors))
+            writes.append(_Write(name, size, future))
 
     def wait(self, name: str | None = None) -> None:
         """For the entry of this name, or else for all."""
         for each in list(self._writes):
             if name in (None, each.name):
                 each.future.result()
+
+
+def _write(store: DiskStore, name: str, tensors: Tensors, versions: list[int]) -> None:
+    store.put(name, tensors)
+    if _versions(tensors) != versions:
+        store.discard(name)
+
+
+def _versions(tensors: Tensors) -> list[int]:
+    return [each._version for each in tensors.values() if not each.is_inference()]
 
 
 _writer = _Writer()
@@ -86,11 +99,14 @@ class ResultCache:
         return False
 
     def put(self, key: str, route: Route, result: Conditioning, copy: bool = True) -> None:
-        """Unless it holds something that no file can. Without `copy`, nobody may write into it."""
+        """Unless it holds something that no file can. The caller may then write into it.
+
+        Without `copy`, that loses the entry, and torch must count the writes: no inference tensors.
+        """
         try:
             structure, tensors = pack(result)
         except ConditioningFileError:
             return
-        copies = {name: each.detach().to("cpu", copy=copy) for name, each in tensors.items()}
+        copies = {name: it.detach().to("cpu", copy=copy) for name, it in tensors.items()}
         copies[_STRUCTURE] = torch.frombuffer(bytearray(structure.encode()), dtype=torch.uint8)
         _writer.submit(self.store, keys.of_result(key, route), copies)

@@ -99,6 +99,9 @@ class DiskStore:
         except OSError:
             return False
 
+    def discard(self, key: str) -> None:
+        _delete(self._path(key))
+
     @property
     def takes_entries(self) -> bool:
         """As far as is known."""

@@ -71,9 +71,9 @@ class Request:
         return len(self.layout.order)
 
     @property
-    def nbytes(self) -> int:
+    def tensors(self) -> list[Tensor]:
         held = [self.rows, *(self.deepstack.features if self.deepstack else ())]
-        return sum(each.nbytes for each in held if isinstance(each, Tensor))
+        return [each for each in held if isinstance(each, Tensor)]
 
     @cached_property
     def pictures_end(self) -> int:

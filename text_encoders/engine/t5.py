@@ -32,8 +32,8 @@ class T5Request:
         return len(self.rows)
 
     @property
-    def nbytes(self) -> int:
-        return self.rows.nbytes if isinstance(self.rows, Tensor) else 0
+    def tensors(self) -> list[Tensor]:
+        return [self.rows] if isinstance(self.rows, Tensor) else []
 
 
 class T5Engine(Engine[T5Request]):

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ....text_encoders.engine.engine import is_finite
 from ....text_encoders.errors import PromptError
 from ....text_encoders.prompt.limits import MAX_ROWS
 from ....text_encoders.prompt.text import count_of
@@ -29,7 +30,7 @@ def with_checked_pictures(sequence: Sequence[Any], token_pixels: int) -> list[An
             f"pictures. A token is {token_pixels} x {token_pixels} pixels."
         )
     for number, picture in enumerate(pictures, 1):
-        if not picture[:2].isfinite().all():
+        if not is_finite(picture[:2]):
             raise PromptError(
                 f"Picture {number} has NaN or infinite pixels. Check the node that made it."
             )

@@ -11,6 +11,7 @@ import torch
 from comfy.text_encoders.qwen3vl import QWEN3VL_VISION_COMMON
 from torch import Tensor, nn
 
+from ....text_encoders.buffers import CPU
 from ....text_encoders.cache import keys
 from ....text_encoders.cache.keys import Route
 from ....text_encoders.cache.memory import MemoryCache
@@ -62,27 +63,40 @@ class TowerEngine(engine.Engine[Picture]):
         precision = "exact" if encoder.options.precision == "exact" else "balanced"
         super().__init__(Model(weights), precision, encoder.prepared_folder)
         self._tower, self._reader = weakref.ref(tower), reader
-        self.memory = MemoryCache[tuple[str, Route], Tensor](_KEPT_BYTES)
+        self.memory = MemoryCache[tuple[str, Route], tuple[Tensor, int]](_KEPT_BYTES)
 
     def read(self, picture: Picture, host: ComfyHost) -> Tensor:
-        """It waits for no other prompt: those that share a pass have the same pictures."""
+        """It waits for no other prompt: those that share a pass have the same pictures.
+
+        A copy would take 84 MB for H3, so callers get what is kept. It is made outside inference
+        mode, where torch counts the writes into a tensor, and is dropped after one.
+        """
         self.weights.check_unchanged()
         key, cache = self._key(picture, host), self._reader.encoder.cache
-        routes, status = [*likely_routes(host, [self])], Status(hits=(self.title,))
-        kept = (self.memory.get((key, each)) for each in routes if key)
-        found = next((each for each in kept if each is not None), None)
-        if key and found is None and cache and (stored := cache.get(key, routes)):
-            [[found, _]], route = stored
-            self.memory.put((key, route), found, found.nbytes)
-        if found is None:
-            [(found, status)] = self.encode([picture], _WHOLE, host)
-            route = route_taken(host, [status])
-            if key:
-                self.memory.put((key, route), found, found.nbytes)
-            if key and cache:
-                cache.put(key, route, [[found, {}]], copy=False)
+        if key and (found := self._kept(key, host)) is not None:
+            host.record(Status(hits=(self.title,)))
+            return found
+        [(found, status)] = self.encode([picture], _WHOLE, host)
         host.record(status)
-        return found.clone()  # ComfyUI and other packs may write into it
+        if key:
+            route = route_taken(host, [status])
+            self.memory.put((key, route), (found, found._version), found.nbytes)
+            if cache:
+                cache.put(key, route, [[found, {}]], copy=False)
+        return found
+
+    def _kept(self, key: str, host: ComfyHost) -> Tensor | None:
+        routes, cache = [*likely_routes(host, [self])], self._reader.encoder.cache
+        for kept, version in filter(None, (self.memory.get((key, each)) for each in routes)):
+            if kept._version == version:
+                return kept
+        with torch.inference_mode(False):
+            stored = cache.get(key, routes) if cache else None
+        if stored is None:
+            return None
+        found: Tensor = stored[0][0][0]
+        self.memory.put((key, stored[1]), (found, found._version), found.nbytes)
+        return found
 
     def run(self, inputs: Sequence[Picture], call: engine.Call, runner: Runner) -> list[Tensor]:
         [picture], encoder = inputs, self._reader.encoder
@@ -92,7 +106,8 @@ class TowerEngine(engine.Engine[Picture]):
             )
         merged, deepstack = (output, []) if isinstance(output, Tensor) else output
         self.check([result := torch.stack([merged, *deepstack])])
-        return [result.cpu()]
+        with torch.inference_mode(False):
+            return [result.to(CPU, copy=True)]
 
     def _key(self, picture: Picture, host: ComfyHost) -> str | None:
         model = keys.of_model(self.weights, host.overlay(self.weights).key, self.precision, _WHOLE)

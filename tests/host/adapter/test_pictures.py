@@ -133,7 +133,7 @@ def test_bad_pictures_get_an_error_about_the_pictures(ours, work, images, cause)
 def test_the_most_that_a_stock_node_passes_is_not_refused(monkeypatch):
     """Qwen-Image 2.1's takes 16 pictures of 4,096 pixels."""
     image = {"type": "image", "data": HUGE}
-    monkeypatch.setattr(torch.Tensor, "isfinite", lambda _: torch.tensor(True))  # 800 M numbers
+    monkeypatch.setattr(torch.Tensor, "sum", lambda *_, **__: torch.ones(()))  # 800 M numbers
     assert len(with_checked_pictures([image] * 16 + [0] * 8192, token_pixels=32)) == 16 + 8192
 
 

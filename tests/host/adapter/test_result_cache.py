@@ -1,5 +1,6 @@
 """The cache of what a CLIP returns. Each new loader stands for a restart."""
 
+import threading
 from pathlib import Path
 
 import comfy.clip_model
@@ -14,16 +15,21 @@ from comfy_extras.nodes_textgen import TextGenerate
 
 import nodes
 from glyph_encoder.devtools import comfy_standins, standins
+from glyph_encoder.devtools.graphs import node
+from glyph_encoder.devtools.local_queue import local_queue
 from glyph_encoder.devtools.resizing import resized
 from glyph_encoder.nodes.adapter import fingerprint, gathering
 from glyph_encoder.nodes.adapter.weights.mapped import MappedWeight
 from glyph_encoder.nodes.encode import GlyphTextEncodeBatch
 from glyph_encoder.nodes.twin_loaders import (
     GlyphDualLoadCLIP,
+    GlyphLoadCLIP,
     GlyphLTXTextEncoderLoader,
 )
 from glyph_encoder.text_encoders import families
+from glyph_encoder.text_encoders.cache import results
 from glyph_encoder.text_encoders.cache.results import finish_writing
+from glyph_encoder.text_encoders.cache.store import DiskStore
 from glyph_encoder.text_encoders.engine.engine import Engine
 
 PROMPT = "a red fox runs over the snow"
@@ -274,3 +280,56 @@ def test_an_empty_text_does_not_stick(gemma):
     clip = gemma()
     ids = [clip.generate(clip.tokenize("a fox"), False, length) for length in (3, 0, 3, 2)]
     assert ids[1:] == [[], ids[0], ids[0][:2]] and len(ids[0]) == 3
+
+
+@pytest.fixture
+def clip_l(t5_and_clip_l):
+    def load(**options):
+        with comfy_standins.told("CLIP_L"):
+            name = "cached_clip_l.safetensors"
+            return GlyphLoadCLIP.execute(name, type="stable_diffusion", **options).result[0]
+
+    return load
+
+
+@pytest.mark.parametrize("load", ["gemma", "t5_and_clip_l", "clip_l"])
+def test_a_queue_of_any_encoder_has_the_bits_of_single_jobs(load, request, card, reports):
+    """LTX keeps its layers on the GPU meanwhile, and ComfyUI's forward runs CLIP-L."""
+    load, prompts = request.getfixturevalue(load), ["a fox", "(red:1.3) snow falls", PROMPT]
+    graphs = [
+        {
+            "clip": node("Given", name="clip"),
+            "encode": node("CLIPTextEncode", clip=["clip", 0], text=each),
+            "kept": node("Keep", value=["encode", 0]),
+        }
+        for each in prompts
+    ]
+    with local_queue() as queue:
+        queue.given["clip"] = load(device="gpu_streamed")
+        found = [each.kept["kept"] for each in queue.run(*graphs)]
+    assert [(it.status.ahead, it.status.cached) for it in reports] == [(2, False), *[(0, True)] * 2]
+    alone = load(device="gpu_streamed", cache=False)
+    assert_equal(found, [conditioning(alone, each) for each in prompts])
+
+
+def test_a_pack_that_writes_into_a_pictures_features_spoils_no_later_prompt(ours, monkeypatch):
+    def load(cache):
+        return ours(target="qwen_image", byt5=None, cache=cache)
+
+    monkeypatch.setattr(results, "_SMALL_BYTES", 0)
+    written, put = threading.Event(), DiskStore.put
+    monkeypatch.setattr(DiskStore, "put", lambda *given: written.wait(60) and put(*given))
+    clip, picture = load(True), {"images": [torch.rand(1, 56, 56, 3)]}
+    expected, model = conditioning(load(False), **picture), clip.cond_stage_model.qwen25_7b
+
+    def stronger(embed, device):
+        features, grid = type(model.transformer).preprocess_embed(model.transformer, embed, device)
+        features *= 2
+        written.set()
+        return features, grid
+
+    model.transformer.preprocess_embed = stronger
+    assert_equal(conditioning(clip, **picture), conditioning(clip, **picture))
+    del model.transformer.preprocess_embed
+    for each in (load(True), clip):
+        assert_equal(conditioning(each, **picture), expected)
