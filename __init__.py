@@ -9,7 +9,7 @@ import re
 import sys
 from typing import Any
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 _OLDEST_COMFYUI = "0.30.0"
 
 _PUBLIC_NAMES = {
