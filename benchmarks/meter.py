@@ -20,6 +20,7 @@ from ..devtools.fake_gpu import FakeGpu
 
 _ALLOCATIONS = ("empty", "empty_like", "new_empty")
 _OVERWRITE = ("copy_", "zero_", "fill_")
+_SHORT_STRETCH = 1e-3  # seconds
 _LOOK_UPS = ("embedding", "index", "index_select")
 
 
@@ -39,7 +40,10 @@ class Counts:
     blocking_copies: int = 0
     vram: int = 0  # the peak
     pinned: int = 0  # the peak so far
-    cpu_seconds: float = 0  # of the calling thread, without the simulation's
+    # The calling thread's time, without the simulation's: short stretches between two launches,
+    # during which the card works, and all else.
+    launching_seconds: float = 0
+    other_seconds: float = 0
 
     @property
     def kernels(self) -> int:
@@ -69,9 +73,9 @@ def metering(card: FakeGpu) -> Iterator[Counts]:
         for owner, name in simulating:
             stack.enter_context(mock.patch.object(owner, name, meter.untimed(getattr(owner, name))))
         stack.enter_context(meter)
-        counts, started = meter.counts, time.thread_time()
-        yield counts
-        counts.cpu_seconds += time.thread_time() - started
+        meter.calibrate()
+        yield (counts := meter.counts)
+        meter.end_stretch()
     counts.uploaded, counts.downloaded = card.uploaded, card.downloaded
     counts.blocking_copies = card.blocking_copies
     counts.vram, counts.pinned = card.peak, card.peak_pinned
@@ -80,17 +84,39 @@ def metering(card: FakeGpu) -> Iterator[Counts]:
 class _Meter(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.counts, self._depth = Counts(), 0
+        self.counts, self._depth, self._toll = Counts(), 0, 0.0
+        self._stretch, self._since = 0.0, time.thread_time()
+
+    def calibrate(self, calls: int = 2000) -> None:
+        """Finds what it costs torch to enter the simulation and return."""
+        tensor = torch.empty(0)
+        self.end_stretch()
+        for _ in range(calls):
+            tensor.dim()
+        self._toll, self._stretch, self.counts = self._stretch / calls, 0, Counts()
+        self._since = time.thread_time()
+
+    def end_stretch(self) -> None:
+        if not self._depth:
+            self._stretch += time.thread_time() - self._since
+            self._since = time.thread_time()
+        if self._stretch < _SHORT_STRETCH:
+            self.counts.launching_seconds += self._stretch
+        else:
+            self.counts.other_seconds += self._stretch
+        self._stretch = 0
 
     def untimed(self, function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
         def call(*given: Any, **named: Any) -> Any:
-            self._depth, started = self._depth + 1, time.thread_time()
+            if not self._depth:
+                self._stretch += time.thread_time() - self._since - self._toll
+            self._depth += 1
             try:
                 return function(*given, **named)
             finally:
                 self._depth -= 1
-                self.counts.cpu_seconds -= 0 if self._depth else time.thread_time() - started
+                self._since = time.thread_time()
 
         return call
 
@@ -100,11 +126,12 @@ class _Meter(TorchDispatchMode):
         seconds = time.thread_time() - started
         made, given = _on_card(result), _on_card((args, kwargs))
         if not made and not given and self._depth:  # real work, which the simulation passed on
-            self.counts.cpu_seconds += seconds
+            self._stretch += seconds
         is_new = any(key not in given for key in made)
         if is_new or (made and func._schema.is_mutable):
             name, inputs = func._opname, _on_card((args, {**(kwargs or {}), "out": None}))
             self.counts.launched[_kernel(name, args, [*inputs.values()], [*made.values()])] += 1
+            self.end_stretch()
         return result
 
 

@@ -55,7 +55,8 @@ def _counts(case: str, ours: Job, theirs: Job) -> Iterator[Row]:
             f"disk {job.weight_bytes / 1e9:.1f} GB, bus {text.bus / 1e9:.1f} + "
             f"{job.returned.bus / 1e9:.1f} GB, VRAM {text.traffic / 1e9:.0f} GB, "
             f"{text.flops(False) / 1e12:.1f} + {text.flops(True) / 1e12:.1f} TFLOP (16 + 32 bit), "
-            f"{text.kernels:,} launches, CPU {text.cpu_seconds:.2f} s (timed)"
+            f"{text.kernels:,} launches, CPU (timed) {text.launching_seconds:.2f} s between them "
+            f"and {text.other_seconds:.2f} s apart"
         )
 
     yield Row(f"{case}: counts", described(ours), f"Load CLIP: {described(theirs)}")

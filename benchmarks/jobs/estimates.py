@@ -30,8 +30,9 @@ def seconds(job: Job, gpu: Gpu, is_cold: bool = False) -> float:
     `is_cold` means that the encoder has been pushed out of RAM.
     """
     text, disk = job.text, is_cold * job.weight_bytes / DISK_RATE
-    busy = max(disk, text.bus / BUS_RATE, text.kernels * LAUNCH_SECONDS, _kernel_seconds(text, gpu))
-    return text.cpu_seconds + busy + job.returned.bus / BUS_RATE
+    launching = max(text.kernels * LAUNCH_SECONDS, text.launching_seconds)
+    busy = max(disk, text.bus / BUS_RATE, launching, _kernel_seconds(text, gpu))
+    return text.other_seconds + busy + job.returned.bus / BUS_RATE
 
 
 def _kernel_seconds(counts: Counts, gpu: Gpu) -> float:

@@ -6,6 +6,7 @@ import itertools
 import logging
 import os
 import tempfile
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -51,6 +52,7 @@ def comfyui() -> Iterator[Path]:
         import_comfyui(Path(name), ["--cpu"])
         importlib.import_module("comfy.sd")
         logging.disable(logging.WARNING)
+        warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
         torch.set_num_threads(1)  # so that the thread's time is all of the CPU's
         yield Path(name)
 

@@ -20,6 +20,7 @@ from . import kitchen, matmul
 from .attention import attend_fused, may_fuse
 from .card import ATTENTION, BIASED_ATTENTION, COPY, HEAD_NORM, card_of
 from .resident import ResidentWeights, over, parts_to_send, size_of
+from .slices import slices_of
 from .upload import OnRead, PinnedUploader, Uploader
 
 # AMD's chips with bf16 matmuls: CDNA, and RDNA from its third generation. The others emulate them.
@@ -55,6 +56,7 @@ class GpuRunner(Runner):
         self._wanted_bytes = self._fixed_bytes = self._loan_bytes = 0
         self._rows_at_once = self.chunk_rows if isinstance(model, Decoder) else math.inf
         self._of_blocks = {block: _weights_of(block) for block in model.blocks}
+        self._in_blocks = {each for some in self._of_blocks.values() for each in some}
         self._uploader = Uploader()
         self._lent: dict[StoredTensor, StoredTensor] | None = None  # for the block that is running
         self._patch_copies: Any = {}
@@ -102,17 +104,18 @@ class GpuRunner(Runner):
         if self._asked == (depth, *more):
             return
         weights, self._asked = self._weights, (depth, *more)
-        self.wanted = [*weights.read_up_to(depth), *more]
+        self.wanted = self._in_slices([*weights.read_up_to(depth), *more])
         self._expected = set(self.wanted)
         matrices = {*weights.matrices.values(), *more}
         everything = (each for each in (*more, *weights.matrices.values()) if not each.host_state)
         self.samples = {matmul.kind_of(each): each for each in everything}
         self._wanted_bytes = size_of(self.wanted)
-        self._fixed_bytes = max(matmul.dequantizing_bytes(each, self.dtype) for each in matrices)
+        sent = self._in_slices(matrices)
+        self._fixed_bytes = max(matmul.dequantizing_bytes(each, self.dtype) for each in sent)
         if not self._of_blocks:  # all else may be there at once, as fp32
             others = set(weights.tensors.values()) - matrices
             self._fixed_bytes += sum(4 * math.prod(each.shape) for each in others)
-        loans = [*self._of_blocks.values(), *([each] for each in matrices)]
+        loans = [*self._of_blocks.values(), *([each] for each in sent)]
         self._loan_bytes = 2 * max(map(size_of, loans))
 
     def working_bytes(self, rows: int, row_bytes: int) -> Working:
@@ -207,21 +210,28 @@ class GpuRunner(Runner):
         return near or over(weight, map(self.upload, parts_to_send(weight)))
 
     def project(self, x: Tensor, *layers: nn.Module) -> list[Tensor]:
-        self._inputs = {}
-        try:
+        with self._sharing_inputs():
             return super().project(x, *layers)
-        finally:
-            self._inputs = None
 
     def linear(self, x: Tensor, weight: StoredTensor, bias: StoredTensor | None) -> Tensor:
-        if weight not in self._expected and weight not in self.resident.copies:
-            # It may be an output head, which every token reads.
-            self.resident.hold([weight], self.spare_bytes() - self._reserve, self._uploader)
-        # The host's modules multiply outside any block.
-        with self.borrowing([weight]) if self._lent is None else contextlib.nullcontext():
-            return super().linear(x, weight, bias)
+        if self._lent is None:  # the host's modules multiply outside any block
+            copies, sent = self.resident.copies, self._in_slices([weight])
+            if absent := [it for it in sent if it not in self._expected and it not in copies]:
+                # It may be an output head, which every token reads.
+                self.resident.hold(absent, self.spare_bytes() - self._reserve, self._uploader)
+        return super().linear(x, weight, bias)
 
     def matmul(self, x: Tensor, weight: StoredTensor) -> Tensor:
+        if self._lent is not None:
+            return self._multiply(x, weight)
+        parts = []
+        with self._sharing_inputs():
+            for each in self._in_slices([weight]):
+                with self.borrowing([each]):
+                    parts.append(self._multiply(x, each))
+        return torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
+
+    def _multiply(self, x: Tensor, weight: StoredTensor) -> Tensor:
         weight = self.fetch(weight)
         if (self.is_plain or self.card.plain) and not self.uses(matmul.kind_of(weight)):
             return super().matmul(x.float(), weight).to(self.dtype)
@@ -259,6 +269,22 @@ class GpuRunner(Runner):
 
     def queries_at_once(self, scores_of_each: int) -> int:
         return most_queries(scores_of_each)
+
+    def _in_slices(self, weights: Iterable[StoredTensor]) -> list[StoredTensor]:
+        """A block is sent whole in any case."""
+        return [
+            part
+            for each in weights
+            for part in (each not in self._in_blocks and slices_of(each)) or [each]
+        ]
+
+    @contextlib.contextmanager
+    def _sharing_inputs(self) -> Iterator[None]:
+        self._inputs = {}
+        try:
+            yield
+        finally:
+            self._inputs = None
 
     @contextlib.contextmanager
     def borrowing(self, weights: Iterable[StoredTensor]) -> Iterator[None]:

@@ -6,7 +6,6 @@ Each kind of step is tried once in a process. One that fails is tried again in p
 import functools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -18,6 +17,7 @@ from . import kitchen
 from .card import ATTENTION, BIASED_ATTENTION, COPY, HEAD_NORM
 from .resident import over, parts_to_send
 from .runner import GpuRunner
+from .slices import some_rows
 
 _ROWS, _SEEN, _HEADS, _KEY_HEADS, _HEAD_SIZE = 24, 40, 4, 2, 128
 _MATRIX_ROWS = 128  # one tile of nvfp4's scales
@@ -148,18 +148,5 @@ def _unpack(stored: torch.dtype, dtype: torch.dtype, runner: Runner) -> Tensor:
 
 def _multiply(weight: StoredTensor, runner: Runner) -> Tensor:
     """By the first rows of one of the model's own matrices."""
-    rows, scale, blocks = slice(_MATRIX_ROWS), weight.scale, weight.block_scales
-    first = replace(
-        weight,
-        data=weight.data[rows],
-        shape=(min(_MATRIX_ROWS, weight.shape[0]), weight.shape[1]),
-        scale=scale[rows] if scale is not None and scale.ndim else scale,
-        block_scales=blocks if blocks is None else _first_scales(weight, blocks),
-    )
+    first = some_rows(weight, 0, _MATRIX_ROWS)
     return runner.matmul(runner.upload(_numbers(_ROWS, weight.shape[1])), first)
-
-
-def _first_scales(weight: StoredTensor, scales: Tensor) -> Tensor:
-    """nvfp4's are padded to whole tiles."""
-    rows = len(weight.data) + -len(weight.data) % _MATRIX_ROWS * weight.is_nvfp4
-    return scales.view(rows, -1)[:_MATRIX_ROWS]

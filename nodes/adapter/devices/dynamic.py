@@ -146,7 +146,8 @@ class _Bytes(nn.Module, comfy.ops.CastWeightBiasOp):
     def __init__(self, tensor: Tensor) -> None:
         super().__init__()
         self.source = (tensor,)  # keeps its address from being used again
-        data = tensor.reshape(-1).view(torch.uint8)
+        # In a storage of its own, on which ComfyUI looks for its place in the file.
+        data = torch.from_numpy(tensor.reshape(-1).view(torch.uint8).numpy())
         if len(data) < _SMALLEST_LAYER:
             data = nn.functional.pad(data, (0, _SMALLEST_LAYER - len(data)))
         self.weight, self.bias = nn.Parameter(data, requires_grad=False), None
@@ -165,7 +166,7 @@ class PagedWeights:
     def __init__(self, tensors: Sequence[Tensor], gpu: torch.device, files: Sequence[Path]) -> None:
         self.key = address_of(tensors[0]), gpu
         self.layers = {address_of(tensor): _Bytes(tensor) for tensor in tensors}
-        _offer_to_file_reader(tensors)
+        _offer_to_file_reader([each.weight for each in self.layers.values()])
         model, options = GlyphEncoderWeights(self.layers.values()), {}
         kind = comfy.model_patcher.ModelPatcherDynamic
         if files and "fast_disk" in inspect.signature(kind.__init__).parameters:
