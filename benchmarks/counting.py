@@ -13,6 +13,7 @@ import torch
 from ..devtools import standins
 from ..devtools.fake_driver import comfyui_on, finish_node
 from ..devtools.fake_gpu import GPU, FakeGpu
+from ..devtools.fake_hollow import KnownShapes
 from ..devtools.fake_kitchen import cuda_back_end
 from ..text_encoders.gpu import trial
 from ..text_encoders.gpu.card import Card
@@ -33,6 +34,7 @@ def hollow_card(size: int, is_dynamic: bool, has_kitchen: bool = True) -> Iterat
     card = FakeGpu(size, hollow=True)
     with (
         torch.inference_mode(),
+        KnownShapes(),  # type: ignore[no-untyped-call]
         comfyui_on(card, is_dynamic),
         cuda_back_end(card) if has_kitchen else contextlib.nullcontext(),
         mock.patch.dict(dynamic._passed, {GPU: True}),

@@ -20,7 +20,6 @@ from ..devtools.fake_gpu import FakeGpu
 
 _ALLOCATIONS = ("empty", "empty_like", "new_empty")
 _OVERWRITE = ("copy_", "zero_", "fill_")
-_SHORT_STRETCH = 1e-3  # seconds
 _LOOK_UPS = ("embedding", "index", "index_select")
 
 
@@ -40,8 +39,8 @@ class Counts:
     blocking_copies: int = 0
     vram: int = 0  # the peak
     pinned: int = 0  # the peak so far
-    # The calling thread's time, without the simulation's: short stretches between two launches,
-    # during which the card works, and all else.
+    # The calling thread's time, without the simulation's: between two launches while the card
+    # still has work, and while it has none: at the start, after a blocking copy and at the end.
     launching_seconds: float = 0
     other_seconds: float = 0
 
@@ -66,7 +65,7 @@ class Counts:
 def metering(card: FakeGpu) -> Iterator[Counts]:
     """What it yields is filled in at the end."""
     card.uploaded = card.downloaded = card.blocking_copies = 0
-    card.peak, meter = card.used, _Meter()
+    card.peak, meter = card.used, _Meter(card)
     simulating = [(FakeGpu, "__torch_function__"), (Driver, "make_room")]
     simulating += [(Pages, name) for name in ("fault", "unpin", "free_memory")]
     with contextlib.ExitStack() as stack:
@@ -75,17 +74,18 @@ def metering(card: FakeGpu) -> Iterator[Counts]:
         stack.enter_context(meter)
         meter.calibrate()
         yield (counts := meter.counts)
-        meter.end_stretch()
+        meter.end_stretch(is_last=True)
     counts.uploaded, counts.downloaded = card.uploaded, card.downloaded
     counts.blocking_copies = card.blocking_copies
     counts.vram, counts.pinned = card.peak, card.peak_pinned
 
 
 class _Meter(TorchDispatchMode):
-    def __init__(self) -> None:
+    def __init__(self, card: FakeGpu) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.counts, self._depth, self._toll = Counts(), 0, 0.0
         self._stretch, self._since = 0.0, time.thread_time()
+        self._card, self._waits = card, -1
 
     def calibrate(self, calls: int = 2000) -> None:
         """Finds what it costs torch to enter the simulation and return."""
@@ -94,13 +94,14 @@ class _Meter(TorchDispatchMode):
         for _ in range(calls):
             tensor.dim()
         self._toll, self._stretch, self.counts = self._stretch / calls, 0, Counts()
-        self._since = time.thread_time()
+        self._since, self._waits = time.thread_time(), -1
 
-    def end_stretch(self) -> None:
+    def end_stretch(self, is_last: bool = False) -> None:
         if not self._depth:
             self._stretch += time.thread_time() - self._since
             self._since = time.thread_time()
-        if self._stretch < _SHORT_STRETCH:
+        waits, self._waits = self._waits, self._card.blocking_copies
+        if waits == self._waits and not is_last:
             self.counts.launching_seconds += self._stretch
         else:
             self.counts.other_seconds += self._stretch

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ...text_encoders.families import GEMMA3
-from ..meter import Counts, Kernel, metering
+from ..meter import Kernel, metering
 from ..rows import NO_SLOWER, Row
 from .estimates import GPUS, seconds
 from .simulation import Crowd, Job, comfyui, jobs_of, loaded
@@ -15,6 +15,7 @@ from .workflows import Workflow
 CROWDS = Crowd(8, 8), Crowd(12, 12), Crowd(24, 24), Crowd(24, 6)
 # Bytes of VRAM that ComfyUI-GGUF reads and writes for each weight. The matmul's read is 4 of them.
 GGUF_TRAFFIC = {"Q4_K": 21.3, "Q8_0": 13.1}
+_GGUF_LAUNCHES = 22  # for each matrix of Q4_K, by its source. The rest of the model's are left out
 _ON_A_FULL_CARD = 1.5
 _ACTIVATIONS = 1.01  # so much more may cross the bus, which is not weights
 
@@ -56,7 +57,7 @@ def _counts(case: str, ours: Job, theirs: Job) -> Iterator[Row]:
             f"{job.returned.bus / 1e9:.1f} GB, VRAM {text.traffic / 1e9:.0f} GB, "
             f"{text.flops(False) / 1e12:.1f} + {text.flops(True) / 1e12:.1f} TFLOP (16 + 32 bit), "
             f"{text.kernels:,} launches, CPU (timed) {text.launching_seconds:.2f} s between them "
-            f"and {text.other_seconds:.2f} s apart"
+            f"and {text.other_seconds:.2f} s while the card waits"
         )
 
     yield Row(f"{case}: counts", described(ours), f"Load CLIP: {described(theirs)}")
@@ -88,12 +89,13 @@ def _listed(values: Sequence[float], unit: str) -> str:
 
 
 def _as_comfyui_gguf(job: Job, workflow: Workflow) -> Job:
-    """Its matmuls and launches, with that pack's traffic in place of all other kernels'."""
-    architecture = workflow.family.architecture
+    """Its matmuls, with that pack's traffic and launches in place of all other kernels'."""
+    architecture, text = workflow.family.architecture, job.text
     shapes = architecture.shapes(architecture.published)
-    weights = sum(math.prod(it) for key, it in shapes.items() if key.endswith("_proj.weight"))
-    launched = collections.Counter({k: n for k, n in job.text.launched.items() if k.flops})
-    launched[Kernel(int(weights * (GGUF_TRAFFIC[workflow.storage] - 4)))] = 1
-    launched[Kernel(0)] = job.text.kernels - launched.total()
-    text: Counts = replace(job.text, launched=launched)
-    return job._replace(text=text)
+    sizes = [math.prod(it) for key, it in shapes.items() if key.endswith("_proj.weight")]
+    launches = max(text.kernels, _GGUF_LAUNCHES * len(sizes))
+    launched = collections.Counter({k: n for k, n in text.launched.items() if k.flops})
+    launched[Kernel(int(sum(sizes) * (GGUF_TRAFFIC[workflow.storage] - 4)))] = 1
+    launched[Kernel(0)] = launches - launched.total()
+    python = text.launching_seconds * launches / text.kernels
+    return job._replace(text=replace(text, launched=launched, launching_seconds=python))

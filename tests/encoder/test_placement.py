@@ -21,14 +21,15 @@ from glyph_encoder.text_encoders.engine.t5 import T5Request
 from glyph_encoder.text_encoders.errors import WeightFileError
 from glyph_encoder.text_encoders.families import QWEN3_4B, Taps
 from glyph_encoder.text_encoders.files import working_set
-from glyph_encoder.text_encoders.gpu import kitchen, matmul, upload
+from glyph_encoder.text_encoders.gpu import kitchen, matmul, slices, upload
 from glyph_encoder.text_encoders.gpu.resident import over, parts_to_send, size_of
 from glyph_encoder.text_encoders.gpu.runner import GpuRunner
 from glyph_encoder.text_encoders.models import runner as plain_runner
+from glyph_encoder.text_encoders.models.layers import Model
 from glyph_encoder.text_encoders.models.runner import Mask
 from glyph_encoder.text_encoders.options import Options
 from glyph_encoder.text_encoders.placement import Working
-from glyph_encoder.text_encoders.weights import StoredTensor, open_encoders
+from glyph_encoder.text_encoders.weights import StoredTensor, gguf_blocks, open_encoders
 
 PROMPT = 'A sign that says "OPEN"'
 GB = 10**9
@@ -229,6 +230,32 @@ def test_the_simulated_card_shows_each_missing_wait(
     monkeypatch.setattr(owner, wait, unless_the_uploader_asks)
     with contextlib.suppress(Race, WeightFileError):  # which is how NaN is reported
         assert not torch.equal(encoder.encode([PROMPT])[0].text, expected.text)
+
+
+@pytest.mark.parametrize("storage", gguf_blocks._FORMATS)
+def test_a_gpu_unpacks_gguf_to_the_cpus_bits(card, storage):
+    values, size = gguf_blocks.block_size(storage)
+    blocks = torch.randint(250, (8, 4 * size), generator=torch.Generator().manual_seed(0)).byte()
+    blocks[:, 1::2] %= 60  # so that no fp16 scale is infinite
+    for dtype in (torch.float32, torch.bfloat16):
+        found = gguf_blocks.dequantize(blocks.to(GPU), storage, dtype).cpu()
+        assert found.shape == (8, 4 * values)
+        assert torch.equal(found, gguf_blocks.dequantize(blocks, storage, dtype))
+
+
+@pytest.mark.parametrize("storage", ["int8_convrot", "nvfp4_awq", "asym_w4a8_int8"])
+def test_a_very_large_matrix_is_sent_in_slices(load, card, tmp_path, monkeypatch, storage):
+    size, path = standins.QwenSize(256, 3, 2, 1, 1280), tmp_path / "qwen"
+    quantised_standins.write_quantised(path, standins.qwen_recipes(size), storage)
+    [weights, _], x = open_encoders([path]), torch.randn(5, 256)
+    weight = weights.matrices["model.layers.0.mlp.up_proj"]
+    monkeypatch.setattr(slices, "_LARGEST_WHOLE", 100_000)
+    monkeypatch.setattr(slices, "_SLICE_BYTES", 50_000)
+    runner = GpuRunner(Model(weights), "exact", GPU)
+    monkeypatch.setattr(runner, "borrowing", loans := mock.Mock(wraps=runner.borrowing))
+    found = runner.linear(x.to(GPU), weight, None).cpu()
+    assert relative_error(found, x @ weight.dequantize().t()) < 1e-5
+    assert max(size_of(each.args[0]) for each in loans.call_args_list) < size_of([weight]) / 3
 
 
 def test_a_tiled_product_equals_a_whole_one(monkeypatch):

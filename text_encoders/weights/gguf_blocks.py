@@ -1,6 +1,6 @@
 """Dequantise GGUF's quantised blocks in plain torch, on any device.
 
-Every format is `step * level - floor`, with one step and floor for each group of 16 or 32 levels.
+Every format is `step * level + offset`, with one step and offset for each group of 16 or 32 levels.
 The levels are unpacked as bytes, so that only the last two or three passes touch floats. Byte
 offsets follow the block structures in llama.cpp's `ggml-common.h`. The rarer types are left to the
 `gguf` package, which is slow and works on the CPU alone.
@@ -24,7 +24,7 @@ IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 8
 class _Groups(NamedTuple):
     levels: Tensor  # 8-bit integers, [blocks, ...] in the order of the values
     steps: Tensor  # fp32 [blocks, groups]
-    floors: Tensor | None = None
+    offsets: Tensor | None = None
 
 
 def dequantize(blocks: Tensor, ggml_type: str, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -40,32 +40,32 @@ def dequantize(blocks: Tensor, ggml_type: str, dtype: torch.dtype = torch.float3
         return blocks.new_empty((rows, columns), dtype=dtype)
     if ggml_type not in _FORMATS:
         return _through_gguf(blocks, ggml_type).to(blocks.device, dtype)
-    levels, steps, floors = _FORMATS[ggml_type][2](blocks.reshape(-1, block_bytes))
+    levels, steps, offsets = _FORMATS[ggml_type][2](blocks.reshape(-1, block_bytes))
     if not blocks.is_cpu:  # one kernel, which computes in fp32. A CPU would make fp32 copies first
         out = torch.empty(rows, columns, dtype=dtype, device=blocks.device)
-        _scale_into(out, _Groups(levels, steps, floors))
+        _scale_into(out, _Groups(levels, steps, offsets))
         return out
     out = buffers.empty(rows, columns, device=blocks.device)
     values = out.view(levels.shape).copy_(levels).view(*steps.shape, -1).mul_(steps[..., None])
-    if floors is not None:
-        values.sub_(floors[..., None])
+    if offsets is not None:
+        values.add_(offsets[..., None])
     return out.to(dtype)
 
 
 def _scale_into(out: Tensor, groups: _Groups) -> None:
     """A level times its step is exact in fp32, so a fused multiply and add moves no bit."""
-    levels, steps, floors = groups
+    levels, steps, offsets = groups
     size = levels.numel() // steps.numel()
     if size <= levels.shape[-1]:
         levels = torch.unflatten(levels, -1, (-1, size))
         shape = *levels.shape[:-1], 1
     else:  # a group of IQ4 spans the last two dimensions
         shape = *levels.shape[:-2], 1, 1
-    if floors is None:
+    if offsets is None:
         torch.mul(levels, steps.view(shape), out=out.view(levels.shape))
     else:
         values = out.view(levels.shape)
-        torch.addcmul(floors.neg().view(shape), levels, steps.view(shape), out=values)
+        torch.addcmul(offsets.view(shape), levels, steps.view(shape), out=values)
 
 
 @functools.cache
@@ -132,7 +132,7 @@ def _five_bit_levels(blocks: Tensor, offset: int) -> Tensor:
     return _fields(blocks[:, offset + 4 :], 4, 16).add_(top, alpha=16)
 
 
-def _six_bit_steps_and_floors(blocks: Tensor) -> tuple[Tensor, Tensor]:
+def _six_bit_steps_and_offsets(blocks: Tensor) -> tuple[Tensor, Tensor]:
     """Q4_K and Q5_K. A matmul puts their bits together in one call, where shifts took a dozen."""
     masks, places = (constant(make, blocks.device) for make in (_six_bit_masks, _six_bit_places))
     pieces = (blocks[:, None, 4:16] & masks).flatten(1).float()
@@ -153,6 +153,7 @@ def _six_bit_places() -> Tensor:
     places[0, 0, 0, 0] = places[0, 1, 1, 0] = places[0, 2, 0, 1] = 1
     places[1, 0, 0, 1] = places[1, 1, 1, 1] = 1 / 4
     places[1, 2, 1, 1] = 1 / 16
+    places[:, :, 1] *= -1  # an offset is a floor's negative
     return torch.kron(places.view(6, 4), torch.eye(4))
 
 
@@ -176,7 +177,7 @@ def _q4_0(blocks: Tensor) -> _Groups:
 
 
 def _q4_1(blocks: Tensor) -> _Groups:
-    return _Groups(_fields(blocks[:, 4:], 4, 16), _half(blocks, 0), -_half(blocks, 2))
+    return _Groups(_fields(blocks[:, 4:], 4, 16), _half(blocks, 0), _half(blocks, 2))
 
 
 def _q5_0(blocks: Tensor) -> _Groups:
@@ -184,13 +185,13 @@ def _q5_0(blocks: Tensor) -> _Groups:
 
 
 def _q5_1(blocks: Tensor) -> _Groups:
-    return _Groups(_five_bit_levels(blocks, 4), _half(blocks, 0), -_half(blocks, 2))
+    return _Groups(_five_bit_levels(blocks, 4), _half(blocks, 0), _half(blocks, 2))
 
 
 def _q2_k(blocks: Tensor) -> _Groups:
     steps, floors = blocks[:, :16] & 15, blocks[:, :16] >> 4
     levels = _fields(blocks[:, 16:80], 2, 32)
-    return _Groups(levels, _half(blocks, 80) * steps, _half(blocks, 82) * floors)
+    return _Groups(levels, _half(blocks, 80) * steps, -_half(blocks, 82) * floors)
 
 
 def _q3_k(blocks: Tensor) -> _Groups:
@@ -200,12 +201,12 @@ def _q3_k(blocks: Tensor) -> _Groups:
 
 
 def _q4_k(blocks: Tensor) -> _Groups:
-    return _Groups(_split(blocks[:, 16:], 4, 32), *_six_bit_steps_and_floors(blocks))
+    return _Groups(_split(blocks[:, 16:], 4, 32), *_six_bit_steps_and_offsets(blocks))
 
 
 def _q5_k(blocks: Tensor) -> _Groups:
     levels = _fields(blocks[:, 48:], 4, 32).add_(_fields(blocks[:, 16:48], 1, 32), alpha=16)
-    return _Groups(levels, *_six_bit_steps_and_floors(blocks))
+    return _Groups(levels, *_six_bit_steps_and_offsets(blocks))
 
 
 def _q6_k(blocks: Tensor) -> _Groups:
