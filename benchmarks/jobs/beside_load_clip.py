@@ -15,7 +15,7 @@ from .workflows import Workflow
 CROWDS = Crowd(8, 8), Crowd(12, 12), Crowd(24, 24), Crowd(24, 6)
 # Bytes of VRAM that ComfyUI-GGUF reads and writes for each weight. The matmul's read is 4 of them.
 GGUF_TRAFFIC = {"Q4_K": 21.3, "Q8_0": 13.1}
-_GGUF_LAUNCHES = 22  # for each matrix of Q4_K, by its source. The rest of the model's are left out
+_GGUF_LAUNCHES = 19  # to unpack a matrix of Q4_K, by its source
 _ON_A_FULL_CARD = 1.5
 _ACTIVATIONS = 1.01  # so much more may cross the bus, which is not weights
 
@@ -29,7 +29,10 @@ def rows(workflow: Workflow) -> list[Row]:
                 jobs_of(workflow, folder, it, is_dynamic, CROWDS) for it in (True, False)
             )
             if workflow.storage in GGUF_TRAFFIC:
-                theirs = [_as_comfyui_gguf(each, workflow) for each in theirs]
+                plain = jobs_of(
+                    replace(workflow, storage="bf16"), folder, False, False, CROWDS[-1:]
+                )
+                theirs = [_as_comfyui_gguf(each, workflow, plain[0].text) for each in theirs]
             case = f"{workflow.name}, dynamic VRAM {'on' if is_dynamic else 'off'}"
             found += _counts(f"{case}, full 12 GB card", ours[1], theirs[1])
             for crowd, *pair in zip(CROWDS, ours, theirs, strict=True):
@@ -88,12 +91,12 @@ def _listed(values: Sequence[float], unit: str) -> str:
     return "; ".join(f"{each:.2f}{unit}" for each in values)
 
 
-def _as_comfyui_gguf(job: Job, workflow: Workflow) -> Job:
+def _as_comfyui_gguf(job: Job, workflow: Workflow, resident_bf16: Counts) -> Job:
     """Its matmuls, with that pack's traffic and launches in place of all other kernels'."""
     architecture, text = workflow.family.architecture, job.text
     shapes = architecture.shapes(architecture.published)
     sizes = [math.prod(it) for key, it in shapes.items() if key.endswith("_proj.weight")]
-    launches = max(text.kernels, _GGUF_LAUNCHES * len(sizes))
+    launches = resident_bf16.kernels + _GGUF_LAUNCHES * len(sizes)
     launched = collections.Counter({k: n for k, n in text.launched.items() if k.flops})
     launched[Kernel(int(sum(sizes) * (GGUF_TRAFFIC[workflow.storage] - 4)))] = 1
     launched[Kernel(0)] = launches - launched.total()
