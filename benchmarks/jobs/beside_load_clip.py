@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ...text_encoders.families import GEMMA3
-from ..meter import Kernel, metering
+from ..meter import Counts, Kernel, metering
 from ..rows import NO_SLOWER, Row
 from .estimates import GPUS, seconds
 from .simulation import Crowd, Job, comfyui, jobs_of, loaded
