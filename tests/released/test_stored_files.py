@@ -14,8 +14,12 @@ from glyph_encoder.devtools.oracles import relative_error
 from glyph_encoder.text_encoders.conditioning_file import load_conditioning
 
 DATA = Path(__file__).parent / "data"
-RELEASES = ["0.1.0", "0.2.0"]
-CHOICES = (DATA / "0.2.0" / "choices.jsonl").read_text(encoding="utf-8").splitlines()
+RELEASES = ["0.1.0", "0.2.0", "0.3.0"]
+CHOICES = [
+    json.loads(line)
+    for release in RELEASES[1:]
+    for line in (DATA / release / "choices.jsonl").read_bytes().splitlines()
+]
 
 
 @pytest.fixture(scope="module", params=RELEASES)
@@ -60,6 +64,6 @@ def test_an_output_folder_resumes(release, clip_save, tmp_path, capsys):
     assert len(ConditioningDataset(out)) == 3
 
 
-@pytest.mark.parametrize("case", [*map(json.loads, CHOICES)], ids=lambda case: case["text"])
+@pytest.mark.parametrize("case", CHOICES, ids=lambda case: case["text"])
 def test_a_workflows_choices_give_the_lettering_that_they_gave(case):
     assert tokenize(case["text"], choices=case["choices"]).lettering == case["lettering"]
