@@ -32,22 +32,6 @@ def reference_qwen(state: Mapping[str, Tensor], size: QwenSize) -> Any:
     return model.eval()
 
 
-def reference_qwen3_vl(state: Mapping[str, Tensor], size: QwenSize) -> Any:
-    """The text model with its vision tower."""
-    assert size.vision is not None
-    vision = {
-        "depth": size.vision.blocks,
-        "hidden_size": size.vision.width,
-        "intermediate_size": size.vision.feed_forward,
-        "out_hidden_size": size.width,
-        "deepstack_visual_indexes": {24: [5, 11, 17], 27: [8, 16, 24]}[size.vision.blocks],
-    }
-    config = transformers.Qwen3VLConfig(text_config=_text_settings(size), vision_config=vision)
-    model: Any = transformers.Qwen3VLModel(config)
-    model.load_state_dict({k.replace("model.", "language_model."): v for k, v in state.items()})
-    return model.eval()
-
-
 def _text_settings(size: QwenSize) -> dict[str, Any]:
     """The constants are those of the published configurations, not of our records."""
     rope: dict[str, Any] = {"rope_type": "default", "rope_theta": 1e6}
