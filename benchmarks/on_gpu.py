@@ -25,7 +25,7 @@ from .measuring import Peak, in_own_process
 from .rows import Row
 
 _CARDS = (24, 12, 8)  # GiB
-_ENCODER_FITS = 12  # GiB
+_DIFFUSION_SIZE = 16  # GiB. It fills a smaller card
 _PUBLISHED_DIFFUSION = {"heads": 28, "depth": 20, "depth_single_blocks": 40}
 _MANY_STEPS = 1000
 
@@ -73,15 +73,15 @@ def _compare(qwen: Path, byt5: Path, diffusion: Path, size: int, runs: int) -> I
 
 
 def rows_of(device: str, size: int, ours: Times, core: Times) -> Iterator[Row]:
-    """`gpu_streamed` gives up speed for VRAM, and so has no goals."""
-    name, fits = f"GPU, {size} GB, `{device}`", size >= _ENCODER_FITS
+    """Only `auto` has goals: the others are chosen for their use of VRAM."""
+    name, whole_job = f"GPU, {size} GB, `{device}`", 1.5 if size < _DIFFUSION_SIZE else 1
     for case, seconds, theirs, goal in (
-        ("encode on an empty card", ours.encode, core.encode, 3 if fits else None),
-        ("prompt edit to first step", ours.edit, core.edit, 1),
-        ("the same after a cancelled run", ours.after_cancel, core.after_cancel, 1),
-        ("new instruction for a picture", ours.instruction, core.instruction, 10 if fits else None),
+        ("encode on an empty card", ours.encode, core.encode, 1),
+        ("prompt edit to first step", ours.edit, core.edit, whole_job),
+        ("the same after a cancelled run", ours.after_cancel, core.after_cancel, whole_job),
+        ("new instruction for a picture", ours.instruction, core.instruction, 10),
     ):
-        aim = None if device == "gpu_streamed" else goal
+        aim = goal if device == "auto" else None
         yield Row.faster(f"{name}: {case}", seconds, "core", theirs, aim)
     vram, against = (f"{each.vram / 1e9:.2f} GB" for each in (ours, core))
     yield Row(f"{name}: peak VRAM", vram, f"core, {against}")

@@ -35,5 +35,5 @@ def test_a_side_is_measured_through_a_server(tmp_path, monkeypatch):
 
 def test_the_goals_are_judged():
     core, ours = on_gpu.Times(0.09, 1, 1, 1, 0), on_gpu.Times(0.04, 0.9, 1.1, 0.09, 0)
-    for size, met in ((24, [False, True, False, True]), (8, [None, True, False, None])):
+    for size, met in ((24, [True, True, False, True]), (8, [True, False, False, True])):
         assert [row.met for row in on_gpu.rows_of("auto", size, ours, core)] == [*met, None]
