@@ -14,7 +14,7 @@ from ...text_encoders.buffers import CPU
 from ...text_encoders.errors import GlyphEncoderError
 from ...text_encoders.prompt.notices import Notice
 from ...text_encoders.weights import EncoderFile
-from .devices.borrowing import IS_UNPATCHED
+from .devices.borrowing import IS_UNPATCHED, BorrowingRunner
 from .encoder import LoadedEncoder
 
 _log = logging.getLogger(__name__)
@@ -89,8 +89,9 @@ def _clone_of(clip: Any) -> Any:
             "This needs ComfyUI's own encoder, but another node has patched code into ours, which "
             "cannot be carried over. Use ComfyUI's own loader for this."
         )
-    for runner in encoder.gpu_runners:  # the two copies never share a card
-        runner.release()
+    for runner in encoder.gpu_runners:  # the two copies never share a GPU
+        if not isinstance(runner, BorrowingRunner):
+            runner.release()
     if encoder.builtin is None:
         encoder.builtin = encoder.load_builtin()
     return copy_settings(clip, encoder.builtin.clone())

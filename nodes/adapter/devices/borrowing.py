@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from ....text_encoders.gpu.resident import size_of
 from ....text_encoders.gpu.upload import Uploader
+from ....text_encoders.models.layers import Model
 from ....text_encoders.placement import Placement, Working
 from ....text_encoders.weights import StoredTensor
 from ..encoder import LoadedEncoder
@@ -34,7 +35,11 @@ def lender_on(gpu: torch.device, encoder: LoadedEncoder) -> Any:
 
 
 class BorrowingRunner(ComfyGpuRunner):
-    """It holds nothing itself."""
+    """It holds only the norms and the biases itself."""
+
+    def __init__(self, model: Model[Any], precision: str, gpu: torch.device) -> None:
+        super().__init__(model, precision, gpu)
+        self._compared: set[object] = set()  # kinds of matrix
 
     def borrow_from(self, lender: Any, matrices: Mapping[str, StoredTensor]) -> None:
         """`lender` is the patcher of a model whose layers have these names, and no LoRA."""
@@ -58,10 +63,12 @@ class BorrowingRunner(ComfyGpuRunner):
             for part in (stored.data, stored.block_scales)
             if part is not None
         }
-        return _CheckingUploader(layers, super().new_uploader())
+        return _CheckingUploader(layers, super().new_uploader(), self._compared)
 
     def hold(self, placement: Placement, working: Working) -> None:
-        self.make_room(working.streaming, self.lender)
+        if self.spare_bytes() < working.streaming:
+            self.make_room(working.streaming, self.lender)
+        self.hold_vectors()
 
     def _has(self, layer: nn.Module, stored: StoredTensor) -> bool:
         weight: Any = layer.weight
@@ -77,18 +84,20 @@ class _CheckingUploader(PagingUploader):
 
     description = "ComfyUI's own encoder, which has them on the GPU"
 
-    def __init__(self, layers: Mapping[Address, nn.Module], other: Uploader) -> None:
+    def __init__(
+        self, layers: Mapping[Address, nn.Module], other: Uploader, compared: set[object]
+    ) -> None:
         super().__init__(layers, other, reads_files=False)
-        self._compared: set[object] = set()
+        self._compared = compared
 
     @contextlib.contextmanager
     def lend(self, tensors: Sequence[Tensor], gpu: torch.device) -> Iterator[list[Tensor]]:
         with super().lend(tensors, gpu) as copies:
             for tensor, copy in zip(tensors, copies, strict=True):
                 kind = tensor.dtype, tensor.shape
-                if address_of(tensor) in self.layers and kind not in self._compared:
-                    self._compared.add(kind)
+                if kind not in self._compared and address_of(tensor) in self.layers:
                     row = len(tensor) // 3
                     if not torch.equal(*(t[row].view(torch.uint8).cpu() for t in (tensor, copy))):
                         raise RuntimeError("ComfyUI's own encoder holds a matrix in another form.")
+                    self._compared.add(kind)
             yield copies

@@ -8,7 +8,6 @@ import contextlib
 import importlib
 import inspect
 import logging
-import math
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -123,9 +122,7 @@ class PagingRunner(ComfyGpuRunner):
             pages.give_way() if placement.keeps else pages.leave()
             self.borrow(placement, working, pages.patcher)
         if placement.keeps:
-            enlist(self.patcher())
-            vectors = (weight for weight in self.wanted if len(weight.shape) == 1)
-            self.resident.hold(vectors, math.inf, self._uploader)
+            self.hold_vectors()
 
     def release(self) -> None:
         if self.pages:
@@ -268,9 +265,14 @@ def _copy_in(layer: Any, tensor: Tensor, gpu: torch.device) -> Tensor:
     weight, types = layer.weight, {"dtype": layer.weight.dtype, "bias_dtype": layer.weight.dtype}
     if hasattr(layer, "_v"):
         weight, _, _ = comfy.ops.cast_bias_weight(layer, device=gpu, offloadable=True, **types)
-    large_enough = (each for each in parts_of(weight) if each.nbytes >= tensor.nbytes)
-    part = min(large_enough, key=lambda each: each.nbytes)
-    return typed(part.view(torch.uint8).view(-1), tensor)
+    if isinstance(layer, _Bytes):
+        return typed(weight, tensor)
+    size = tensor.nbytes
+    return (
+        next(each for each in parts_of(weight) if each.nbytes == size)
+        .view(tensor.dtype)
+        .view(tensor.shape)
+    )
 
 
 def parts_of(weight: Any) -> list[Tensor]:

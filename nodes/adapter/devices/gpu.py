@@ -50,6 +50,12 @@ class ComfyGpuRunner(GpuRunner):
         super().hold(placement, working)
         self.borrow(placement, working)
 
+    def hold_vectors(self) -> None:
+        """For a runner whose matrices ComfyUI keeps."""
+        enlist(self.patcher())
+        vectors = (weight for weight in self.wanted if len(weight.shape) == 1)
+        self.resident.hold(vectors, math.inf, self._uploader)
+
     def borrow(self, placement: Placement, working: Working, kept: Any = None) -> None:
         """Dynamic models give up working memory on demand, and the others must be asked."""
         if placement.borrows:

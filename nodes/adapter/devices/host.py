@@ -55,8 +55,8 @@ class ComfyHost(Host):
     def gpu_runner(self, model: Model[Any], precision: str, last: GpuRunner | None) -> GpuRunner:
         assert self.gpu is not None
         encoder, lender = self._encoder, lender_on(self.gpu, self._encoder)
-        kind = dynamic.PagingRunner if dynamic.is_on(self.gpu) else ComfyGpuRunner
-        kind = kind if lender is None else BorrowingRunner
+        own = dynamic.PagingRunner if dynamic.is_on(self.gpu) else ComfyGpuRunner
+        kind = own if lender is None else BorrowingRunner
         if not (type(last) is kind and last and (last.device.index or 0) == (self.gpu.index or 0)):
             last = kind(model, precision, self.gpu)
         assert isinstance(last, ComfyGpuRunner)
