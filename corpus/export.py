@@ -103,7 +103,7 @@ class Export:
         latents = self._latents.get(stem, [])
         if latents and not any(has_conditions(path) for _, path in latents):
             return sorted({clip for clip, _ in latents})
-        problem = "are for a task with pictures" if latents else f"are not in {self._folder}"
+        problem = "are for a task with images" if latents else f"are not in {self._folder}"
         self._report.bad_row(
             stem,
             f"Not exported: its latents {problem}. Cache them there with {self._trainer.name}'s "

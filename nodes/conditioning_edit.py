@@ -25,7 +25,7 @@ class GlyphMergeConditioning(io.ComfyNode):
             display_name="Merge Conditioning (Glyph)",
             category=CATEGORY,
             description="Concatenates or averages two conditionings and keeps the lettering of "
-            "both. The stock nodes drop the second one's.",
+            "both. ComfyUI's nodes drop the second one's.",
             search_aliases=["concat conditioning", "average conditioning", "blend prompts", "byt5"],
             inputs=[
                 io.Conditioning.Input(

@@ -79,7 +79,7 @@ def check(clip: GlyphCLIP, version: str) -> str:
         verdict = f"PASSED on the CPU. Nothing else was checked, since {why}."
     elif cramped := [trial.option for trial in trials if trial.lacked_vram]:
         verdict = (
-            "PASSED. Every result agrees with exact on the CPU. The card has too little free VRAM "
+            "PASSED. Every result agrees with exact on the CPU. The GPU has too little free VRAM "
             f"for {' and '.join(cramped)}, which stepped down as shown below."
         )
     else:

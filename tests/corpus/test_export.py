@@ -95,7 +95,7 @@ def test_minimax_h3_gets_a_file_for_each_latent_of_a_text_only_task(export, tree
     out.mkdir()
     cache_latent("招牌", "first_", "last_")
     refused, names = run()
-    assert ("are not in" in refused.err, "task with pictures" in refused.err) == (True, True)
+    assert ("are not in" in refused.err, "task with images" in refused.err) == (True, True)
     assert names == []
     for name in ("招牌", "Cat.v2_00000-005", "Cat.v2_00022-124"):
         cache_latent(name)

@@ -55,7 +55,7 @@ def recognise(contents: Contents, target: Target | None) -> list[Recognised]:
     if target and decoder and decoder.family.rope != target.family.rope:
         decoder.notices.append(
             f"{name} is {decoder.family.title}, but {target.title} was trained with a Qwen3. It "
-            "runs as one, as in ComfyUI, which may harm the picture."
+            "runs as one, as in ComfyUI, which may harm the image."
         )
     if found:
         return list(found.values())

@@ -25,14 +25,14 @@ def with_checked_pictures(sequence: Sequence[Any], token_pixels: int) -> list[An
     pixels = sum(min(each.shape[1] * each.shape[2], _MOST_PIXELS) for each in pictures)
     if (tokens := pixels // token_pixels**2) + len(checked) > MAX_ROWS:
         raise PromptError(
-            f"The pictures are too many or too large: {count_of(len(pictures), 'picture')} of "
+            f"The images are too many or too large: {count_of(len(pictures), 'image')} of "
             f"{tokens:,} Qwen tokens in all, and the limit is {MAX_ROWS:,}. Use fewer or smaller "
-            f"pictures. A token is {token_pixels} x {token_pixels} pixels."
+            f"images. A token is {token_pixels} x {token_pixels} pixels."
         )
     for number, picture in enumerate(pictures, 1):
         if not is_finite(picture[:2]):
             raise PromptError(
-                f"Picture {number} has NaN or infinite pixels. Check the node that made it."
+                f"Image {number} has NaN or infinite pixels. Check the node that made it."
             )
     return checked
 
@@ -41,7 +41,7 @@ def _in_colour(image: Tensor, number: int) -> Tensor:
     """Without alpha, as ComfyUI's edit nodes have it."""
     if image.ndim != 4 or not image.numel() or image.shape[3] > 4:
         raise PromptError(
-            f"Picture {number} has the shape {list(image.shape)}, not [batch, height, width, "
+            f"Image {number} has the shape {list(image.shape)}, not [batch, height, width, "
             "channels]. Connect an IMAGE; convert a mask with Convert Mask to Image."
         )
     return image[..., :3] if image.shape[3] >= 3 else image[..., :1].expand(-1, -1, -1, 3)

@@ -72,7 +72,7 @@ class DualTokenizer:
     ) -> TokenPairs:
         if self.target.reads_pictures and picture_count(given):
             raise PromptError(
-                f"Pictures need ComfyUI's own classes for {self.target.title}, which this ComfyUI "
+                f"Images need ComfyUI's own classes for {self.target.title}, which this ComfyUI "
                 "lacks or has changed. Update ComfyUI and Glyph Encoder."
             )
         tokens, ending = read_prompt(text, self._options, given), pair_ending(return_word_ids)
@@ -120,6 +120,6 @@ def _ids(sections: Iterable[Iterable[tuple[Any, ...]]]) -> list[int]:
     items = [item for section in sections for item, *_ in section]
     if not all(isinstance(item, Integral) for item in items):
         raise PromptError(
-            "These tokens hold an embedding or a picture, which this target cannot use. Remove it."
+            "These tokens hold an embedding or an image, which this target cannot use. Remove it."
         )
     return list(map(int, items))

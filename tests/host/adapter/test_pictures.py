@@ -119,9 +119,9 @@ HUGE = torch.zeros(1, 1, 1, 3).expand(1, 4096, 4096, 3)
 @pytest.mark.parametrize(
     ("images", "cause"),
     [
-        ([HUGE] * 17, "too many or too large: 17 pictures of 278,528 Qwen tokens"),
-        ([torch.zeros(1, 64, 64)], r"Picture 1 has the shape \[1, 64, 64\]"),
-        ([picture(1) * torch.nan], "Picture 1 has NaN"),
+        ([HUGE] * 17, "too many or too large: 17 images of 278,528 Qwen tokens"),
+        ([torch.zeros(1, 64, 64)], r"Image 1 has the shape \[1, 64, 64\]"),
+        ([picture(1) * torch.nan], "Image 1 has NaN"),
     ],
 )
 def test_bad_pictures_get_an_error_about_the_pictures(ours, work, images, cause):
