@@ -22,6 +22,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
+from ..text_encoders.gpu import resident
 from ..text_encoders.gpu.card import known_card
 from ..text_encoders.gpu.kitchen import kernel_for
 from ..text_encoders.weights.constants import constant
@@ -345,6 +346,9 @@ def forgetting() -> Iterator[None]:
         for kept in (constant, kernel_for, known_card):
             kept.cache_clear()
             stack.callback(kept.cache_clear)
+        stack.enter_context(
+            mock.patch.object(resident, "_on_any_gpu", weakref.WeakValueDictionary())
+        )
         yield
 
 

@@ -61,7 +61,7 @@ class Status:
         ]
         return [
             Notice("device", "Device: {mode} ({reason})", mode=mode, reason=reason),
-            *how * bool(self.kernels),  # ComfyUI's own encoder tells neither
+            *how * bool(self.arithmetic),  # ComfyUI's own encoder tells neither
             Notice("time", "Time: {seconds} s", seconds=f"{self.seconds:.2f}"),
             *[self.generation] * bool(self.generation),
             cache,

@@ -171,7 +171,8 @@ def test_ace_steps_pair_writes_its_audio_codes(files, small_comfyui, monkeypatch
     [[expected, extras]] = conditioning(builtin(*names, type="ace"), **options)
     if device != "cpu":
         request.getfixturevalue("card")
-        monkeypatch.setattr(torch, "Generator", mock.Mock())  # a simulated card has none
+        on_cpu = torch.Generator  # a simulated card has none
+        monkeypatch.setattr(torch, "Generator", lambda **_: on_cpu())
         kernel = "comfy_kitchen.flash_attention_decode_is_available"  # nor this kernel
         monkeypatch.setattr(kernel, lambda _: False, raising=False)
         monkeypatch.setattr(management, "should_use_bf16", lambda *_, **__: False)

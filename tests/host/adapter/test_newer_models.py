@@ -137,7 +137,7 @@ def test_a_target_that_reads_no_pictures_runs_no_tower_and_says_so(
     monkeypatch.delattr(vision.TowerEngine, "run")
     clip = glyph("flux3_klein")
     assert_same(conditioning(clip, images=[picture(64, 64)]), conditioning(clip))
-    assert "reads no pictures" in caplog.text and "qwen_image_21" in caplog.text
+    assert "reads no images" in caplog.text and "qwen_image_21" in caplog.text
 
 
 @pytest.mark.parametrize(
