@@ -44,7 +44,7 @@ class Generation:
     weight_bytes: int
     card_bytes: int  # that weights may take if every other model leaves
     suits_comfyui: bool  # whether ComfyUI's own encoder could do it, on the GPU
-    is_quantised: bool  # so that our GPU runner would unpack each weight for each token
+    needs_preparing: bool  # whether our GPU runner would unpack or merge weights for each token
     failure: "Failure | None" = None  # if it has tried
 
 
@@ -156,7 +156,7 @@ def _to_generate(facts: Facts) -> Placement | None:
         return None
     if failure:
         return Placement("cpu", _reason_after(failure))
-    if not (text.suits_comfyui or text.is_quantised or overflow or facts.failures):
+    if not (text.suits_comfyui or text.needs_preparing or overflow or facts.failures):
         return None
     if overflow:
         words = "{size} GB of the encoder does not fit the GPU, and would be sent for every token"

@@ -1,7 +1,6 @@
 """Whole jobs beside Load CLIP: a changed prompt, and the diffusion model's next step."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
 
 from ..files import Files
 from ..measuring import in_own_process
@@ -12,7 +11,7 @@ from .workflows import WORKFLOWS
 
 def _workflows(files: Files, runs: int) -> Iterator[Row]:
     for workflow in WORKFLOWS:
-        yield from in_own_process(partial(beside_load_clip.rows, workflow))
+        yield from beside_load_clip.rows(workflow)
     yield from in_own_process(beside_load_clip.generation_rows)
 
 

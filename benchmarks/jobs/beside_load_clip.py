@@ -4,8 +4,10 @@ import collections
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from ...text_encoders.families import GEMMA3
+from ..measuring import in_own_process
 from ..meter import Counts, Kernel, metering
 from ..rows import NO_SLOWER, Row
 from .estimates import GPUS, seconds
@@ -20,24 +22,23 @@ _ON_A_FULL_CARD = 1.5
 _ACTIVATIONS = 1.01  # so much more may cross the bus, which is not weights
 
 
-def rows(workflow: Workflow) -> list[Row]:
-    """It imports ComfyUI, and so wants a process of its own."""
-    found: list[Row] = []
-    with comfyui() as folder:
-        for is_dynamic in (True, False):
-            ours, theirs = (
-                jobs_of(workflow, folder, it, is_dynamic, CROWDS) for it in (True, False)
-            )
-            if workflow.storage in GGUF_TRAFFIC:
-                plain = jobs_of(
-                    replace(workflow, storage="bf16"), folder, False, False, CROWDS[-1:]
-                )
-                theirs = [_as_comfyui_gguf(each, workflow, plain[0].text) for each in theirs]
-            case = f"{workflow.name}, dynamic VRAM {'on' if is_dynamic else 'off'}"
-            found += _counts(f"{case}, full 12 GB card", ours[1], theirs[1])
-            for crowd, *pair in zip(CROWDS, ours, theirs, strict=True):
-                found += _estimates(case, workflow, crowd, pair)
-    return found
+def rows(workflow: Workflow) -> Iterator[Row]:
+    for is_dynamic in (True, False):
+        ours, theirs = (_jobs(workflow, it, is_dynamic, CROWDS) for it in (True, False))
+        if workflow.storage in GGUF_TRAFFIC:
+            [plain] = _jobs(replace(workflow, storage="bf16"), False, False, CROWDS[-1:])
+            theirs = [_as_comfyui_gguf(each, workflow, plain.text) for each in theirs]
+        case = f"{workflow.name}, dynamic VRAM {'on' if is_dynamic else 'off'}"
+        yield from _counts(f"{case}, full {CROWDS[1].card} GB card", ours[1], theirs[1])
+        for crowd, *pair in zip(CROWDS, ours, theirs, strict=True):
+            yield from _estimates(case, workflow, crowd, pair)
+
+
+def _jobs(
+    workflow: Workflow, is_ours: bool, is_dynamic: bool, crowds: Sequence[Crowd]
+) -> list[Job]:
+    """Each side has a process of its own, which gives its memory back."""
+    return in_own_process(partial(jobs_of, workflow, is_ours, is_dynamic, crowds))
 
 
 def generation_rows() -> list[Row]:

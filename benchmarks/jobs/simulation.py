@@ -58,11 +58,11 @@ def comfyui() -> Iterator[Path]:
 
 
 def jobs_of(
-    workflow: Workflow, folder: Path, is_ours: bool, is_dynamic: bool, crowds: Sequence[Crowd]
+    workflow: Workflow, is_ours: bool, is_dynamic: bool, crowds: Sequence[Crowd]
 ) -> list[Job]:
     """For each crowd the second job, since the first one loads."""
     numbers = itertools.count()
-    with loaded(workflow, folder, is_ours, is_dynamic) as (card, clip):
+    with comfyui() as folder, loaded(workflow, folder, is_ours, is_dynamic) as (card, clip):
 
         def text_side() -> None:
             number = next(numbers)

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 import comfy.model_management as management
+from torch import Tensor
 
 from ...text_encoders.engine.placing import failure_of
 from ...text_encoders.engine.status import Status
@@ -62,6 +63,16 @@ def _facts(clip: Any, host: ComfyHost) -> Generation:
         weight_bytes=sum(part.nbytes for each in matrices for part in each.parts),
         card_bytes=max(0, int(room)),
         suits_comfyui=builtin.can_generate(clip, host.gpu),
-        is_quantised=any(each.data.itemsize == 1 for each in matrices),
+        needs_preparing=any(each.data.itemsize == 1 for each in matrices)
+        or (host.gpu is not None and _has_patch_to_merge(clip)),
         failure=encoder.builtin_failure,
+    )
+
+
+def _has_patch_to_merge(clip: Any) -> bool:
+    """Such as a LoHa, which only the CPU's runner merges once for a text."""
+    patches = clip.patcher.overlay().patches.items()
+    return any(
+        len(weight.shape) == 2 and patch.low_rank(weight.shape, Tensor.cpu) is None
+        for weight, patch in patches
     )

@@ -102,3 +102,13 @@ def test_the_cpu_follows_if_comfyuis_encoder_fails(load, write, reports, monkeyp
     assert reports[0].notices[0].startswith("Fell back to cpu")
     write(clip)
     assert len(tries) == 1 + isinstance(error, torch.cuda.OutOfMemoryError)
+
+
+@pytest.mark.parametrize(("kind", "mode"), [("lora", "gpu"), ("loha", "cpu")])
+def test_without_comfyuis_encoder_a_loha_goes_to_the_cpu(
+    load, write, write_lora, with_lora, reports, monkeypatch, kind, mode
+):
+    monkeypatch.setattr(builtin, "can_generate", lambda *_: False)
+    name = write_lora({"lora_te_layers_1_mlp_down_proj": (256, 256)}, kind=kind)
+    write(with_lora(load(), name), length=1)
+    assert reports[-1].status.placement.mode == mode
