@@ -1,13 +1,12 @@
 """Encoders that run on ComfyUI's own forward, and our own models against an earlier release."""
 
 import io
-import logging
 import subprocess
 import sys
 import tarfile
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,21 +16,19 @@ import psutil
 import torch
 
 from ..devtools import comfy_standins
-from ..devtools.host import import_comfyui
 from ..devtools.links import ROOT
 from ..devtools.oracles import relative_error
 from ..text_encoders.families import QWEN3_4B
 from ..text_encoders.options import Options
 from . import others
 from .files import Files
-from .in_comfyui import side
+from .in_comfyui import side, start_comfyui
 from .measuring import (
     LONG_RUNS,
     Peak,
     Remote,
     in_own_process,
     private_bytes,
-    seconds_of,
     take_turns,
 )
 from .rows import Row
@@ -49,7 +46,7 @@ class Side:
 
         from ..nodes.adapter.loading.loaders import load_type
 
-        process, self._is_watched, self._generates = psutil.Process(), False, "GEMMA" in kind
+        process, self._generates = psutil.Process(), "GEMMA" in kind
         self._memory = Peak(lambda: private_bytes(process))
         with self._memory, torch.inference_mode(), comfy_standins.told(kind):
             options = Options("stable_diffusion", "comfyui", "balanced", "cpu")
@@ -62,10 +59,8 @@ class Side:
                 self._encode()
 
     def seconds(self) -> float:
-        # Watching memory takes a little time, so only the first run is watched.
-        watch, self._is_watched = nullcontext() if self._is_watched else self._memory, True
-        with watch, torch.inference_mode():
-            return seconds_of(self._encode)
+        with torch.inference_mode():
+            return self._memory.timed(self._encode)
 
     def findings(self) -> tuple[int, Any]:
         return self._memory.rise, self._result.numpy()
@@ -134,13 +129,6 @@ def _against_the_release(files: Files, runs: int) -> Iterator[Row]:
                     memory, earlier = (it.call("findings")[0] / 1e9 for it in (ours, released))
                     against = f"{RELEASE}, {earlier:.2f} GB"
                     yield Row.below("LTX: private memory", memory, 0.5, "GB", against)
-
-
-def start_comfyui() -> "tempfile.TemporaryDirectory[str]":
-    base_dir = tempfile.TemporaryDirectory(prefix="glyph-benchmark-")
-    import_comfyui(Path(base_dir.name), ["--cpu"])
-    logging.disable(logging.WARNING)
-    return base_dir
 
 
 def _write(path: Path, kind: str) -> None:

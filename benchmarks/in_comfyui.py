@@ -3,7 +3,6 @@
 import logging
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -31,6 +30,13 @@ class Findings:
     load_seconds: float
 
 
+def start_comfyui() -> "tempfile.TemporaryDirectory[str]":
+    base_dir = tempfile.TemporaryDirectory(prefix="glyph-benchmark-")
+    import_comfyui(Path(base_dir.name), ["--cpu"])
+    logging.disable(logging.WARNING)
+    return base_dir
+
+
 class Side:
     """ComfyUI is imported once a process, so each wants one of its own."""
 
@@ -38,13 +44,10 @@ class Side:
         self, qwen: Path, byt5: Path | None, precision: str | None, target: str, is_twin: bool
     ) -> None:
         """A `precision` of None means core. For it and the twin, `target` may be a stock `type`."""
-        self._base_dir = tempfile.TemporaryDirectory(prefix="glyph-benchmark-")
-        import_comfyui(Path(self._base_dir.name), ["--cpu"])
+        self._base_dir = start_comfyui()
         import nodes
 
-        logging.disable(logging.WARNING)
         self._node, self._precision, self._arithmetic = nodes.CLIPTextEncode(), precision, ""
-        self._watched: set[str] = set()
         self._target = target
         paths = [path for path in (qwen, byt5) if path]
         process = psutil.Process()
@@ -57,11 +60,8 @@ class Side:
 
     def seconds(self, job: str) -> float:
         """A job is a number of tokens, or a name in `_prepare`."""
-        # Watching memory takes a little time, so only a job's first run is watched.
-        watch = nullcontext() if job in self._watched else self._memory
-        self._watched.add(job)
-        with watch, torch.inference_mode():
-            return seconds_of(self._prepare(job))
+        with torch.inference_mode():
+            return self._memory.timed(self._prepare(job), job)
 
     def findings(self) -> Findings:
         return Findings(self._memory.rise, self._text.numpy(), self._arithmetic, self._load_seconds)

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
 from typing import Any, TypeVar
 from unittest import mock
 
@@ -81,7 +82,15 @@ class Peak:
     def __init__(self, read: Callable[[], int]) -> None:
         self._read = read
         self._start = read()
+        self._watched: set[str] = set()
         self.rise = 0
+
+    def timed(self, work: Callable[[], object], job: str = "") -> float:
+        """Watching takes a little time, so only a job's first run is watched."""
+        watch = nullcontext() if job in self._watched else self
+        self._watched.add(job)
+        with watch:
+            return seconds_of(work)
 
     def __enter__(self) -> "Peak":
         self._stop = threading.Event()

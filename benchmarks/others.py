@@ -1,9 +1,7 @@
 """Wan's UMT5 and LTX's Gemma 3, behind the twin loaders."""
 
-import logging
-import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,13 +10,13 @@ import psutil
 import torch
 
 from ..devtools import standins
-from ..devtools.host import import_comfyui
 from ..devtools.oracles import relative_error
 from ..devtools.resizing import resized
 from ..text_encoders.families import GEMMA3, UMT5, Family
 from ..text_encoders.options import Options
 from .files import Files
-from .measuring import LONG_RUNS, Peak, Remote, private_bytes, seconds_of, take_turns
+from .in_comfyui import start_comfyui
+from .measuring import LONG_RUNS, Peak, Remote, private_bytes, take_turns
 from .rows import Row
 
 _TOKENS = 100
@@ -28,14 +26,12 @@ PROJECTION = (4096, 2048)
 
 class Side:
     def __init__(self, paths: list[Path], kind: str, is_ours: bool) -> None:
-        self._base_dir = tempfile.TemporaryDirectory(prefix="glyph-benchmark-")
-        import_comfyui(Path(self._base_dir.name), ["--cpu"])
+        self._base_dir = start_comfyui()
         import comfy.sd
 
         from ..nodes.adapter.loading.loaders import load_type
 
-        logging.disable(logging.WARNING)
-        process, self._is_watched = psutil.Process(), False
+        process = psutil.Process()
         self._memory = Peak(lambda: private_bytes(process))
         with (
             self._memory,
@@ -55,10 +51,8 @@ class Side:
         for engine in self._clip.encoder.engines if self._is_ours else ():
             if hasattr(engine, "prefixes"):
                 engine.prefixes.clear()
-        # Watching memory takes a little time, so only the first run is watched.
-        watch, self._is_watched = nullcontext() if self._is_watched else self._memory, True
-        with watch, torch.inference_mode():
-            return seconds_of(self._encode)
+        with torch.inference_mode():
+            return self._memory.timed(self._encode)
 
     def findings(self) -> tuple[int, Any]:
         return self._memory.rise, self._text.numpy()

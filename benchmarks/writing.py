@@ -17,8 +17,8 @@ from ..devtools.oracles import relative_error
 from ..text_encoders.families import QWEN3_4B
 from ..text_encoders.options import Options
 from . import peers
-from .any_encoder import start_comfyui
 from .files import Files
+from .in_comfyui import start_comfyui
 from .measuring import Peak, Remote, in_own_process, private_bytes, take_turns
 from .rows import Row
 
