@@ -75,6 +75,11 @@ class ComfyGpuRunner(GpuRunner):
         management.soft_empty_cache()
 
 
+def is_memory_error(error: Exception) -> bool:
+    """Of a GPU or of the CPU, for which torch has no type."""
+    return bool(management.is_oom(error)) or "can't allocate memory" in str(error)
+
+
 def can_read(gpu: torch.device, weights: Iterable[StoredTensor]) -> bool:
     """Apple's GPUs have no fp8."""
     return all(management.supports_cast(gpu, dtype) for dtype in matrix_types(weights))

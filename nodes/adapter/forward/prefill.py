@@ -8,7 +8,6 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import comfy.model_management as management
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -18,6 +17,7 @@ from ....text_encoders.cache import keys
 from ....text_encoders.cache.memory import MemoryCache
 from ....text_encoders.engine.writing import PIECE_ROWS
 from ....text_encoders.prompt.boundary import shared_length
+from ..devices.gpu import is_memory_error
 from ..encoder import NotUnderstood
 from .continuing import Carried, continuing, filled_part, refilled
 from .methods import original, replacing
@@ -103,7 +103,7 @@ class Prefill:
         try:
             yield
         except (NotUnderstood, *_FAILURES) as error:
-            if management.is_oom(error) or "can't allocate memory" in str(error):
+            if is_memory_error(error):
                 raise
             self._can_continue = False
             raise NotUnderstood("its decoder cannot go on from a cache") from error

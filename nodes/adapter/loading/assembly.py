@@ -16,6 +16,7 @@ from ....text_encoders.architectures import HEAD_SIZE
 from ....text_encoders.buffers import CPU
 from ....text_encoders.weights import EncoderWeights, StoredTensor
 from ..builtin import clip_type
+from ..devices.gpu import is_memory_error
 from ..devices.host import ComfyHost
 from ..encoder import LoadedEncoder, NotUnderstood
 from ..forward.comfyui import RunnerReader
@@ -109,7 +110,7 @@ def _build(states: Sequence[dict[str, Tensor]], kind: str, recording: Recording)
                 disable_dynamic=True,
             )
     except FAILURES as error:
-        if management.is_oom(error) or "can't allocate memory" in str(error):
+        if is_memory_error(error):
             raise
         if any(each in str(error) for each in _MISFITS):
             raise Misfit from error
