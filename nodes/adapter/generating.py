@@ -59,12 +59,13 @@ def _facts(clip: Any, host: ComfyHost) -> Generation:
     matrices = [it for name, it in encoder.matrices.items() if not _NOT_FOR_EACH_TOKEN.search(name)]
     if host.gpu is not None:
         room = management.get_total_memory(host.gpu) - management.minimum_inference_memory()
+    is_suited = builtin.can_generate(clip, host.gpu)
     return Generation(
         weight_bytes=sum(part.nbytes for each in matrices for part in each.parts),
         card_bytes=max(0, int(room)),
-        suits_comfyui=builtin.can_generate(clip, host.gpu),
+        suits_comfyui=is_suited,
         needs_preparing=any(each.data.itemsize == 1 for each in matrices)
-        or (host.gpu is not None and _has_patch_to_merge(clip)),
+        or (host.gpu is not None and not is_suited and _has_patch_to_merge(clip)),
         failure=encoder.builtin_failure,
     )
 
