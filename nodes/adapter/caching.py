@@ -27,7 +27,7 @@ from .devices.host import ComfyHost
 from .encoder import Call, LoadedEncoder
 from .forward.combined import CombinedModel
 from .forward.comfyui import check_finite
-from .forward.methods import replacing
+from .forward.methods import modules_of, replacing
 
 _METHOD = "encode_token_weights"  # all that a CLIP asks of its model to encode
 _NOT_CACHED = (
@@ -140,7 +140,7 @@ class CachedCalls:
         sources = [*encoder.towers, *filter(None, [encoder.projector])]
         towers = [each.identity() for each in sources] if sees else []
         unread = set() if sees else {it for each in encoder.towers for it in each.modules()}
-        modules = () if isinstance(model, CombinedModel) else model.modules()
+        modules = () if isinstance(model, CombinedModel) else modules_of(model)
         read = (each for each in modules if each not in unread)
         return keys.digest(
             [identify(each.title, each.stamps) for each in encoder.files],

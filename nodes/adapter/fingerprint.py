@@ -39,17 +39,18 @@ class ForeignCode(Exception):
 
 def of_modules(modules: Iterable[nn.Module], *more: object) -> str:
     """`more` are other classes or functions that run."""
-    described, kinds = [], dict[type, None]()
-    for module in modules:
+    described, kinds = list[object](), dict[type, None]()
+    for module in modules:  # a flat list is quicker to hash. None ends each part
         own, kinds[type(module)] = vars(module), None
-        settings = [
-            (name, found)
-            for name, value in own.items()
-            if name not in _BOOKKEEPING and (found := _setting(value)) is not None
-        ]
-        hooks = [_setting(hook) for name in _HOOKS for hook in own[name].values()]
-        tensors = [*module._parameters.values(), *module._buffers.values()]
-        described.append((type(module).__name__, sorted(settings), hooks, [*map(_weight, tensors)]))
+        described.append(type(module).__name__)
+        for name in sorted(own.keys() - _BOOKKEEPING):
+            if (found := _setting(own[name])) is not None:
+                described += name, found
+        described.append(None)
+        for name in _HOOKS:
+            described += map(_setting, own[name].values())
+        tensors = *module._parameters.values(), *module._buffers.values()
+        described += None, [*map(_weight, tensors)]
     kinds |= {each: None for each in more if isinstance(each, type)}
     return keys.digest(described, [*map(_setting, more)], _code_of(kinds))
 

@@ -22,7 +22,7 @@ from glyph_encoder.text_encoders.errors import WeightFileError
 from glyph_encoder.text_encoders.families import QWEN3_4B, Taps
 from glyph_encoder.text_encoders.files import working_set
 from glyph_encoder.text_encoders.gpu import kitchen, matmul, slices, upload
-from glyph_encoder.text_encoders.gpu.resident import over, parts_to_send, size_of
+from glyph_encoder.text_encoders.gpu.resident import ResidentWeights, over, parts_to_send, size_of
 from glyph_encoder.text_encoders.gpu.runner import GpuRunner
 from glyph_encoder.text_encoders.models import runner as plain_runner
 from glyph_encoder.text_encoders.models.layers import Model
@@ -106,6 +106,20 @@ def test_heads_with_norms_of_their_own_in_bf16(load, card, tmp_path):
         for precision, device in (("exact", "cpu"), ("balanced", "gpu"), ("fast", "gpu_streamed"))
     )
     assert relative_error(held.text, expected.text) < 0.01 and torch.equal(held.text, streamed.text)
+
+
+def test_vectors_are_sent_in_one_copy_and_aligned_as_lent_ones(simulated):
+    kinds = (128, torch.bfloat16), (7, torch.float16), (300, torch.float32)
+    vectors = [StoredTensor(torch.randn(length).to(dtype), (length,)) for length, dtype in kinds]
+    resident = ResidentWeights(GPU)
+    resident.hold(vectors, size_of(vectors), upload.Uploader())
+    assert simulated.blocking_copies == 1
+    for vector in vectors:
+        copy = resident.copies[vector].data
+        assert copy.dtype == torch.float32 and torch.equal(copy.cpu(), vector.data.float())
+        assert copy.storage_offset() * copy.itemsize % 512 == 0
+    del copy
+    assert resident.release() == size_of(vectors) and simulated.used == 0
 
 
 def test_balanced_on_trained_blocks(card):

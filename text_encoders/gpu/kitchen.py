@@ -16,9 +16,9 @@ from ..weights.constants import constant
 from ..weights.stored import FP8_FORMATS
 
 
-def dequantize(weight: StoredTensor, rows: slice, dtype: torch.dtype) -> Tensor | None:
-    """Some rows, with the scale of each row if there is one, but without the matrix's."""
-    kernel = may_serve(weight) and kernel_for(weight.data.dtype, weight.data.device, dtype)
+def dequantize(weight: StoredTensor, rows: slice | None, dtype: torch.dtype) -> Tensor | None:
+    """Of a matrix that it `may_serve`: with the scale of each row, but without the matrix's."""
+    kernel = kernel_for(weight.data.dtype, weight.data.device, dtype)
     return kernel(**_call(weight, rows, dtype)[1]) if kernel else None
 
 
@@ -49,7 +49,7 @@ def kernel_for(
 ) -> Callable[..., Tensor] | None:
     far = sample(stored)
     near = far.with_parts(torch.empty_like(part, device=gpu) for part in far.parts)
-    name, arguments = _call(near, slice(None), dtype)
+    name, arguments = _call(near, None, dtype)
     registry = sys.modules["comfy_kitchen"].registry
     if (backend := registry.get_capable_backend(name, arguments)) == "eager":
         return None  # that is plain torch too, in more launches than ours
@@ -57,8 +57,11 @@ def kernel_for(
     return kernel
 
 
-def _call(weight: StoredTensor, rows: slice, dtype: torch.dtype) -> tuple[str, dict[str, Any]]:
-    data, one = weight.data[rows], constant(torch.ones, weight.data.device, 1)
+def _call(
+    weight: StoredTensor, rows: slice | None, dtype: torch.dtype
+) -> tuple[str, dict[str, Any]]:
+    data, rows = (weight.data[rows], rows) if rows else (weight.data, slice(None))
+    one = constant(torch.ones, data.device, 1)
     if weight.block_scales is not None:
         scales = weight.block_scales.view(len(weight.data), -1)[rows].view(torch.float8_e4m3fn)
         given = {"qx": data, "per_tensor_scale": one, "block_scales": scales, "output_type": dtype}

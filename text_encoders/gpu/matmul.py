@@ -1,6 +1,7 @@
 """Multiplies by a stored matrix on a GPU, dequantising at most a tile of it at a time."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,6 +25,23 @@ class Scratch(dict[str, Tensor]):
         return self[purpose][: like.numel()].view(like.shape)
 
 
+class Plan(NamedTuple):
+    """How to multiply by a matrix, or by any copy of it. A quick GPU waits for our Python."""
+
+    kind: str  # of step
+    scale: float  # its one scale goes into the fp32 sums, so that its numbers stay exact in bf16
+    tiles: list[slice]
+    is_ready: bool  # whether the matmul takes it as it is
+    unpacking: str | None  # the kind of step, if comfy-kitchen may dequantise it
+
+    @classmethod
+    def of(cls, weight: StoredTensor, dtype: torch.dtype) -> "Plan":
+        scale = 1.0 if weight.scale is None or weight.scale.ndim else float(weight.scale)
+        unpacking = kitchen.kind_of(weight.data.dtype) if kitchen.may_serve(weight) else None
+        tiles, is_ready = _tiles(weight, dtype), _is_ready(weight, dtype)
+        return cls(kind_of(weight), scale, tiles, is_ready, unpacking)
+
+
 def prepare_input(
     x: Tensor, weight: StoredTensor, dtype: torch.dtype, scratch: Scratch | None = None
 ) -> Tensor:
@@ -40,18 +58,19 @@ def kind_of(weight: StoredTensor) -> str:
 
 
 def matmul(
-    prepared: Tensor, weight: StoredTensor, scratch: Scratch | None = None, use_kitchen: bool = True
+    prepared: Tensor, weight: StoredTensor, scratch: Scratch | None = None, plan: Plan | None = None
 ) -> Tensor:
-    """A matrix's one scale goes into the fp32 sums, so that its numbers stay exact in bf16."""
-    scale = 1.0 if weight.scale is None or weight.scale.ndim else float(weight.scale)
     parts, dtype, scratch = [], prepared.dtype, Scratch() if scratch is None else scratch
-    for rows in _tiles(weight, dtype):
-        tile = kitchen.dequantize(weight, rows, dtype) if use_kitchen else None
+    plan = plan or Plan.of(weight, dtype)
+    for rows in plan.tiles:
+        tile = weight.data if plan.is_ready else None
+        if plan.unpacking:
+            tile = kitchen.dequantize(weight, rows if len(plan.tiles) > 1 else None, dtype)
         tile = (_dequantize(weight, rows, dtype, scratch) if tile is None else tile).t()
-        if scale == 1:
+        if plan.scale == 1:
             parts.append(torch.mm(prepared, tile))
         else:
-            parts.append(torch.addmm(prepared[:1, :1], prepared, tile, beta=0, alpha=scale))
+            parts.append(torch.addmm(prepared[:1, :1], prepared, tile, beta=0, alpha=plan.scale))
         del tile  # before the next is made
     return torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
 
@@ -71,8 +90,6 @@ def dequantizing_bytes(weight: StoredTensor, dtype: torch.dtype) -> int:
 
 
 def _dequantize(weight: StoredTensor, rows: slice, dtype: torch.dtype, scratch: Scratch) -> Tensor:
-    if _is_ready(weight, dtype):
-        return weight.data
     if weight.scale is None or not weight.scale.ndim:
         return weight.dequantize(rows, dtype, scaled=False)
     is_int8 = weight.data.dtype == torch.int8  # which torch multiplies as it is, unlike fp8

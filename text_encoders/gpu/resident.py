@@ -1,7 +1,7 @@
 """The copies of one model's weights that stay on one GPU."""
 
 import math
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..buffers import CPU
 from ..weights import StoredTensor
-from .upload import Uploader
+from ..weights.constants import constant
+from .upload import Uploader, aligned
 
 # Lets two loaders on one file find each other's copies. It owns none: whoever holds a copy also
 # holds the source, so an address cannot be reused while it is listed.
@@ -35,7 +37,13 @@ class ResidentWeights:
 
     def hold(self, weights: Iterable[StoredTensor], budget: float, uploader: Uploader) -> None:
         """Copy up to `budget` bytes. Another loader's copies cost nothing."""
-        for weight in (each for each in weights if each not in self.copies):
+        absent = [each for each in weights if each not in self.copies]
+        vectors = [it for it in absent if len(it.shape) == 1 and self._key(it) not in _on_any_gpu]
+        if vectors and size_of(vectors) <= budget:
+            for weight, data in zip(vectors, self._send_together(vectors, uploader), strict=True):
+                self.copies[weight] = _on_any_gpu[self._key(weight)] = weight.with_parts([data])
+            budget -= size_of(vectors)
+        for weight in (each for each in absent if each not in self.copies):
             copy = _on_any_gpu.get(self._key(weight))
             if copy is None and size_of([weight]) <= budget:
                 parts = (uploader.send(part, self._gpu) for part in parts_to_send(weight))
@@ -54,6 +62,14 @@ class ResidentWeights:
             weight = self.copies.popitem()[0]
             freed += self.missing_bytes([weight])
         return freed
+
+    def _send_together(self, vectors: list[StoredTensor], uploader: Uploader) -> Sequence[Tensor]:
+        """A model has some hundred, and each copy costs more than its bytes."""
+        parts = [part for each in vectors for part in parts_to_send(each)]
+        gaps = [constant(torch.zeros, CPU, aligned(it.nbytes) // 4 - len(it)) for it in parts]
+        pieces = [each for pair in zip(parts, gaps, strict=True) for each in pair]
+        sent = uploader.send(torch.cat(pieces), self._gpu)
+        return torch.split(sent, [*map(len, pieces)])[::2]
 
     @property
     def _patch_bytes(self) -> int:

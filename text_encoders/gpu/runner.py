@@ -16,7 +16,7 @@ from ..models.layers import Embedding, Layer, Model
 from ..models.runner import MOST_SCORES, Advance, Mask, Overlay, Runner, most_queries
 from ..placement import Placement, Vram, Working
 from ..weights import StoredTensor
-from . import kitchen, matmul
+from . import matmul
 from .attention import attend_fused, may_fuse
 from .card import ATTENTION, BIASED_ATTENTION, COPY, HEAD_NORM, card_of
 from .resident import ResidentWeights, over, parts_to_send, size_of
@@ -62,6 +62,7 @@ class GpuRunner(Runner):
         self._patch_copies: Any = {}
         self._inputs: dict[Hashable, Tensor] | None = None  # the forms of one shared input
         self._scratch = matmul.Scratch()
+        self._plans = weakref.WeakKeyDictionary[StoredTensor, matmul.Plan]()
         _runners.add(self)
 
     def has_bf16(self) -> bool:
@@ -70,7 +71,8 @@ class GpuRunner(Runner):
             return bool(card.gcnArchName.startswith(_AMD_WITH_BF16))
         return bool(card.major >= 8)  # Ampere
 
-    def is_out_of_memory(self, error: Exception) -> bool:
+    @staticmethod
+    def is_out_of_memory(error: Exception) -> bool:
         is_named = any(words in str(error) for words in _OUT_OF_MEMORY)
         return is_named or isinstance(error, torch.cuda.OutOfMemoryError)
 
@@ -200,9 +202,9 @@ class GpuRunner(Runner):
     def fetch_patch(self, tensor: Tensor) -> Tensor:
         if tensor.device == self.device:
             return tensor
-        if tensor not in self._patch_copies:
-            self._patch_copies[tensor] = self.upload(tensor)
-        copy: Tensor = self._patch_copies[tensor]
+        copy: Tensor | None = self._patch_copies.get(tensor)
+        if copy is None:
+            copy = self._patch_copies[tensor] = self.upload(tensor)
         return copy
 
     def fetch(self, weight: StoredTensor) -> StoredTensor:
@@ -232,14 +234,17 @@ class GpuRunner(Runner):
         return torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
 
     def _multiply(self, x: Tensor, weight: StoredTensor) -> Tensor:
+        if (plan := self._plans.get(weight)) is None:
+            plan = self._plans[weight] = matmul.Plan.of(weight, self.dtype)
         weight = self.fetch(weight)
-        if (self.is_plain or self.card.plain) and not self.uses(matmul.kind_of(weight)):
+        if not self.uses(plan.kind):
             return super().matmul(x.float(), weight).to(self.dtype)
         forms = self._inputs if self._inputs is not None and weight.smoothing is None else {}
         if (form := (id(x), weight.rotation)) not in forms:
             forms[form] = matmul.prepare_input(x, weight, self.dtype, self._scratch)
-        use_kitchen = self.uses(kitchen.kind_of(weight.data.dtype))
-        return matmul.matmul(forms[form], weight, self._scratch, use_kitchen)
+        if plan.unpacking and not self.uses(plan.unpacking):
+            plan = plan._replace(unpacking=None)
+        return matmul.matmul(forms[form], weight, self._scratch, plan)
 
     def rms_norm(self, x: Tensor, weight: StoredTensor, epsilon: float) -> Tensor:
         is_plain = (
@@ -247,7 +252,9 @@ class GpuRunner(Runner):
         )
         if is_plain and x.dtype == weight.data.dtype == torch.bfloat16 and self.uses(HEAD_NORM):
             # A head's norm. The kernel computes in fp32, but is fused only for equal types.
-            return functional.rms_norm(x, weight.shape, self.fetch_patch(weight.data), epsilon)
+            if (near := self._patch_copies.get(weight.data)) is None:
+                near = self._patch_copies[weight.data] = self.fetch(weight).data.to(x.dtype)
+            return functional.rms_norm(x, weight.shape, near, epsilon)
         return super().rms_norm(x.float(), weight, epsilon)
 
     def rope(self, heads: Tensor, rotations: Tensor, out: Tensor | None = None) -> Tensor:

@@ -142,7 +142,7 @@ def _unpack(stored: torch.dtype, dtype: torch.dtype, runner: Runner) -> Tensor:
     sample = kitchen.sample(stored)
     near = over(sample, map(runner.upload, parts_to_send(sample)))
     is_used = isinstance(runner, GpuRunner) and runner.uses(kitchen.kind_of(stored))
-    tile = kitchen.dequantize(near, slice(None), dtype) if is_used else None
+    tile = kitchen.dequantize(near, None, dtype) if is_used else None
     return near.dequantize(dtype=dtype) if tile is None else tile
 
 

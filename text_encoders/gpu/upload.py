@@ -70,7 +70,7 @@ class PinnedUploader(Uploader):
             return
         kernels = torch.cuda.current_stream(gpu)
         self._stream = self._stream or torch.cuda.Stream(gpu)  # type: ignore[no-untyped-call]
-        *starts, size = itertools.accumulate((_aligned(t.nbytes) for t in tensors), initial=0)
+        *starts, size = itertools.accumulate((aligned(t.nbytes) for t in tensors), initial=0)
         buffer = self._next_buffer(size, gpu)
         copies = [
             typed(buffer.bytes[at:], tensor) for at, tensor in zip(starts, tensors, strict=True)
@@ -111,7 +111,7 @@ class PinnedUploader(Uploader):
             staged = typed(self._stages[0].bytes[self._filled :], piece).copy_(piece)
             target[done : done + len(piece)].copy_(staged, non_blocking=True)
             self._readers.add(torch.cuda.current_stream(target.device))
-            self._filled += _aligned(piece.nbytes)
+            self._filled += aligned(piece.nbytes)
             done += len(piece)
 
     def _change_stage(self) -> None:
@@ -132,5 +132,5 @@ def typed(memory: Tensor, like: Tensor) -> Tensor:
     return memory[: like.nbytes].view(like.dtype).view(like.shape)
 
 
-def _aligned(size: int) -> int:
+def aligned(size: int) -> int:
     return size + -size % _ALIGNMENT

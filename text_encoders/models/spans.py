@@ -1,5 +1,6 @@
 """What a decoder is given, and how that is cut into chunks that share their matmuls."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -33,7 +34,7 @@ class Span:
     deepstack: DeepStack | None = None
     apart: bool = False  # whether it has matmuls of its own, so that no other span moves its bits
 
-    @property
+    @functools.cached_property
     def end(self) -> int:
         """How many keys there are after it."""
         return self.start + len(self.embeddings) - len(self.padding)
@@ -56,8 +57,8 @@ class Chunk(NamedTuple):
 
     def keyed(self, x: Tensor) -> Tensor:
         """The rows of `x` that are no padding."""
-        parts = [x[each.rows] for each in self.segments if not each.is_padding]
-        return x if len(parts) == len(self.segments) else torch.cat([x[:0], *parts])
+        keyed = [each.rows for each in self.segments if not each.is_padding]
+        return x if len(keyed) == len(self.segments) else torch.cat([x[:0], *(x[r] for r in keyed)])
 
 
 def chunks_of(spans: Sequence[Span], x: Tensor, rotations: Tensor, most: int) -> Iterator[Chunk]:

@@ -17,7 +17,7 @@ from ....text_encoders.models.layers import Model
 from ....text_encoders.placement import Placement, Working
 from ....text_encoders.weights import StoredTensor
 from ..encoder import LoadedEncoder
-from .dynamic import Address, PagingUploader, address_of, parts_of
+from .dynamic import Address, PagingUploader, address_of, is_paged, numbers_of
 from .gpu import ComfyGpuRunner
 
 IS_UNPATCHED = "glyph_encoder_is_unpatched"  # an attachment of its patcher, set after each text
@@ -40,14 +40,18 @@ class BorrowingRunner(ComfyGpuRunner):
     def __init__(self, model: Model[Any], precision: str, gpu: torch.device) -> None:
         super().__init__(model, precision, gpu)
         self._compared: set[object] = set()  # kinds of matrix
+        self.lender: Any = None
 
     def borrow_from(self, lender: Any, matrices: Mapping[str, StoredTensor]) -> None:
         """`lender` is the patcher of a model whose layers have these names, and no LoRA."""
-        self.lender, modules = lender, dict(lender.model.named_modules())
+        if lender is not self.lender:
+            self.lender, modules = lender, dict(lender.model.named_modules())
+            named = ((stored, modules.get(name)) for name, stored in matrices.items())
+            self._alike = {it: layer for it, layer in named if layer and _is_alike(layer, it)}
         self._layers = {
             stored: layer
-            for name, stored in matrices.items()
-            if (layer := modules.get(name)) is not None and self._has(layer, stored)
+            for stored, layer in self._alike.items()
+            if is_paged(layer) or numbers_of(layer.weight).device == self.device
         }
 
     def missing_bytes(self) -> int:
@@ -70,13 +74,12 @@ class BorrowingRunner(ComfyGpuRunner):
             self.make_room(working.streaming, self.lender)
         self.hold_vectors()
 
-    def _has(self, layer: nn.Module, stored: StoredTensor) -> bool:
-        weight: Any = layer.weight
-        data = parts_of(weight)[0]
-        is_near = hasattr(layer, "_v") or data.device == self.device  # dynamic VRAM finds the rest
-        is_cast = getattr(weight, "_model_dtype", weight.dtype) != weight.dtype
-        is_same = (data.dtype, data.shape) == (stored.data.dtype, stored.data.shape)
-        return is_near and is_same and not is_cast and stored.host_state is None
+
+def _is_alike(layer: Any, stored: StoredTensor) -> bool:
+    weight, numbers = layer.weight, numbers_of(layer.weight)
+    is_cast = getattr(weight, "_model_dtype", weight.dtype) != weight.dtype
+    is_same = (numbers.dtype, numbers.shape) == (stored.data.dtype, stored.data.shape)
+    return is_same and not is_cast and stored.host_state is None
 
 
 class _CheckingUploader(PagingUploader):

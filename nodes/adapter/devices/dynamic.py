@@ -49,8 +49,8 @@ def is_on(gpu: torch.device) -> bool:
         try:
             _try_out(gpu)
         except Exception as error:
-            if management.is_oom(error):  # which says nothing of ComfyUI, and has its own fallback
-                return True
+            if ComfyGpuRunner.is_out_of_memory(error):
+                return True  # that says nothing of ComfyUI, and has its own fallback
             _log.warning("Glyph Encoder streams by itself, not with dynamic VRAM: %r", error)
             _passed[gpu] = False
     return _passed.setdefault(gpu, True)
@@ -231,8 +231,8 @@ class PagingUploader(Uploader):
     @contextlib.contextmanager
     def lend(self, tensors: Sequence[Tensor], gpu: torch.device) -> Iterator[list[Tensor]]:
         layers = [self.layers.get(address_of(tensor)) for tensor in tensors]
-        paged = nn.ModuleList(it for it in dict.fromkeys(layers) if it and hasattr(it, "_v"))
-        with _prefetched(paged, gpu) if paged else contextlib.nullcontext():
+        paged = [it for it in dict.fromkeys(layers) if it and is_paged(it)]
+        with _prefetched(nn.ModuleList(paged), gpu) if paged else contextlib.nullcontext():
             if self._reads_files:  # at once, since ComfyUI pins only as much as is available
                 let_go_of(tensor for tensor, layer in zip(tensors, layers, strict=True) if layer)
             yield [
@@ -262,22 +262,27 @@ def _prefetched(block: nn.ModuleList, gpu: torch.device) -> Iterator[None]:
 
 def _copy_in(layer: Any, tensor: Tensor, gpu: torch.device) -> Tensor:
     """For a prefetched layer this only finds the bytes, and the queue does the releasing."""
-    weight, types = layer.weight, {"dtype": layer.weight.dtype, "bias_dtype": layer.weight.dtype}
-    if hasattr(layer, "_v"):
+    weight = layer.weight
+    if is_paged(layer):
+        types = dict.fromkeys(("dtype", "bias_dtype"), weight.dtype)
         weight, _, _ = comfy.ops.cast_bias_weight(layer, device=gpu, offloadable=True, **types)
     if isinstance(layer, _Bytes):
         return typed(weight, tensor)
     size = tensor.nbytes
-    return (
-        next(each for each in parts_of(weight) if each.nbytes == size)
-        .view(tensor.dtype)
-        .view(tensor.shape)
-    )
+    if (numbers := numbers_of(weight)).nbytes == size:
+        return numbers
+    scales: Tensor = next(each for each in weight.state_dict().values() if each.nbytes == size)
+    return scales.view(tensor.dtype).view(tensor.shape)
 
 
-def parts_of(weight: Any) -> list[Tensor]:
-    """Of one of ComfyUI's weights: its numbers, and then any scales."""
-    return list(weight.state_dict().values()) if hasattr(weight, "state_dict") else [weight]
+def is_paged(layer: nn.Module) -> bool:
+    """Whether dynamic VRAM has a place for its weight."""
+    return "_v" in vars(layer)
+
+
+def numbers_of(weight: Tensor) -> Tensor:
+    """Of one of ComfyUI's weights, without the scales that a quantised one has."""
+    return getattr(weight, "_qdata", weight)
 
 
 def address_of(tensor: Tensor) -> Address:

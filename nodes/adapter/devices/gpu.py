@@ -29,8 +29,9 @@ class ComfyGpuRunner(GpuRunner):
     def has_bf16(self) -> bool:
         return bool(management.should_use_bf16(self.device))
 
-    def is_out_of_memory(self, error: Exception) -> bool:
-        return management.is_oom(error) or super().is_out_of_memory(error)
+    @staticmethod
+    def is_out_of_memory(error: Exception) -> bool:
+        return management.is_oom(error) or GpuRunner.is_out_of_memory(error)
 
     def spare_bytes(self) -> int:
         # A dynamic model's pages are not spare. It gives them up for working memory, on demand.
@@ -77,7 +78,7 @@ class ComfyGpuRunner(GpuRunner):
 
 def is_memory_error(error: Exception) -> bool:
     """Of a GPU or of the CPU, for which torch has no type."""
-    return bool(management.is_oom(error)) or "can't allocate memory" in str(error)
+    return ComfyGpuRunner.is_out_of_memory(error) or "can't allocate memory" in str(error)
 
 
 def can_read(gpu: torch.device, weights: Iterable[StoredTensor]) -> bool:

@@ -24,6 +24,17 @@ def method_of(module: Any, name: str) -> Callable[..., Any]:
     return getattr(module, name).args[1] if is_ours else getattr(type(module), name)  # type: ignore[no-any-return]
 
 
+def modules_of(model: Any) -> list[Any]:
+    """The model first. Every encode looks at them all, and torch's `modules` is slow."""
+    found, seen = [model], {None, model}
+    for module in found:
+        for child in module._modules.values():
+            if child not in seen:
+                seen.add(child)
+                found.append(child)
+    return found
+
+
 def original(module: Any, name: str) -> Callable[..., Any]:
     return functools.partial(getattr(type(module), name), module)
 

@@ -15,7 +15,7 @@ from ....text_encoders.prompt.limits import check_rows
 from ....text_encoders.prompt.notices import Notice
 from ..encoder import Call, NotUnderstood
 from .comfyui import RunnerReader
-from .methods import is_taken_over, original, replacing, take_over
+from .methods import is_taken_over, modules_of, original, replacing, take_over
 from .pictures import with_checked_pictures
 
 Compute = Callable[[Sequence[Any], Taps], list[Tensor]]
@@ -125,7 +125,7 @@ class QuickForward:
 
 def _check_unchanged(stack: nn.Module, prefix: str, patcher: Any) -> None:
     """Our forward would pass by another pack's code, such as a bypass LoRA's."""
-    layers = (it for it in stack.modules() if it is not stack)
+    layers = modules_of(stack)[1:]
     if any(key.startswith(prefix) for key in patcher.object_patches) or any(
         each._forward_hooks
         or each._forward_pre_hooks
