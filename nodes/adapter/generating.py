@@ -15,6 +15,7 @@ from ...text_encoders.engine.status import Status
 from ...text_encoders.placement import Generation, fell_back, foresee
 from ...text_encoders.prompt.notices import Notice
 from . import builtin
+from .devices.gpu import ComfyGpuRunner
 from .devices.host import ComfyHost
 from .encoder import Call
 
@@ -32,7 +33,7 @@ def generate(clip: Any, call: Call, write: Callable[[Any], Any]) -> Any:
         try:
             ids = builtin.generate(clip, write)
         except Exception as error:
-            is_full = bool(management.is_oom(error))
+            is_full = ComfyGpuRunner.is_out_of_memory(error)
             if (failure := failure_of(placement, error, host.gpu, is_full)) is None:
                 raise
             text = replace(text, failure=failure)

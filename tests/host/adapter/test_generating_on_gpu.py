@@ -88,10 +88,16 @@ def test_auto_sends_no_weight_for_a_token(load, write, card, reports, storage, r
 
 
 @pytest.mark.parametrize(
-    "error",
-    [torch.cuda.OutOfMemoryError(), pytest.param(RuntimeError("no"), marks=pytest.mark.gpu_fails)],
+    ("error", "is_remembered"),
+    [
+        (torch.cuda.OutOfMemoryError(), False),
+        (RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED"), False),
+        pytest.param(RuntimeError("no"), True, marks=pytest.mark.gpu_fails),
+    ],
 )
-def test_the_cpu_follows_if_comfyuis_encoder_fails(load, write, reports, monkeypatch, error):
+def test_the_cpu_follows_if_comfyuis_encoder_fails(
+    load, write, reports, monkeypatch, error, is_remembered
+):
     def fail(*_):
         tries.append(1)
         raise error
@@ -101,7 +107,7 @@ def test_the_cpu_follows_if_comfyuis_encoder_fails(load, write, reports, monkeyp
     assert torch.equal(write(clip)[1], write(load(device="cpu"))[1])
     assert reports[0].notices[0].startswith("Fell back to cpu")
     write(clip)
-    assert len(tries) == 1 + isinstance(error, torch.cuda.OutOfMemoryError)
+    assert len(tries) == (1 if is_remembered else 2)
 
 
 @pytest.mark.parametrize(("kind", "mode"), [("lora", "gpu"), ("loha", "cpu")])
