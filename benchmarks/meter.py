@@ -12,9 +12,10 @@ from unittest import mock
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from ..devtools import fake_kitchen
 from ..devtools.fake_driver import Driver, Pages
 from ..devtools.fake_gpu import FakeGpu
 
@@ -66,7 +67,9 @@ def metering(card: FakeGpu) -> Iterator[Counts]:
     """What it yields is filled in at the end."""
     card.uploaded = card.downloaded = card.blocking_copies = 0
     card.peak, meter = card.used, _Meter(card)
-    simulating = [(FakeGpu, "__torch_function__"), (Driver, "make_room")]
+    simulating: list[tuple[Any, str]] = [(FakeGpu, "__torch_function__"), (Driver, "make_room")]
+    # ComfyUI reaches comfy-kitchen through a torch call, which is not timed. So neither is ours.
+    simulating.append((fake_kitchen, "enter"))
     simulating += [(Pages, name) for name in ("fault", "unpin", "free_memory")]
     with contextlib.ExitStack() as stack:
         for owner, name in simulating:
@@ -122,10 +125,13 @@ class _Meter(TorchDispatchMode):
         return call
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        started = time.thread_time()
-        result = func(*args, **(kwargs or {}))
-        seconds = time.thread_time() - started
-        made, given = _on_card(result), _on_card((args, kwargs))
+        given = _on_card((args, kwargs))
+        # The modes below this one are the simulation's, and would be timed with the CPU's work.
+        with contextlib.nullcontext() if given else _disable_current_modes():
+            started = time.thread_time()
+            result = func(*args, **(kwargs or {}))
+            seconds = time.thread_time() - started
+        made = _on_card(result)
         if not made and not given and self._depth:  # real work, which the simulation passed on
             self._stretch += seconds
         is_new = any(key not in given for key in made)

@@ -19,6 +19,11 @@ from .fake_gpu import FakeGpu
 _NAMES = ("dequantize_per_tensor_fp8", "dequantize_int8_simple_dtype", "dequantize_nvfp4")
 
 
+def enter(function: Callable[..., Tensor], /, *given: Any, **named: Any) -> Tensor:
+    """Each call of the back end passes here, so that a meter can leave its time out."""
+    return function(*given, **named)
+
+
 @contextlib.contextmanager
 def cuda_back_end(card: FakeGpu) -> Iterator[Any]:
     """Yields the stand-in for the library."""
@@ -56,5 +61,10 @@ def cuda_back_end(card: FakeGpu) -> Iterator[Any]:
             stack.enter_context(mock.patch.dict(table))
         stack.enter_context(mock.patch.object(registry, "_disabled", {"triton"}))
         constraints = cuda._build_constraints()
-        registry.register("cuda", cuda, {name: constraints[name] for name in _NAMES})
+        back_end = SimpleNamespace(**{name: _entered(getattr(cuda, name)) for name in _NAMES})
+        registry.register("cuda", back_end, {name: constraints[name] for name in _NAMES})
         yield library
+
+
+def _entered(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda *given, **named: enter(function, *given, **named)

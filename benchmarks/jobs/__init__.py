@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from ..files import Files
-from ..measuring import in_own_process
+from ..measuring import LONG_RUNS, in_own_process
 from ..rows import Row
 from . import beside_load_clip, bookkeeping, budgets, cold, queued
 from .workflows import WORKFLOWS
@@ -11,7 +11,7 @@ from .workflows import WORKFLOWS
 
 def _workflows(files: Files, runs: int) -> Iterator[Row]:
     for workflow in WORKFLOWS:
-        yield from beside_load_clip.rows(workflow)
+        yield from beside_load_clip.rows(workflow, min(runs, LONG_RUNS))
     yield from in_own_process(beside_load_clip.generation_rows)
 
 

@@ -22,12 +22,12 @@ _ON_A_FULL_CARD = 1.5
 _ACTIVATIONS = 1.01  # so much more may cross the bus, which is not weights
 
 
-def rows(workflow: Workflow) -> Iterator[Row]:
+def rows(workflow: Workflow, runs: int) -> Iterator[Row]:
     for is_dynamic in (True, False):
-        ours, theirs = (_jobs(workflow, it, is_dynamic, CROWDS) for it in (True, False))
+        ours, theirs = (_jobs(workflow, it, is_dynamic, CROWDS, runs) for it in (True, False))
         if workflow.storage in GGUF_TRAFFIC:
-            [plain] = _jobs(replace(workflow, storage="bf16"), False, False, CROWDS[-1:])
-            theirs = [_as_comfyui_gguf(each, workflow, plain.text) for each in theirs]
+            [plain] = _jobs(replace(workflow, storage="bf16"), False, False, CROWDS[-1:], 1)
+            theirs = [_as_comfyui_gguf(each, workflow, plain.nodes[0]) for each in theirs]
         case = f"{workflow.name}, dynamic VRAM {'on' if is_dynamic else 'off'}"
         yield from _counts(f"{case}, full {CROWDS[1].card} GB card", ours[1], theirs[1])
         for crowd, *pair in zip(CROWDS, ours, theirs, strict=True):
@@ -35,10 +35,10 @@ def rows(workflow: Workflow) -> Iterator[Row]:
 
 
 def _jobs(
-    workflow: Workflow, is_ours: bool, is_dynamic: bool, crowds: Sequence[Crowd]
+    workflow: Workflow, is_ours: bool, is_dynamic: bool, crowds: Sequence[Crowd], runs: int
 ) -> list[Job]:
     """Each side has a process of its own, which gives its memory back."""
-    return in_own_process(partial(jobs_of, workflow, is_ours, is_dynamic, crowds))
+    return in_own_process(partial(jobs_of, workflow, is_ours, is_dynamic, crowds, runs))
 
 
 def generation_rows() -> list[Row]:
@@ -54,15 +54,18 @@ def generation_rows() -> list[Row]:
 
 
 def _counts(case: str, ours: Job, theirs: Job) -> Iterator[Row]:
-    def described(job: Job) -> str:
-        text = job.text
+    def of_node(node: Counts) -> str:
         return (
-            f"disk {job.weight_bytes / 1e9:.1f} GB, bus {text.bus / 1e9:.1f} + "
-            f"{job.returned.bus / 1e9:.1f} GB, VRAM {text.traffic / 1e9:.0f} GB, "
-            f"{text.flops(False) / 1e12:.1f} + {text.flops(True) / 1e12:.1f} TFLOP (16 + 32 bit), "
-            f"{text.kernels:,} launches, CPU (timed) {text.launching_seconds:.2f} s between them "
-            f"and {text.other_seconds:.2f} s while the card waits"
+            f"disk {node.uploaded / 1e9:.1f} GB, bus {node.bus / 1e9:.1f} GB, "
+            f"VRAM {node.traffic / 1e9:.0f} GB, "
+            f"{node.flops(False) / 1e12:.1f} + {node.flops(True) / 1e12:.1f} TFLOP (16 + 32 bit), "
+            f"{node.kernels:,} launches, CPU (timed) {node.launching_seconds:.3f} s between them "
+            f"and {node.other_seconds:.3f} s while the card waits"
         )
+
+    def described(job: Job) -> str:
+        returned = f"{job.returned.bus / 1e9:.1f} GB for the diffusion model"
+        return "; then ".join([*map(of_node, job.nodes), returned])
 
     yield Row(f"{case}: counts", described(ours), f"Load CLIP: {described(theirs)}")
 
@@ -83,7 +86,7 @@ def _estimates(case: str, workflow: Workflow, crowd: Crowd, pair: Sequence[Job])
             min(ratios) >= least,
         )
     if workflow.instruction_words and crowd.is_full:
-        moved, limit = ((job.text.bus + job.returned.bus) / 1e9 for job in pair)
+        moved, limit = (job.bus / 1e9 for job in pair)
         against = f"Load CLIP, {limit:.3g} GB, and 1% for activations"
         yield Row.below(f"{case}: moved", moved, limit * _ACTIVATIONS, "GB", against)
 
@@ -94,7 +97,7 @@ def _listed(values: Sequence[float], unit: str) -> str:
 
 def _as_comfyui_gguf(job: Job, workflow: Workflow, resident_bf16: Counts) -> Job:
     """Its matmuls, with that pack's traffic and launches in place of all other kernels'."""
-    architecture, text = workflow.family.architecture, job.text
+    architecture, [text] = workflow.family.architecture, job.nodes
     shapes = architecture.shapes(architecture.published)
     sizes = [math.prod(it) for key, it in shapes.items() if key.endswith("_proj.weight")]
     launches = resident_bf16.kernels + _GGUF_LAUNCHES * len(sizes)
@@ -102,4 +105,4 @@ def _as_comfyui_gguf(job: Job, workflow: Workflow, resident_bf16: Counts) -> Job
     launched[Kernel(int(sum(sizes) * (GGUF_TRAFFIC[workflow.storage] - 4)))] = 1
     launched[Kernel(0)] = launches - launched.total()
     python = text.launching_seconds * launches / text.kernels
-    return job._replace(text=replace(text, launched=launched, launching_seconds=python))
+    return job._replace(nodes=[replace(text, launched=launched, launching_seconds=python)])

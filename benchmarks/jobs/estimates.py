@@ -25,14 +25,16 @@ GPUS = Gpu("3060", 300e9, 20e12, 8e12), Gpu("4090", 850e9, 130e12, 50e12)
 
 
 def seconds(job: Job, gpu: Gpu, is_cold: bool = False) -> float:
-    """On both sides the bus, the disk, the launches and the kernels are taken to overlap wholly.
+    """`is_cold` means that the encoder has been pushed out of RAM."""
+    return sum(_node_seconds(it, gpu, is_cold) for it in job.nodes) + job.returned.bus / BUS_RATE
 
-    `is_cold` means that the encoder has been pushed out of RAM.
-    """
-    text, disk = job.text, is_cold * job.weight_bytes / DISK_RATE
-    launching = max(text.kernels * LAUNCH_SECONDS, text.launching_seconds)
-    busy = max(disk, text.bus / BUS_RATE, launching, _kernel_seconds(text, gpu))
-    return text.other_seconds + busy + job.returned.bus / BUS_RATE
+
+def _node_seconds(node: Counts, gpu: Gpu, is_cold: bool) -> float:
+    """On both sides the bus, the disk, the launches and the kernels are taken to overlap wholly."""
+    disk = is_cold * node.uploaded / DISK_RATE
+    launching = max(node.kernels * LAUNCH_SECONDS, node.launching_seconds)
+    busy = max(disk, node.bus / BUS_RATE, launching, _kernel_seconds(node, gpu))
+    return node.other_seconds + busy
 
 
 def _kernel_seconds(counts: Counts, gpu: Gpu) -> float:

@@ -7,7 +7,8 @@ import logging
 import os
 import tempfile
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -38,9 +39,12 @@ class Crowd(NamedTuple):
 
 
 class Job(NamedTuple):
-    text: Counts
+    nodes: list[Counts]  # of the text side: Generate Text if there is one, and then the encode
     returned: Counts  # what the diffusion model's next step moves beyond any other step
-    weight_bytes: int  # that the text side sent to the card, if all came from the disk
+
+    @property
+    def bus(self) -> int:
+        return sum(each.bus for each in (*self.nodes, self.returned))
 
 
 @contextlib.contextmanager
@@ -48,7 +52,6 @@ def comfyui() -> Iterator[Path]:
     """Once a process. Yields a folder for files."""
     with tempfile.TemporaryDirectory(prefix="glyph-benchmark-", ignore_cleanup_errors=True) as name:
         os.environ["GLYPH_ENCODER_CACHE_DIR"] = str(Path(name, "cache"))
-        os.environ["TQDM_DISABLE"] = "1"
         import_comfyui(Path(name), ["--cpu"])
         importlib.import_module("comfy.sd")
         logging.disable(logging.WARNING)
@@ -58,29 +61,34 @@ def comfyui() -> Iterator[Path]:
 
 
 def jobs_of(
-    workflow: Workflow, is_ours: bool, is_dynamic: bool, crowds: Sequence[Crowd]
+    workflow: Workflow, is_ours: bool, is_dynamic: bool, crowds: Sequence[Crowd], runs: int
 ) -> list[Job]:
-    """For each crowd the second job, since the first one loads."""
+    """For each crowd, after a first job that loads. Each node has the CPU time of its best run."""
     numbers = itertools.count()
+    nodes = [*[workflow.generate] * bool(workflow.instruction_words), workflow.encode]
     with comfyui() as folder, loaded(workflow, folder, is_ours, is_dynamic) as (card, clip):
 
-        def text_side() -> None:
-            number = next(numbers)
-            if workflow.instruction_words:
-                workflow.generate(clip, number)
+        def run(node: Callable[[Any, int], None]) -> Counts:
+            with metering(card) as counts:
+                node(clip, next(numbers))
                 finish_node()
-            workflow.encode(clip, number)
-            finish_node()
+            return counts
 
         jobs = []
         for crowd in crowds:
             with Diffusion.on(card, crowd) as diffusion:
-                text_side()
-                diffusion.step()
-                with metering(card) as text:
-                    text_side()
-                jobs.append(Job(text, diffusion.returning(), text.uploaded))
+                _, *later = [
+                    Job([*map(run, nodes)], diffusion.returning()) for _ in range(1 + runs)
+                ]
+            each_node = zip(*(job.nodes for job in later), strict=True)
+            jobs.append(Job([*map(_with_least_time, each_node)], later[0].returned))
         return jobs
+
+
+def _with_least_time(runs: Sequence[Counts]) -> Counts:
+    launching = min(each.launching_seconds for each in runs)
+    other = min(each.other_seconds for each in runs)
+    return replace(runs[0], launching_seconds=launching, other_seconds=other)
 
 
 @contextlib.contextmanager
