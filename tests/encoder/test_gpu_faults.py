@@ -50,13 +50,8 @@ def fail(*_, **__):
 @pytest.mark.parametrize(
     ("owner", "name", "broken", "step"),
     [
-        (runner, "attend_fused", lambda *given: given[-1].zero_() is not None, "attention"),
-        (
-            runner,
-            "attend_fused",
-            lambda *given: given[-1].fill_(torch.nan) is not None,
-            "attention",
-        ),
+        (runner, "attend_fused", lambda *given: given[-1].zero_(), "attention"),
+        (runner, "attend_fused", lambda *given: given[-1].fill_(torch.nan), "attention"),
         (torch.backends.cuda, "SDPAParams", lambda q, k, v, mask, dropout, causal: 0, "attention"),
         (matmul, "matmul", fail, "multiply by bfloat16"),
         (upload.PinnedUploader, "_copy", lambda _, source, target: target.zero_(), "copy"),

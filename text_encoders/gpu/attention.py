@@ -13,19 +13,17 @@ from ..models.runner import Mask
 _LAST_QUERY_SEES_LAST_KEY = 2  # the kernel's `CausalFromBottomRight`
 
 
-def attend_fused(queries: Tensor, keys: Tensor, values: Tensor, mask: Mask, out: Tensor) -> bool:
-    """As `Runner.attention`. Returns False, with nothing done, where there is no such kernel."""
+def attend_fused(queries: Tensor, keys: Tensor, values: Tensor, mask: Mask, out: Tensor) -> None:
+    """As `Runner.attention`, where `has_kernel` says so."""
     # [key heads, rows, heads that share one, size]. The kernel has a path for keys of stride 0.
-    grouped, out = (torch.unflatten(t, 1, (len(keys), -1)).transpose(0, 1) for t in (queries, out))
-    shared = [t[:, :, None].expand(-1, -1, grouped.shape[2], -1) for t in (keys, values)]
-    if not _has_kernel(grouped, *shared):
-        return False
+    split = keys.shape[0], -1
+    grouped, out = (torch.unflatten(t, 1, split).transpose(0, 1) for t in (queries, out))
+    shared = [t.unsqueeze(2).expand(-1, -1, grouped.shape[2], -1) for t in (keys, values)]
     kind = _LAST_QUERY_SEES_LAST_KEY if mask.is_causal else 0
     mixed = torch.ops.aten._efficient_attention_forward(
         grouped, *shared, None, None, None, None, None, 0.0, kind, window_size=mask.window
     )
     out.copy_(mixed[0])
-    return True
 
 
 def may_fuse(gpu: torch.device) -> bool:
@@ -33,8 +31,10 @@ def may_fuse(gpu: torch.device) -> bool:
     return gpu.type == "cuda" and not torch.version.hip
 
 
-def _has_kernel(*inputs: Tensor) -> bool:
-    if not may_fuse(inputs[0].device):
+def has_kernel(queries: Tensor) -> bool:
+    """The answer holds for any others of this type and head size."""
+    if not may_fuse(queries.device):
         return False
-    q, k, v = (each.transpose(1, 2) for each in inputs)
-    return cuda.can_use_efficient_attention(cuda.SDPAParams(q, k, v, None, 0.0, False, False))
+    heads = queries[None].transpose(1, 2)
+    given = cuda.SDPAParams(heads, heads, heads, None, 0.0, False, False)
+    return cuda.can_use_efficient_attention(given)

@@ -19,10 +19,11 @@ class Scratch(dict[str, Tensor]):
     """For each purpose, memory that one step after another writes into."""
 
     def take(self, purpose: str, like: Tensor, dtype: torch.dtype) -> Tensor:
-        if purpose not in self or len(self[purpose]) < like.numel():
+        count = like.numel()
+        if purpose not in self or self[purpose].numel() < count:
             self.pop(purpose, None)  # before its successor is made
-            self[purpose] = like.new_empty(like.numel(), dtype=dtype)
-        return self[purpose][: like.numel()].view(like.shape)
+            self[purpose] = like.new_empty(count, dtype=dtype)
+        return self[purpose][:count].view(like.shape)
 
 
 class Plan(NamedTuple):

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..models.decoder import Decoder
@@ -17,7 +16,7 @@ from ..models.runner import MOST_SCORES, Advance, Mask, Overlay, Runner, most_qu
 from ..placement import Placement, Vram, Working
 from ..weights import StoredTensor
 from . import matmul
-from .attention import attend_fused, may_fuse
+from .attention import attend_fused, has_kernel, may_fuse
 from .card import ATTENTION, BIASED_ATTENTION, COPY, HEAD_NORM, card_of
 from .resident import ResidentWeights, over, parts_to_send, size_of
 from .slices import slices_of
@@ -62,6 +61,7 @@ class GpuRunner(Runner):
         self._patch_copies: Any = {}
         self._inputs: dict[Hashable, Tensor] | None = None  # the forms of one shared input
         self._scratch = matmul.Scratch()
+        self._fuses: dict[int, bool] = {}  # whether attention has a fused kernel, by head size
         self._plans = weakref.WeakKeyDictionary[StoredTensor, matmul.Plan]()
         _runners.add(self)
 
@@ -189,6 +189,7 @@ class GpuRunner(Runner):
                 yield
         finally:
             self._scratch.clear()
+            self._fuses.clear()  # other packs switch torch's kernels on and off
 
     @contextlib.contextmanager
     def block(self, block: nn.Module) -> Iterator[None]:
@@ -247,15 +248,17 @@ class GpuRunner(Runner):
         return matmul.matmul(forms[form], weight, self._scratch, plan)
 
     def rms_norm(self, x: Tensor, weight: StoredTensor, epsilon: float) -> Tensor:
-        is_plain = (
-            weight.scale is None and weight not in self.overlay.patches and not weight.adds_one
-        )
-        if is_plain and x.dtype == weight.data.dtype == torch.bfloat16 and self.uses(HEAD_NORM):
+        is_altered = weight.adds_one or weight.order or weight in self.overlay.patches
+        if is_altered or weight.scale is not None:
+            return super().rms_norm(x.float(), weight, epsilon)
+        dtype = x.dtype
+        if dtype == weight.data.dtype == torch.bfloat16 and self.uses(HEAD_NORM):
             # A head's norm. The kernel computes in fp32, but is fused only for equal types.
             if (near := self._patch_copies.get(weight.data)) is None:
-                near = self._patch_copies[weight.data] = self.fetch(weight).data.to(x.dtype)
-            return functional.rms_norm(x, weight.shape, near, epsilon)
-        return super().rms_norm(x.float(), weight, epsilon)
+                near = self._patch_copies[weight.data] = self.fetch(weight).data.to(dtype)
+            return torch.rms_norm(x, weight.shape, near, epsilon)
+        x = x if dtype == torch.float32 else x.float()
+        return torch.rms_norm(x, weight.shape, self.fetch(weight).data, epsilon)
 
     def rope(self, heads: Tensor, rotations: Tensor, out: Tensor | None = None) -> Tensor:
         out = self._scratch.take("queries", heads, self.dtype) if out is None else out
@@ -264,7 +267,9 @@ class GpuRunner(Runner):
     def attention(
         self, queries: Tensor, keys: Tensor, values: Tensor, mask: Mask, out: Tensor
     ) -> None:
-        if not (self.uses(ATTENTION) and attend_fused(queries, keys, values, mask, out)):
+        if self.uses(ATTENTION) and self._can_fuse(queries):
+            attend_fused(queries, keys, values, mask, out)
+        else:
             super().attention(queries, keys.contiguous(), values.contiguous(), mask, out)
 
     def biased_attention(
@@ -276,6 +281,11 @@ class GpuRunner(Runner):
 
     def queries_at_once(self, scores_of_each: int) -> int:
         return most_queries(scores_of_each)
+
+    def _can_fuse(self, queries: Tensor) -> bool:
+        if (size := queries.shape[2]) not in self._fuses:
+            self._fuses[size] = has_kernel(queries)
+        return self._fuses[size]
 
     def _in_slices(self, weights: Iterable[StoredTensor]) -> list[StoredTensor]:
         """A block is sent whole in any case."""

@@ -42,6 +42,7 @@ class Decoder(Model[EncoderWeights]):
         rotations = _rotations(torch.cat([span.positions for span in spans], dim=1), self.rope)
         chunks = list(chunks_of(spans, x, runner.upload(rotations), runner.chunk_rows))
         lengths = [len(span.embeddings) for span in spans]
+        own_rows = list(zip(spans, torch.split(x, lengths), strict=True))
         tapped = x.new_empty(len(x), len(taps.blocks), x.shape[1])
         for depth, block in enumerate(self.blocks[: taps.blocks[-1]]):
             if depth in taps.blocks:
@@ -49,7 +50,7 @@ class Decoder(Model[EncoderWeights]):
             with runner.block(block):
                 for chunk in chunks:
                     block(chunk, runner)
-            for span, rows in zip(spans, torch.split(x, lengths), strict=True):
+            for span, rows in own_rows:
                 if span.deepstack and depth < len(span.deepstack.features):
                     places, features = span.deepstack.rows, span.deepstack.features[depth]
                     rows.index_add_(0, runner.upload(places), runner.upload(features))
@@ -100,23 +101,24 @@ class Attention(nn.Module):
         )
         if self.q_norm and self.k_norm:
             q, k = self.q_norm(q, runner), self.k_norm(k, runner)
+        done = 0  # of the rows that have keys
         for span, rows, seen, is_padding, is_first in chunk.segments:
-            cache = span.cache[self.number % len(span.cache)]
+            cache, own = span.cache[self.number % span.cache.shape[0]], q[rows]
             rotations = chunk.rotations[1 if self.window else 0, rows]
             if is_first and span.prefix is not None:
                 kept = span.prefix[self.number % len(span.prefix), :, :, : span.start]
                 cache[:, :, : span.start] = runner.upload(kept)
             if not is_padding:
-                count = len(rotations)
-                new_keys, new_values = cache[:, :, seen - count : seen].transpose(1, 2)
-                runner.rope(k[:count], rotations, out=new_keys)
-                new_values.copy_(v[:count])
-                k, v = k[count:], v[count:]
-            keys, values = cache[:, :, :seen]
-            queries = runner.rope(q[rows], rotations)
+                count = rows.stop - rows.start
+                new_keys, new_values = cache[:, :, seen - count : seen].transpose(1, 2).unbind()
+                runner.rope(k[done : done + count], rotations, out=new_keys)
+                new_values.copy_(v[done : done + count])
+                done += count
+            keys, values = cache[:, :, :seen].unbind()
+            queries = runner.rope(own, rotations)
             window = self.window if 0 < self.window < seen else None
             assert not (window and is_padding), "a window counts rows, and padding has no keys"
-            runner.attention(queries, keys, values, Mask(not is_padding, window), q[rows])
+            runner.attention(queries, keys, values, Mask(not is_padding, window), own)
         out: Tensor = self.o_proj(q.flatten(1), runner)
         return out
 
