@@ -67,7 +67,8 @@ def metering(card: FakeGpu) -> Iterator[Counts]:
     """What it yields is filled in at the end."""
     card.uploaded = card.downloaded = card.blocking_copies = 0
     card.peak, meter = card.used, _Meter(card)
-    simulating: list[tuple[Any, str]] = [(FakeGpu, "__torch_function__"), (Driver, "make_room")]
+    simulating: list[tuple[Any, str]] = [(FakeGpu, "__torch_function__"), (FakeGpu, "free")]
+    simulating.append((Driver, "make_room"))
     # ComfyUI reaches comfy-kitchen through a torch call, which is not timed. So neither is ours.
     simulating.append((fake_kitchen, "enter"))
     simulating += [(Pages, name) for name in ("fault", "unpin", "free_memory")]

@@ -129,6 +129,9 @@ class FakeGpu(TorchFunctionMode):
         self.used += size
         self.peak = max(self.peak, self.used)
 
+    def free(self, storage_id: int) -> None:
+        self.take(-self._memory.pop(storage_id).size)
+
     def pin(self, address: int, size: int) -> None:
         self.pinned[address] = size
         self.peak_pinned = max(self.peak_pinned, sum(self.pinned.values()))
@@ -269,7 +272,7 @@ class FakeGpu(TorchFunctionMode):
     def _list(self, storage: torch.UntypedStorage, device: torch.device, size: int) -> None:
         self.take(size)
         self._memory[id(storage)] = _Memory(device, size)
-        weakref.finalize(storage, lambda key: self.take(-self._memory.pop(key).size), id(storage))
+        weakref.finalize(storage, self.free, id(storage))
 
     def _place(self, tensor: Tensor) -> torch.device | None:
         memory = self._memory.get(id(tensor.untyped_storage()))
