@@ -97,7 +97,8 @@ class Side:
         if job in ("picture", "instruction"):
             if job == "picture" and engines:
                 engines[0].prefixes.pictures.clear()
-                engines[-1].memory.clear()  # the tower's
+                for tower in engines[1:]:  # which is opened at the first picture
+                    tower.memory.clear()
             return lambda: self._edit(prompts.INSTRUCTIONS[job == "instruction"])
         if job.startswith(("edit ", "edited ")):  # with the earlier wording encoded, or afresh
             before, prompt = prompts.before_and_after_an_edit(int(job.split()[1]))
