@@ -43,7 +43,6 @@ def main() -> int:
         parser.error("--runs must be at least 1")
 
     os.environ.pop("GLYPH_ENCODER_CACHE_DIR", None)  # the user's own cache stays as it is
-    os.environ["TQDM_DISABLE"] = "1"  # each side reads it when it imports ComfyUI
     print(_machine(), HEADER, sep="\n\n")
     rows, files = [], Files(arguments.folder.absolute())
     for group in chosen or GROUPS:

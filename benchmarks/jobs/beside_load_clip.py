@@ -2,9 +2,11 @@
 
 import collections
 import math
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 from ...text_encoders.families import GEMMA3
 from ..measuring import in_own_process
@@ -23,11 +25,12 @@ _ACTIVATIONS = 1.01  # so much more may cross the bus, which is not weights
 
 
 def rows(workflow: Workflow, runs: int) -> Iterator[Row]:
+    is_gguf, as_bf16 = workflow.storage in GGUF_TRAFFIC, replace(workflow, storage="bf16")
+    plain = _jobs(as_bf16, False, False, CROWDS[-1:], 1) if is_gguf else []
     for is_dynamic in (True, False):
         ours, theirs = (_jobs(workflow, it, is_dynamic, CROWDS, runs) for it in (True, False))
-        if workflow.storage in GGUF_TRAFFIC:
-            [plain] = _jobs(replace(workflow, storage="bf16"), False, False, CROWDS[-1:], 1)
-            theirs = [_as_comfyui_gguf(each, workflow, plain.nodes[0]) for each in theirs]
+        if is_gguf:
+            theirs = [_as_comfyui_gguf(each, workflow, plain[0].nodes[0]) for each in theirs]
         case = f"{workflow.name}, dynamic VRAM {'on' if is_dynamic else 'off'}"
         yield from _counts(f"{case}, full {CROWDS[1].card} GB card", ours[1], theirs[1])
         for crowd, *pair in zip(CROWDS, ours, theirs, strict=True):
@@ -38,7 +41,8 @@ def _jobs(
     workflow: Workflow, is_ours: bool, is_dynamic: bool, crowds: Sequence[Crowd], runs: int
 ) -> list[Job]:
     """Each side has a process of its own, which gives its memory back."""
-    return in_own_process(partial(jobs_of, workflow, is_ours, is_dynamic, crowds, runs))
+    with mock.patch.dict(os.environ, TQDM_DISABLE="1"):  # or its progress bars would be timed
+        return in_own_process(partial(jobs_of, workflow, is_ours, is_dynamic, crowds, runs))
 
 
 def generation_rows() -> list[Row]:
