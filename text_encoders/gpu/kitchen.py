@@ -33,7 +33,6 @@ def may_serve(weight: StoredTensor) -> bool:
     return is_known and "comfy_kitchen" in sys.modules and data.is_contiguous()
 
 
-@functools.cache
 def kind_of(stored: torch.dtype) -> str:
     name = "nvfp4" if stored == torch.uint8 else str(stored).removeprefix("torch.")
     return f"unpack {name} with comfy-kitchen"

@@ -79,7 +79,7 @@ class StoredTensor:
         """The same weight over copies of its `parts`, such as those on a GPU."""
         named: dict[str, Any] = dict(zip(self._named_parts(), tensors, strict=True))
         if self.host_state is None:
-            return StoredTensor(**vars(self) | named)  # in half the time of `replace`
+            return StoredTensor(**vars(self) | named)  # quicker than `replace`
         return replace(self, data=named["weight"], host_state=self.host_state | named)
 
     def narrowed(self, dtype: torch.dtype) -> "StoredTensor":

@@ -1,7 +1,7 @@
 """Qwen's vision tower: ComfyUI's forward, with a cache of its results for each picture."""
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -30,7 +30,7 @@ from ..encoder import Call
 from ..weights.binding import Recording, bind, by_name
 from ..weights.operations import Operations
 from .comfyui import RunnerReader
-from .methods import original, take_over
+from .methods import modules_of, original, take_over
 
 _KEPT_BYTES = 400_000_000  # of the tower's output, which takes up to 80 kB a token
 _WHOLE = Taps((1,))
@@ -114,7 +114,7 @@ class TowerEngine(engine.Engine[Picture]):
         if model is None or (tower := self._tower()) is None:
             return None
         try:
-            return keys.digest(model, picture.key, fingerprint.of_modules(tower.modules()))
+            return keys.digest(model, picture.key, fingerprint.of_modules(modules_of(tower)))
         except fingerprint.ForeignCode:
             return None
 
@@ -135,8 +135,8 @@ class TowerForward:
         """It opens the tower, whose modules may then change."""
         return self._opened(self._module).weights.identity
 
-    def modules(self) -> Iterator[nn.Module]:
-        return self._module.modules()
+    def modules(self) -> list[nn.Module]:
+        return modules_of(self._module)
 
     @property
     def _module(self) -> nn.Module:
